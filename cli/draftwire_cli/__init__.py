@@ -1,0 +1,1 @@
+"""The `draftwire` command: the only place that knows both services. Private."""

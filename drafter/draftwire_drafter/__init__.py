@@ -1,0 +1,1 @@
+"""The drafter: providers, row groups, checkpoints and the service. Private."""

@@ -1,0 +1,1 @@
+"""The generated gRPC contract. scripts/stubs.sh writes the modules beside this one."""

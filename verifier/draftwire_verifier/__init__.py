@@ -1,0 +1,1 @@
+"""The verifier: the scheduler, rounds, readback and the gRPC and HTTP fronts. Private."""

@@ -1,0 +1,47 @@
+"""The one exception that Draftwire raises on purpose."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    """gRPC's status codes, so that code which knows no gRPC can name them."""
+
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Code":
+        return cls.UNKNOWN
+
+
+class DraftwireError(Exception):
+    """A failure with a status code and a message that is fit to show to a user."""
+
+    def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+
+
+def require(condition: object, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+    if not condition:
+        raise DraftwireError(message, code)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, cut to what fits in one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,0 +1,50 @@
+"""Chooses the ops for a device."""
+
+import logging
+import math
+import os
+from pathlib import Path
+
+import torch
+
+from draftwire.errors import Code, DraftwireError, first_line
+from draftwire.runtime.ops import Ops
+from draftwire.runtime.torch_ops import TorchOps
+
+log = logging.getLogger(__name__)
+
+
+def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """The cores that this process may use, which in a container can be far fewer than the host has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = quota_file.read_text().split()
+        return max(1, min(cores, math.floor(int(quota) / int(period))))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cores
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each torch backend has its own way to say that it is missing
+        raise DraftwireError(f"cannot use the device {name!r}: {first_line(error)}", Code.FAILED_PRECONDITION) from None
+    return device
+
+
+def open_ops(device_name: str = "cpu", threads: int | None = None) -> Ops:
+    device, threads = find_device(device_name), threads or usable_cores()
+    if device.type == "cpu":
+        try:
+            from draftwire.runtime.native_ops import NativeOps
+        except ImportError:
+            log.warning(
+                "the CPU kernels are not built, so torch ops serve: slower, and not exact at near-ties. "
+                "Reinstall with a C compiler on PATH to get them"
+            )
+        else:
+            torch.set_num_threads(1)  # torch's own pool would spin on the cores that the kernels need
+            return NativeOps(threads)
+    torch.set_num_threads(threads)
+    return TorchOps(device)

@@ -1,0 +1,101 @@
+/* Vectors of LANES floats. All that differs between instruction sets is in this file. */
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+typedef int16_t svec __attribute__((vector_size(4 * LANES)));
+typedef int8_t bvec __attribute__((vector_size(2 * LANES)));
+
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+#if LANES == 16
+INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE vec load_bf16(const void *p) { return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
+INLINE svec load_int8(const void *p) { return (svec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
+INLINE ivec dot_pairs(svec a, svec b) { return (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#elif LANES == 8
+INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vec load_bf16(const void *p) { return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
+INLINE svec load_int8(const void *p) { return (svec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
+INLINE ivec dot_pairs(svec a, svec b) { return (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#elif defined(__aarch64__)
+INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+INLINE vec load_bf16(const void *p) { return (vec)vshll_n_u16(vld1_u16(p), 16); }
+INLINE svec load_int8(const void *p) { return vmovl_s8(vld1_s8(p)); }
+INLINE ivec dot_pairs(svec a, svec b) {
+    return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+#else
+INLINE vec madd(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec load_bf16(const void *p) {
+    hvec h;
+    memcpy(&h, p, sizeof h);
+    return (vec)(__builtin_convertvector(h, uvec) << 16);
+}
+INLINE vec load_f16(const void *p) {
+    uvec bits = (uvec)load_bf16(p), magnitude = (bits & 0x7fff0000) >> 3;
+    uvec finite = (uvec)((vec)magnitude * 0x1p112f); /* moves the exponent's bias; exact for subnormals */
+    return (vec)(finite | ((uvec)(magnitude >= 0x0f800000) & 0x7f800000) | (bits & 0x80000000));
+}
+INLINE svec load_int8(const void *p) {
+    bvec b;
+    memcpy(&b, p, sizeof b);
+    return __builtin_convertvector(b, svec);
+}
+INLINE ivec dot_pairs(svec a, svec b) {
+    return ((ivec)((uvec)a << 16) >> 16) * ((ivec)((uvec)b << 16) >> 16) + ((ivec)a >> 16) * ((ivec)b >> 16);
+}
+#endif
+
+/* Elements index to index + LANES of an array in a floating-point format. */
+INLINE vec load_as(int format, const char *array, int64_t index) {
+    const char *p = array + index * format_bytes(format);
+    return format == F32 ? load(p) : format == F16 ? load_f16(p) : load_bf16(p);
+}
+
+/* The next LANES floats if `left` allows, else those that are left followed by `fill`. */
+INLINE vec load_some(const float *from, int64_t left, float fill) {
+    if (left >= LANES) return load(from);
+    vec v = splat(fill);
+    memcpy(&v, from, left * sizeof(float));
+    return v;
+}
+
+INLINE void store_some(float *to, int64_t left, vec v) {
+    if (left >= LANES) store(to, v);
+    else memcpy(to, &v, left * sizeof(float));
+}
+
+INLINE float lane_sum(vec v) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+/* e^x within 2 ulp. It is 0 below -87, where the result would be subnormal, and keeps NaN. */
+INLINE vec exponential(vec x) {
+    ivec vanishes = x < -87.0f;
+    x = blend(x > 88.0f, splat(88.0f), blend(vanishes, splat(0), x));
+    vec shifted = madd(x, splat(1.44269504f), splat(0x1.8p23f)); /* rounds x / ln 2 into the low bits */
+    vec n = shifted - 0x1.8p23f;
+    vec r = madd(n, splat(-0x1.7f7d1cp-20f), madd(n, splat(-0x1.62e4p-1f), x));
+    static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vec sum = splat(1.0f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) sum = madd(sum, r, splat(taylor[i]));
+    return blend(vanishes, splat(0), sum * (vec)(((uvec)shifted + 127) << 23));
+}

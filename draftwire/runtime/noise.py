@@ -1,0 +1,31 @@
+"""The Gumbel noise of keyed sampling in torch ops. csrc/sample.h is the same function in C."""
+
+import torch
+from torch import Tensor
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _signed(value: int) -> int:
+    """torch has no unsigned 64-bit arithmetic, but its signed arithmetic wraps to the same bits."""
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def _shift(z: Tensor, bits: int) -> Tensor:
+    return (z >> bits) & (2 ** (64 - bits) - 1)
+
+
+def _mix(z: Tensor) -> Tensor:
+    z = (z ^ _shift(z, 30)) * _signed(0xBF58476D1CE4E5B9)
+    z = (z ^ _shift(z, 27)) * _signed(0x94D049BB133111EB)
+    return z ^ _shift(z, 31)
+
+
+def uniform(bits: Tensor) -> Tensor:
+    """52 bits and a half: exact in fp64, and so strictly inside (0, 1)."""
+    return (_shift(bits, 12).double() + 0.5) * 2.0**-52
+
+
+def gumbel(seed: int, position: int, ids: Tensor) -> Tensor:
+    key = _mix(_mix(torch.tensor(_signed(seed + _GOLDEN))) + _signed((position + 1) * _GOLDEN))
+    return -torch.log(-torch.log(uniform(_mix((ids + 1) * _signed(_GOLDEN) + key))))

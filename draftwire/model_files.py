@@ -72,7 +72,9 @@ class ModelFiles:
     @property
     def config_digest(self) -> str:
         """Leaves out the entries that only record where and by what the config was saved."""
-        kept = {key: value for key, value in self.config.items() if key not in ("_name_or_path", "transformers_version")}
+        kept = {
+            key: value for key, value in self.config.items() if key not in ("_name_or_path", "transformers_version")
+        }
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
 
     def as_target(self) -> TargetView:

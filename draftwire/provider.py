@@ -1,8 +1,9 @@
 """The interface of a drafting method.
 
 A row is one request's draft state. A group is the rows that are worked on together; its rows are
-numbered from 0 like a list's, so dropping one moves the later ones down. One thread calls a
-provider and all its groups. Nothing that a provider returns can change an answer.
+numbered from 0 like a list's, so dropping one moves the later ones down. One thread opens and
+calls all groups; a provider's other methods may be called from any. Nothing that a provider returns
+can change an answer.
 
 A method that needs only a row's tokens subclasses `HistoryProvider` and writes one function.
 """
@@ -127,7 +128,7 @@ class DraftGroup(ABC):
 
     @abstractmethod
     def capture(self, row: int) -> Checkpoint:
-        """The state after the row's committed tokens, with no trace of drafts."""
+        """The state after the row's committed tokens, or as many as it has read, with no trace of drafts."""
 
     @abstractmethod
     def drop(self, row: int) -> None:

@@ -1,6 +1,7 @@
 """How a token is picked. docs/protocol.md defines the noise."""
 
 import math
+import secrets
 from dataclasses import dataclass
 
 from draftwire.errors import require
@@ -23,3 +24,7 @@ class Sampling:
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
         require(0 <= self.min_p <= 1, "min_p must be between 0 and 1")
         require(0 <= self.seed < 2**64, "seed must be between 0 and 2^64 - 1")
+
+
+def new_seed() -> int:
+    return secrets.randbits(48)  # small enough to survive JSON readers that use doubles

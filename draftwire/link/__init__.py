@@ -1,0 +1,50 @@
+"""The verifier's link to drafters, wherever they run. Private."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from draftwire.draft import Command, DrafterInfo, Reply
+from draftwire.provider import TargetView
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    """One stream to one drafter. Its rows die with it, and sending to a dead one does nothing."""
+
+    name: str
+    info: DrafterInfo
+    send: Callable[[Sequence[Command]], None]
+
+
+@dataclass(frozen=True)
+class Connected:
+    session: Session
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    session: Session
+
+
+@dataclass(frozen=True)
+class Replied:
+    session: Session
+    replies: Sequence[Reply]
+    arrived: float  # time.perf_counter()
+
+
+Event = Connected | Disconnected | Replied
+
+
+class Link(ABC):
+    @abstractmethod
+    def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
+        """Returns at once. `deliver` may be called from any thread."""
+
+    def lend_queue(self) -> bool:
+        """Lets a drafter that has no queue of its own take one step on the caller's. True if it has more."""
+        return False
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -63,7 +63,7 @@ def load_adapter(name: str, source: str, config: DecoderConfig, ops: Ops) -> Ada
                 first += outputs
     require(
         not unused,
-        f"adapter {name!r} holds {min(unused, default='')}; only this model's attention and MLP projections can be adapted",
+        f"adapter {name!r} holds {min(unused, default='')}; only the layers' projections can be adapted",
         Code.UNIMPLEMENTED,
     )
     return Adapter(name, updates)
@@ -72,4 +72,6 @@ def load_adapter(name: str, source: str, config: DecoderConfig, ops: Ops) -> Ada
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
     patterns = (settings.get("alpha_pattern") or {}).items()
     matches = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return float(next(matches, settings.get("lora_alpha", 8))) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+    return float(next(matches, settings.get("lora_alpha", 8))) / (
+        math.sqrt(rank) if settings.get("use_rslora") else rank
+    )

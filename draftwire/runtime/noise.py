@@ -12,7 +12,7 @@ def _signed(value: int) -> int:
 
 
 def _shift(z: Tensor, bits: int) -> Tensor:
-    return (z >> bits) & (2 ** (64 - bits) - 1)
+    return (z >> bits) & ((1 << 64 - bits) - 1)
 
 
 def _mix(z: Tensor) -> Tensor:

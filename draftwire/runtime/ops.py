@@ -52,7 +52,7 @@ class Ops(ABC):
 
     @abstractmethod
     def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
-        """Stacks stored weights and lays them out for `linear`. Only `int8` rounds them, and only where that is faster."""
+        """Stacks stored weights and lays them out for `linear`. Only `int8` may round them."""
 
     @abstractmethod
     def lookup(self, table: Matrix, ids: Sequence[int]) -> Tensor:

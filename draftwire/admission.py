@@ -1,0 +1,104 @@
+"""Decides, before any weights load, whether this backend can run a plan. Pure functions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from draftwire.draft import DrafterInfo
+from draftwire.plan import Disabled, Embedded, External, OnDevice, Plan, Remote
+from draftwire.provider import TargetView
+
+
+class Mechanism(Enum):
+    """The values are those of the protobuf enum."""
+
+    TensorOperations = 1
+    NeuralOperations = 2
+    GroupedNeuralOperations = 3
+    HyperNeuralOperations = 4
+    PayloadMaterialization = 5
+    LogitsProcessing = 6
+    Sampling = 7
+    Randomness = 8
+    StateStorage = 9
+    StorageResidency = 10
+    ExactCompletion = 11
+    Observation = 12
+    Timing = 13
+    QueueBinding = 14
+    Communication = 15
+    Agreement = 16
+    Publication = 17
+    SameDeviceHandoff = 18
+    CrossDeviceTransfer = 19
+
+
+_HANDOFFS = frozenset({Mechanism.SameDeviceHandoff, Mechanism.CrossDeviceTransfer})
+_ALWAYS = (
+    frozenset(Mechanism)
+    - _HANDOFFS
+    - {
+        Mechanism.GroupedNeuralOperations,
+        Mechanism.HyperNeuralOperations,
+        Mechanism.Observation,
+        Mechanism.Communication,
+    }
+)
+
+AVAILABLE = _ALWAYS | _HANDOFFS
+"""What code and a test stand behind. docs/plans.md names the test for each."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What admission needs to know besides the plan."""
+
+    target_config: dict[str, Any]
+    draft_config: dict[str, Any] | None = None
+    taps: bool = False
+    device: str = "cpu"
+    processes: int = 1
+
+
+def required(plan: Plan, deployment: Deployment) -> dict[Mechanism, str]:
+    """Each mechanism that is needed, with the reason."""
+    needs = dict.fromkeys(sorted(_ALWAYS, key=lambda mechanism: mechanism.value), "every plan needs it")
+    for role, stored in (("draft model", deployment.draft_config or {}), ("target", deployment.target_config)):
+        config = stored | (stored.get("text_config") or {})
+        if any(config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
+            needs[Mechanism.GroupedNeuralOperations] = f"the {role} has routed experts"
+        if config.get("hc_mult"):
+            needs[Mechanism.HyperNeuralOperations] = f"the {role} has hyper-connections"
+    if isinstance(plan, Embedded) or (deployment.taps and not isinstance(plan, Disabled)):
+        needs[Mechanism.Observation] = "the drafter reads the target's hidden states"
+    if deployment.processes > 1:
+        needs[Mechanism.Communication] = f"the target is sharded over {deployment.processes} processes"
+    match plan.placement if isinstance(plan, External) else None:
+        case Remote():
+            needs[Mechanism.CrossDeviceTransfer] = "the drafter is another service"
+        case OnDevice(device=device) if same_device(device.device, deployment.device):
+            needs[Mechanism.SameDeviceHandoff] = "the drafter has a second queue on the target's device"
+        case OnDevice():
+            needs[Mechanism.CrossDeviceTransfer] = "the drafter is on another device"
+    return needs
+
+
+def same_device(a: str, b: str) -> bool:
+    return a.removesuffix(":0") == b.removesuffix(":0")
+
+
+def missing(needs: dict[Mechanism, str]) -> Iterator[str]:
+    for mechanism, reason in needs.items():
+        if mechanism not in AVAILABLE:
+            yield f"this backend lacks {mechanism.name}, and {reason}"
+
+
+def mismatches(drafter: DrafterInfo, target: TargetView, expected_model: str | None = None) -> Iterator[str]:
+    """Why this drafter cannot draft for this target. Both sides of the handshake ask."""
+    if drafter.tokenizer_fingerprint not in ("", target.tokenizer_fingerprint):
+        yield f"the tokenizers of {drafter.model!r} and {target.model!r} give different ids to some tokens"
+    if expected_model not in (None, drafter.model):
+        yield f"the plan names the draft model {expected_model!r}, but the drafter serves {drafter.model!r}"
+    if drafter.target_tap_layers:
+        yield from missing({Mechanism.Observation: f"{drafter.model!r} reads the target's hidden states"})

@@ -1,0 +1,167 @@
+"""A service's life: bind, load, serve, drain. Health says SERVING only in between."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from draftwire.errors import Code, DraftwireError
+from draftwire.serving.listeners import HttpListener, bind, bound_address, grpc_server
+from draftwire.serving.metrics import Metrics
+from draftwire.serving.security import Security
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.1
+
+
+class Service(ABC):
+    """A loaded engine, as its host sees it."""
+
+    metrics: Metrics
+
+    @abstractmethod
+    def problem(self, stall_seconds: float) -> str | None:
+        """Why the engine will do no more work, if so."""
+
+    @abstractmethod
+    def busy(self) -> bool:
+        """Whether a drain has anything left to wait for."""
+
+    @abstractmethod
+    def abort(self, error: DraftwireError) -> None:
+        """Ends every open stream with this error. It must not need the engine's thread."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+S = TypeVar("S", bound=Service)
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    listen: str
+    metrics_listen: str | None = None
+    http_listen: str | None = None
+    security: Security = field(default_factory=Security)
+    drain_seconds: float = 30.0
+    stall_seconds: float = 120.0
+
+
+@contextlib.asynccontextmanager
+async def as_status(context: Any) -> AsyncIterator[None]:
+    """Ends a gRPC call with the status of any `DraftwireError`."""
+    try:
+        yield
+    except DraftwireError as error:
+        await context.abort(grpc.StatusCode[error.code.name], error.message[:1000])  # metadata is limited to 8 KiB
+
+
+class Host(Generic[S]):
+    def __init__(self, settings: HostSettings) -> None:
+        self.settings = settings
+        self.addresses: dict[str, str] = {}
+        self.stopping = asyncio.Event()
+        self._service: S | None = None
+        self._refusal: str | None = "the model is still loading"
+        self._health = health.aio.HealthServicer()
+
+    def service(self) -> S:
+        """The service, if it takes new work."""
+        if self._refusal or self._service is None:
+            raise DraftwireError(str(self._refusal), Code.UNAVAILABLE)
+        return self._service
+
+    async def health_route(self, request: Request) -> Response:
+        return JSONResponse({"status": self._refusal or "ok"}, 503 if self._refusal else 200)
+
+    async def _metrics_route(self, request: Request) -> Response:
+        body = generate_latest(self._service.metrics.registry) if self._service else b""
+        return Response(body, media_type=CONTENT_TYPE_LATEST)
+
+    async def _set_health(self, name: str, refusal: str | None) -> None:
+        self._refusal = refusal
+        statuses = health_pb2.HealthCheckResponse
+        for each in ("", name):
+            await self._health.set(each, statuses.NOT_SERVING if refusal else statuses.SERVING)
+
+    async def run(
+        self, name: str, register: Callable[[grpc.aio.Server], None], load: Callable[[], S], app: ASGIApp | None = None
+    ) -> None:
+        """Serves the gRPC service of this name until `stopping` is set. Raises if it cannot start or go on."""
+        settings = self.settings
+        routes = [Route("/metrics", self._metrics_route), Route("/health", self.health_route)]
+        async with contextlib.AsyncExitStack() as stack:
+            for kind, text, each in (
+                ("http", settings.http_listen, app),
+                ("metrics", settings.metrics_listen, Starlette(routes=routes)),
+            ):
+                if text and each:
+                    listener = bind(text)
+                    self.addresses[kind] = str(bound_address(listener))
+                    stack.push_async_callback(HttpListener(listener, each, settings.security).stop)
+            server, address = grpc_server(settings.listen, settings.security)
+            self.addresses["grpc"] = str(address)
+            register(server)
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+            await self._set_health(name, self._refusal)
+            await server.start()
+            stack.push_async_callback(server.stop, 1.0)
+            if service := await self._load(load):
+                self._service = service
+                await self._set_health(name, None)
+                log.info("serving", extra={"fields": self.addresses})
+                await self._serve(name, service)
+
+    async def _load(self, load: Callable[[], S]) -> S | None:
+        """Loads on a daemon thread, so that a signal need not wait for a download."""
+        loaded: Future[S] = Future()
+
+        def work() -> None:
+            try:
+                loaded.set_result(load())
+            except BaseException as error:
+                loaded.set_exception(error)
+
+        threading.Thread(target=work, name="load", daemon=True).start()
+        while not (loaded.done() or self.stopping.is_set()):  # noqa: ASYNC110 (two things to wait for)
+            await asyncio.sleep(0.02)
+        return loaded.result() if loaded.done() else None
+
+    async def _serve(self, name: str, service: S) -> None:
+        clock = asyncio.get_running_loop().time
+        deadline, suspect = None, False
+        while True:
+            # A stall must be seen twice: a process that was itself frozen looks stalled as it wakes.
+            problem = service.problem(self.settings.stall_seconds)
+            if problem and suspect:
+                await self._set_health(name, problem)
+                service.abort(DraftwireError(problem, Code.UNAVAILABLE))
+                raise DraftwireError(problem, Code.INTERNAL)
+            suspect = bool(problem)
+            if self.stopping.is_set() and deadline is None:
+                log.info("draining")
+                await self._set_health(name, "the server is shutting down")
+                deadline = clock() + self.settings.drain_seconds
+            if deadline is not None and (not service.busy() or clock() >= deadline):
+                break
+            await asyncio.sleep(_WATCH_SECONDS * (10 if suspect else 1))
+        service.abort(DraftwireError("the server is shutting down", Code.UNAVAILABLE))
+        await asyncio.to_thread(service.close)

@@ -1,0 +1,76 @@
+"""The ports of a service. They are bound before a model loads, so that a clash shows at once."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+
+import grpc
+import uvicorn
+from starlette.types import ASGIApp
+
+from draftwire.address import Address
+from draftwire.channels import keepalive
+from draftwire.errors import Code, DraftwireError
+from draftwire.serving.security import Security, TokenInterceptor
+
+_GRPC_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.http2.min_ping_interval_without_data_ms", 250),  # under every keepalive of our clients
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    *keepalive(20, 20),
+)
+
+
+def bind(text: str) -> socket.socket:
+    address = Address.parse(text)
+    try:
+        family, _, _, _, where = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))  # IPv4 first
+        listener = socket.create_server(where, family=family, backlog=2048)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0].lower()
+        raise DraftwireError(f"cannot listen on {address}: {reason}", Code.UNAVAILABLE) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def bound_address(listener: socket.socket) -> Address:
+    return Address(*listener.getsockname()[:2])
+
+
+def grpc_server(text: str, security: Security) -> tuple[grpc.aio.Server, Address]:
+    with bind(text) as probe:  # gRPC's own error does not say why it could not bind
+        address = bound_address(probe)
+    server = grpc.aio.server(interceptors=[TokenInterceptor(security)] if security.token else [], options=_GRPC_OPTIONS)
+    wanted = str(address._replace(port=Address.parse(text).port))
+    credentials = security.grpc_credentials()
+    try:
+        port = server.add_secure_port(wanted, credentials) if credentials else server.add_insecure_port(wanted)
+    except RuntimeError:
+        raise DraftwireError(f"cannot listen on {wanted}", Code.UNAVAILABLE) from None
+    return server, address._replace(port=port)
+
+
+class HttpListener(uvicorn.Server):
+    def __init__(self, listener: socket.socket, app: ASGIApp, security: Security) -> None:
+        config = uvicorn.Config(
+            security.guard(app),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=2,
+            **security.uvicorn_options(),
+        )
+        super().__init__(config)
+        self._task = asyncio.create_task(self.serve([listener]))
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the service handles signals
+
+    async def stop(self) -> None:
+        self.should_exit = True
+        await self._task

@@ -1,0 +1,37 @@
+"""A provider's checkpoints: in memory, and behind that on disk."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from draftwire.provider import Checkpoint, Provider
+from draftwire.runtime.prefix_store import PrefixStore
+from draftwire_drafter.checkpoint_folder import CheckpointFolder
+
+
+def _key(salt: str) -> str:
+    return hashlib.sha256(salt.encode()).hexdigest()  # a salt can be a secret, and keys are written to disk
+
+
+class Checkpoints:
+    """A provider with no namespace has nothing worth keeping, and every search misses."""
+
+    def __init__(self, provider: Provider, memory_bytes: int, folder: Path | None = None, disk_bytes: int = 0) -> None:
+        self._kept = bool(provider.checkpoint_namespace())
+        self.memory = PrefixStore(memory_bytes)
+        self.folder = CheckpointFolder(folder, disk_bytes, provider) if folder and self._kept else None
+
+    def find(self, salt: str, tokens: Sequence[int]) -> Checkpoint | None:
+        found = self.memory.get(_key(salt), tokens)
+        stored = self.folder.get(_key(salt), tokens, len(found.tokens) if found else 0) if self.folder else None
+        return stored or found
+
+    def keep(self, salt: str, checkpoint: Checkpoint) -> None:
+        if self._kept and checkpoint.tokens:
+            self.memory.put(_key(salt), checkpoint)
+            if self.folder:
+                self.folder.put(_key(salt), checkpoint)
+
+    def close(self) -> None:
+        if self.folder:
+            self.folder.close()

@@ -1,0 +1,237 @@
+"""The drafter's engine: applies verifiers' commands to rows, and drafts for all of them together."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from draftwire.admission import mismatches
+from draftwire.draft import Advance, Close, Command, DrafterInfo, Failure, Open, Path, Ready
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.plan import MAX_DRAFT_TOKENS
+from draftwire.provider import DraftLimit, Provider, TargetView
+from draftwire.runtime.compute_queue import ComputeQueue
+from draftwire.tokens import check_token_ids, common_prefix
+from draftwire_drafter.checkpoints import Checkpoints
+from draftwire_drafter.groups import Groups, Peer, Row
+from draftwire_drafter.metrics import DrafterMetrics
+
+log = logging.getLogger(__name__)
+
+MAX_ROWS_PER_STREAM = 1024
+
+
+class DraftEngine:
+    """The public methods are for any thread. The rest runs on the compute queue."""
+
+    def __init__(self, name: str, provider: Provider, checkpoints: Checkpoints, kv_bytes: int) -> None:
+        self._name, self._provider, self._checkpoints, self._kv_bytes = name, provider, checkpoints, kv_bytes
+        self._groups = Groups(provider)
+        self._peers: set[Peer] = set()
+        self._finishing: set[Peer] = set()
+        self._rows = self._tokens = 0
+        self.describe = functools.lru_cache(64)(self._describe)
+        self.queue = ComputeQueue("drafter", self._step)
+        self.metrics = metrics = DrafterMetrics()
+        metrics.watch("rows_active", "Open rows.", lambda: self._rows)
+        metrics.watch("kv_bytes", "The state of open rows.", lambda: self._tokens * provider.bytes_per_token)
+        metrics.watch("kv_budget_bytes", "The most state that open rows may hold.", lambda: kv_bytes)
+        metrics.watch("prefix_store_bytes", "Checkpoints in memory.", lambda: checkpoints.memory.nbytes)
+        metrics.watch("engine_step_age_seconds", "How long the present step has lasted.", self.queue.busy_seconds)
+
+    def _describe(self, target: TargetView | None) -> DrafterInfo:
+        provider = self._provider
+        info = DrafterInfo(
+            model=self._name,
+            checkpoint_namespace=provider.checkpoint_namespace(),
+            tokenizer_fingerprint=provider.tokenizer_fingerprint,
+            max_context=provider.max_context,
+            max_depth=MAX_DRAFT_TOKENS,
+            supports_external_tokens=provider.supports_external_tokens,
+            supports_target_adapters=provider.supports_target_adapters,
+            target_tap_layers=tuple(provider.target_tap_layers(target)) if target else (),
+            draft_vocabulary_size=len(provider.draft_vocabulary(target) or ()) if target else 0,
+        )
+        if target:
+            require(target.vocab_size > 0, "the target has no vocab_size")
+            problems = "; ".join(mismatches(info, target))
+            require(not problems, problems, Code.FAILED_PRECONDITION)
+        return info
+
+    def submit(self, peer: Peer, commands: Sequence[Command | Failure]) -> None:
+        """A `Failure` stands for a command that could not be read."""
+        arrived = time.perf_counter()
+        peer.submitted += 1
+
+        def apply() -> None:
+            self._peers.add(peer)
+            for command in commands:
+                self._guarded(self._apply, peer, command, arrived)
+            peer.applied += 1
+
+        self.queue.post(apply)
+
+    def finish(self, peer: Peer) -> None:
+        """The verifier will send no more. Once all that it sent is answered, it gets an empty delivery."""
+        self.queue.post(lambda: self._finishing.add(peer))
+
+    def disconnect(self, peer: Peer) -> None:
+        def forget() -> None:
+            while peer.rows:
+                self._guarded(self._close, next(iter(peer.rows.values())))
+            self._peers.discard(peer)
+            self._finishing.discard(peer)
+
+        self.queue.post(forget)
+
+    def close(self) -> None:
+        self.queue.stop()
+        self._checkpoints.close()
+
+    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
+        """A provider that raises may have left its groups in any state, so all rows start again."""
+        try:
+            action(*arguments)
+        except Exception:
+            log.exception("the provider failed")
+            for peer in self._peers:
+                peer.outbox += [Failure(row, DraftwireError("the provider failed", Code.INTERNAL)) for row in peer.rows]
+                self.metrics.refusals.inc(len(peer.rows))
+                peer.rows.clear()
+            self._groups = Groups(self._provider)
+            self._rows = self._tokens = 0
+
+    def _apply(self, peer: Peer, command: Command | Failure, arrived: float) -> None:
+        row = peer.rows.get(command.row)
+        try:
+            match command:
+                case Failure():
+                    raise command.error
+                case Open():
+                    require(row is None, f"row {command.row} is already open", Code.ALREADY_EXISTS)
+                    self._open(peer, command)
+                case _ if row is None:
+                    raise DraftwireError(f"row {command.row} is not open", Code.NOT_FOUND)
+                case Advance():
+                    self._advance(row, command, arrived)
+                case Close():
+                    self._close(row)
+        except DraftwireError as error:
+            self.metrics.refusals.inc()
+            peer.outbox.append(Failure(command.row, error))
+            if row and error.code is not Code.ALREADY_EXISTS:
+                self._close(row)
+
+    def _make_room(self, peer: Peer, length: int, tokens: Sequence[int]) -> None:
+        check_token_ids("token_ids", tokens, peer.target.vocab_size)
+        context = self._provider.max_context or math.inf
+        require(length + len(tokens) <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
+        needed = (self._tokens + len(tokens)) * self._provider.bytes_per_token
+        require(needed <= self._kv_bytes, "the drafter's KV budget is spent", Code.RESOURCE_EXHAUSTED)
+        self._tokens += len(tokens)
+
+    def _open(self, peer: Peer, command: Open) -> None:
+        require(command.token_ids, "a row opens with at least one token")
+        command.sampling.check()
+        adaptable = self._provider.supports_target_adapters or not command.adapter
+        require(adaptable, "this drafter cannot draft for an adapted target", Code.FAILED_PRECONDITION)
+        room = len(peer.rows) < MAX_ROWS_PER_STREAM
+        require(room, f"a stream holds at most {MAX_ROWS_PER_STREAM} rows", Code.RESOURCE_EXHAUSTED)
+        self._make_room(peer, 0, command.token_ids)
+        row = peer.rows[command.row] = Row(
+            peer, command.row, list(command.token_ids), command.sampling, command.cache_salt
+        )
+        self._rows += 1
+        self._groups.add(row, self._checkpoints.find(row.salt, row.tokens))
+        row.cached = row.given
+        self.metrics.restores["hit" if row.given else "miss"].inc()
+        self.metrics.restored_tokens.inc(row.given)
+
+    def _advance(self, row: Row, command: Advance, arrived: float) -> None:
+        length = len(row.tokens)
+        in_order = command.position == length
+        require(in_order, f"row {row.id} has {length} tokens, not {command.position}", Code.FAILED_PRECONDITION)
+        require(command.depth <= MAX_DRAFT_TOKENS, f"depth must be at most {MAX_DRAFT_TOKENS}")
+        require(0 <= command.min_confidence <= 1, "min_confidence must be between 0 and 1")
+        check_token_ids("forced_token_ids", command.forced_token_ids, row.peer.target.vocab_size)
+        self._make_room(row.peer, length, command.token_ids)
+        if row.ask:
+            row.peer.outbox.append(Path(row.id, length))  # overtaken, but every request gets its answer
+        row.tokens += command.token_ids
+        right = common_prefix(row.unconfirmed, command.token_ids)
+        row.unconfirmed = row.unconfirmed[right:] if right == len(command.token_ids) else ()
+        self.metrics.confirmed.inc(right)
+        row.ask, row.asked_at = command if command.depth else None, arrived
+        if row.ask and row in self._groups.drafting and not self._groups.commit(row):
+            self._groups.add(row, self._groups.remove(row))
+
+    def _close(self, row: Row) -> None:
+        del row.peer.rows[row.id]
+        self._rows -= 1
+        self._tokens -= len(row.tokens)
+        if row in self._groups.drafting:
+            self._groups.commit(row)
+        self._checkpoints.keep(row.salt, self._groups.remove(row))
+
+    def _step(self) -> float | None:
+        """Drafts go first, and then prefill gets one slice, so neither can starve the other."""
+        for work in (self._promote, self._draft, self._prefill):
+            self._guarded(work)
+            self._flush()
+        for peer in self._finishing - {row.peer for row in self._groups.prefilling}:
+            peer.deliver([])
+        return 0 if self._groups.prefilling else None
+
+    def _flush(self) -> None:
+        for peer in self._peers:
+            if peer.outbox:
+                replies, peer.outbox = peer.outbox, []
+                peer.deliver(replies)
+
+    def _prefill(self) -> None:
+        if self._groups.prefilling:
+            self.metrics.prefill_tokens.inc(self._groups.prefill())
+
+    def _promote(self) -> None:
+        for row, checkpoint in self._groups.promote():
+            if row.cached is not None:
+                self._checkpoints.keep(row.salt, checkpoint)
+                row.peer.outbox.append(Ready(row.id, row.cached))
+                row.cached = None
+
+    def _limit(self, row: Row, depth: int, min_confidence: float) -> DraftLimit:
+        room = self._provider.max_context - len(row.tokens) if self._provider.max_context else depth
+        return DraftLimit(min(depth, room), min_confidence)
+
+    def _draft(self) -> None:
+        asks = {row: row.ask for row in self._groups.drafting if row.ask}
+        if not asks:
+            return
+        started = time.perf_counter()
+        for row, ask in asks.items():
+            row.ask, row.constraints.forced = None, ask.forced_token_ids
+        drafts = self._groups.draft({row: self._limit(row, ask.depth, ask.min_confidence) for row, ask in asks.items()})
+        seconds = time.perf_counter() - started
+        for row, draft in drafts.items():
+            waited = started - row.asked_at
+            row.peer.outbox.append(
+                Path(row.id, len(row.tokens), draft.tokens, draft.confidences, False, waited, seconds)
+            )
+            row.unconfirmed = draft.tokens
+        self._flush()
+        self.metrics.compute_seconds.observe(seconds)
+        self.metrics.group_size.observe(len(asks))
+        for row, draft in drafts.items():
+            self.metrics.proposed.inc(len(draft.tokens))
+            self.metrics.queue_seconds.observe(started - row.asked_at)
+
+        # Lookahead: the same path again, carried on through a guess at the bonus token and one more block.
+        further = {
+            row: self._limit(row, len(drafts[row].tokens) + 1 + ask.depth, 0.0)
+            for row, ask in asks.items()
+            if ask.lookahead
+        }
+        for row, draft in (self._groups.draft(further) if further else {}).items():
+            if len(draft.tokens) > len(drafts[row].tokens) + 1:
+                row.peer.outbox.append(Path(row.id, len(row.tokens), draft.tokens, draft.confidences, ahead=True))

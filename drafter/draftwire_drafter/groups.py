@@ -1,0 +1,119 @@
+"""Moves rows through a provider's two groups: prefill in slices, then drafting."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from draftwire.draft import Advance, Reply
+from draftwire.provider import Checkpoint, Constraints, Draft, DraftLimit, Provider, Sampling, TargetView
+from draftwire.tokens import common_prefix
+
+_SLICE_SECONDS = 0.04  # the longest that a prompt should hold up other rows' drafts
+_SLICE_TOKENS = (16, 2048)
+_MAX_CATCH_UP = 64  # a row that is further behind goes through prefill again
+
+
+@dataclass(eq=False)
+class Peer:
+    """One verifier's stream."""
+
+    target: TargetView
+    deliver: Callable[[Sequence[Reply]], None]
+    rows: "dict[int, Row]" = field(default_factory=dict)
+    outbox: list[Reply] = field(default_factory=list)
+    submitted: int = 0  # messages
+    applied: int = 0
+
+
+@dataclass(eq=False)
+class Row:
+    peer: Peer
+    id: int
+    tokens: list[int]  # committed
+    sampling: Sampling
+    salt: str
+    constraints: Constraints = field(default_factory=Constraints)
+    given: int = 0  # how many of the tokens the provider has
+    guessed: Sequence[int] = ()  # the provider's last draft, which follows the given tokens
+    cached: int | None = None  # tokens from a checkpoint, until the verifier has been told
+    ask: Advance | None = None
+    asked_at: float = 0.0
+    unconfirmed: Sequence[int] = ()  # the part of the last answer that no commit has settled
+
+
+class Groups:
+    """`prefilling` and `drafting` list the rows in the order of the provider's own groups."""
+
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+        self._prefill = provider.open_prefill([], [])
+        self._drafts = provider.open([], [], [], [])
+        self._slice = _SLICE_TOKENS[0]
+        self.prefilling: list[Row] = []
+        self.drafting: list[Row] = []
+
+    def add(self, row: Row, checkpoint: Checkpoint | None) -> None:
+        self._prefill.append(checkpoint, row.peer.target)
+        self.prefilling.append(row)
+        row.given, row.guessed = len(checkpoint.tokens) if checkpoint else 0, ()
+
+    def remove(self, row: Row) -> Checkpoint:
+        group, rows = (self._drafts, self.drafting) if row in self.drafting else (self._prefill, self.prefilling)
+        index = rows.index(row)
+        checkpoint = group.capture(index)
+        group.drop(index)
+        del rows[index]
+        return checkpoint
+
+    def commit(self, row: Row) -> bool:
+        """Hands a drafting row's new tokens to the provider, if it can take them."""
+        new = row.tokens[row.given :]
+        foreseen = common_prefix(new, row.guessed) + 1 if row.guessed else 0
+        if len(new) > max(foreseen, _MAX_CATCH_UP if self._provider.supports_external_tokens else 0):
+            return False
+        if new:
+            self._drafts.commit(self.drafting.index(row), new)
+            row.given, row.guessed = len(row.tokens), ()
+        return True
+
+    def prefill(self) -> int:
+        """Reads one slice, shared evenly among verifiers and oldest row first within each. Returns its size."""
+        peers = {row.peer for row in self.prefilling}
+        shares = dict.fromkeys(peers, max(1, self._slice // len(peers)))
+        chunks = []
+        for row in self.prefilling:
+            chunks.append(row.tokens[row.given : row.given + shares[row.peer]])
+            shares[row.peer] -= len(chunks[-1])
+            row.given += len(chunks[-1])
+        started = time.perf_counter()
+        self._prefill.extend(chunks)
+        size = sum(map(len, chunks))
+        if size >= self._slice // 2:
+            fitting = int(size * _SLICE_SECONDS / max(time.perf_counter() - started, 1e-6))
+            self._slice = max(_SLICE_TOKENS[0], min(fitting, _SLICE_TOKENS[1]))
+        return size
+
+    def promote(self) -> list[tuple[Row, Checkpoint]]:
+        """Moves the rows that have read all their tokens to the drafting group."""
+        done = [(row, self.remove(row)) for row in list(self.prefilling) if row.given == len(row.tokens)]
+        for row, checkpoint in done:
+            self._drafts.append(checkpoint, row.sampling, row.constraints, row.peer.target)
+            self.drafting.append(row)
+        return done
+
+    def draft(self, limits: dict[Row, DraftLimit]) -> dict[Row, Draft]:
+        drafts = self._drafts.draft([limits.get(row, DraftLimit(0)) for row in self.drafting])
+        results = {}
+        for row, draft in zip(self.drafting, drafts, strict=True):
+            if row in limits:
+                results[row] = _usable(draft, limits[row].depth, row.peer.target.vocab_size)
+                row.guessed = results[row].tokens
+        return results
+
+
+def _usable(draft: Draft, depth: int, vocab_size: int) -> Draft:
+    """The part of a provider's draft that the protocol allows."""
+    tokens = [int(token) for token in draft.tokens[:depth]]
+    count = next((i for i, token in enumerate(tokens) if not 0 <= token < vocab_size), len(tokens))
+    confidences = [min(1.0, max(0.0, float(value))) for value in draft.confidences[:count]]
+    return Draft(tokens[:count], confidences if len(confidences) == count else ())

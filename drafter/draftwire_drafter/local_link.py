@@ -1,0 +1,27 @@
+"""The link to a drafter inside the verifier's process."""
+
+import time
+from collections.abc import Callable
+
+from draftwire.link import Connected, Event, Link, Replied, Session
+from draftwire.provider import TargetView
+from draftwire_drafter.engine import DraftEngine
+from draftwire_drafter.groups import Peer
+
+
+class LocalLink(Link):
+    def __init__(self, engine: DraftEngine, own_queue: bool) -> None:
+        self._engine, self._own_queue = engine, own_queue
+
+    def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
+        peer = Peer(target, lambda replies: deliver(Replied(session, replies, time.perf_counter())))
+        session = Session("local", self._engine.describe(target), lambda commands: self._engine.submit(peer, commands))
+        if self._own_queue:
+            self._engine.queue.start()
+        deliver(Connected(session))
+
+    def lend_queue(self) -> bool:
+        return not self._own_queue and self._engine.queue.turn(0) is not None
+
+    def close(self) -> None:
+        self._engine.close()

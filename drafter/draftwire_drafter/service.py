@@ -1,0 +1,105 @@
+"""The drafter's gRPC front."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from draftwire.draft import Failure, Reply
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.provider import TargetView
+from draftwire.serving.host import Host, Service, as_status
+from draftwire.serving.mailbox import Mailbox
+from draftwire.v1 import common_pb2, drafter_pb2_grpc
+from draftwire.v1 import drafter_pb2 as pb
+from draftwire.wire.common import Malformed, read_fields
+from draftwire.wire.draft import read_command, write_replies
+from draftwire_drafter.groups import Peer
+
+if TYPE_CHECKING:
+    from draftwire_drafter.engine import DraftEngine
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["DrafterService"].full_name
+
+_MAX_BACKLOG = 64  # messages in either direction; past it the stream is not read, and flow control does the rest
+
+
+class Drafter(Service):
+    def __init__(self, engine: "DraftEngine") -> None:
+        self.engine, self.metrics = engine, engine.metrics
+        self.streams: set[Mailbox[Sequence[Reply]]] = set()
+        self.metrics.watch("drafter_streams", "Connected verifiers.", lambda: len(self.streams))
+        engine.queue.start()
+
+    def problem(self, stall_seconds: float) -> str | None:
+        return self.engine.queue.problem(stall_seconds)
+
+    def busy(self) -> bool:
+        return False  # rows are a cache: their verifiers rebuild them elsewhere or go on without
+
+    def abort(self, error: DraftwireError) -> None:
+        for mailbox in self.streams:
+            mailbox.put(error)
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+class _Servicer:
+    def __init__(self, host: Host[Drafter]) -> None:
+        self._host = host
+
+    async def Describe(self, request: pb.DescribeRequest, context: Any) -> pb.DescribeResponse:
+        async with as_status(context):
+            target = read_fields(TargetView, request.target) if request.HasField("target") else None
+            info = self._host.service().engine.describe(target)
+        return pb.DescribeResponse(info=common_pb2.DrafterInfo(**vars(info)))
+
+    async def Draft(self, requests: AsyncIterator[pb.DraftRequest], context: Any) -> None:
+        async with as_status(context):
+            drafter = self._host.service()
+            first = await anext(requests, None)
+            if first is None:
+                return
+            require(first.HasField("target"), "the first message must name the target", Code.FAILED_PRECONDITION)
+            mailbox: Mailbox[Sequence[Reply]] = Mailbox()
+            peer = Peer(read_fields(TargetView, first.target), mailbox.put)
+            drafter.engine.describe(peer.target)
+            drafter.streams.add(mailbox)
+            reader = asyncio.create_task(_read(drafter.engine, peer, first, requests, mailbox))
+            try:
+                while replies := await mailbox.get():
+                    for response in write_replies(replies):
+                        await context.write(response)
+            finally:
+                reader.cancel()
+                drafter.streams.discard(mailbox)
+                drafter.engine.disconnect(peer)
+
+
+async def _read(
+    engine: "DraftEngine",
+    peer: Peer,
+    request: pb.DraftRequest | None,
+    requests: AsyncIterator[pb.DraftRequest],
+    mailbox: Mailbox[Sequence[Reply]],
+) -> None:
+    try:
+        while request is not None:
+            commands = map(read_command, request.commands)
+            engine.submit(peer, [Failure(c.row, c.error) if isinstance(c, Malformed) else c for c in commands])
+            while peer.submitted - peer.applied + len(mailbox) > _MAX_BACKLOG:  # noqa: ASYNC110 (rare, and cheap)
+                await asyncio.sleep(0.005)
+            request = await anext(requests, None)
+    except Exception:
+        mailbox.put(DraftwireError("a message could not be read"))
+    else:
+        engine.finish(peer)
+
+
+async def serve(host: Host[Drafter], load: Callable[[], "DraftEngine"]) -> None:
+    servicer: Any = _Servicer(host)
+    await host.run(
+        SERVICE_NAME,
+        lambda server: drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, server),
+        lambda: Drafter(load()),
+    )

@@ -1,0 +1,25 @@
+"""The stated limits of a request. They lie above real use, and are checked before any costly work."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_prompt_bytes: int = 2 << 20
+    max_messages: int = 4096
+    max_salt_bytes: int = 1024
+    max_stop_strings: int = 64
+    max_stop_bytes: int = 1024
+    max_stop_token_ids: int = 1024
+    max_logprobs: int = 20
+    max_grammar_bytes: int = 256 << 10
+    max_schema_depth: int = 64
+    max_choices: int = 128
+    max_http_body_bytes: int = 8 << 20
+    max_unread_bytes: int = 16 << 20
+    max_rows: int = 64
+    max_waiting_requests: int = 1024
+    max_rows_per_stream: int = 256
+    max_step_tokens: int = 1024
+    max_logits_bytes: int = 256 << 20
+    idle_row_seconds: int = 300

@@ -1,0 +1,69 @@
+"""The verifier's metrics. docs/metrics.md lists them."""
+
+from draftwire.plan import MAX_DRAFT_TOKENS
+from draftwire.serving.metrics import ROWS, SECONDS, Metrics
+from draftwire.verify import Readback
+
+PLAIN_REASONS = (
+    "disabled",
+    "last_token",
+    "not_worth_it",
+    "no_drafter",
+    "drafter_prefill",
+    "drafter_late",
+    "drafter_context",
+    "drafter_error",
+    "adapter",
+    "empty_draft",
+    "invalid_draft",
+)
+FAULTS = ("out_of_range", "too_long", "stale", "unknown_row")
+STAGES = ("drafter_queue", "transit", "verifier_queue")
+OUTCOMES = ("stop", "length", "cancelled", "refused", "error")
+
+
+class VerifierMetrics(Metrics):
+    def __init__(self, model: str, depth: int = MAX_DRAFT_TOKENS) -> None:
+        super().__init__()
+        positions = [str(position) for position in range(depth)]
+        self.drafts = self.counter("spec_decode_num_drafts", "Rounds of a row that verified a draft.", model_name=model)
+        self.drafted = self.counter("spec_decode_num_draft_tokens", "Draft tokens verified.", model_name=model)
+        self.accepted = self.counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.", model_name=model)
+        self.drafted_at, self.accepted_at = (
+            [
+                *self.counters(
+                    f"spec_decode_num_{kind}_tokens_per_pos", meaning, "position", positions, model_name=model
+                ).values()
+            ]
+            for kind, meaning in (
+                ("draft", "Draft tokens verified, by position in the draft."),
+                ("accepted", "Draft tokens accepted, by position in the draft."),
+            )
+        )
+        self.plain = self.counters("plain_rounds", "Rounds of a row with no draft.", "reason", PLAIN_REASONS)
+        self.late = self.counter("late_drafts", "Drafts that came after the verifier had stopped waiting.")
+        self.invalid = self.counters("invalid_drafts", "Replies that broke the protocol.", "fault", FAULTS)
+        self.lookahead = self.counters(
+            "lookahead_blocks", "Blocks drafted ahead, and their fate.", "result", ("drafted", "reused", "discarded")
+        )
+        self.drafter_info = self.gauge("drafter_info", "1 for each connected drafter.", "drafter", "model", "namespace")
+
+        self.handoff = self.histogram("queue_handoff_seconds", "Time of a round in which neither model works on it.")
+        stages = self.histogram("queue_handoff_stage_seconds", "The stages of the queue handoff.", SECONDS, "stage")
+        self.stages = {stage: stages.labels(stage) for stage in STAGES}
+        self.draft_seconds = self.histogram("draft_compute_seconds", "Drafting time, as the drafter reports it.")
+        self.verify_seconds = self.histogram("verify_compute_seconds", "One pass of the target, with its readback.")
+        self.pass_rows = self.histogram("pass_rows", "Rows in one pass of the target.", ROWS)
+        modes = self.counters("readback", "Rows read back.", "mode", [mode.name.lower() for mode in Readback])
+        self.readback = {mode: modes[mode.name.lower()] for mode in Readback}
+
+        self.requests = self.counters("requests", "Generate requests that have ended.", "outcome", OUTCOMES)
+        self.prompt_tokens = self.counter("prompt_tokens", "Prompt tokens of requests that reached a first token.")
+        self.generated = self.counter("generation_tokens", "Tokens committed to answers.")
+        self.first_token = self.histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
+        self.per_token = self.histogram(
+            "time_per_output_token_seconds", "A finished request's mean time per later token."
+        )
+        self.prefix = self.counters("prefix_lookups", "Searches of the prefix store.", "result", ("hit", "miss"))
+        self.prefix_tokens = self.counter("prefix_hit_tokens", "Tokens that the prefix store spared from prefill.")
+        self.preemptions = self.counter("preemptions", "Rows that gave up their KV state to an older row.")

@@ -1,0 +1,33 @@
+"""What the scheduler knows of a request."""
+
+from abc import ABC, abstractmethod
+
+from draftwire.errors import DraftwireError
+from draftwire.runtime.kv_cache import KVCache
+from draftwire.runtime.lora import Adapter
+from draftwire_verifier.readback import Reading
+
+
+class Row(ABC):
+    """The cache chases the tokens. There are no phases: prefill and recomputation are a cache that is far behind."""
+
+    def __init__(self, tokens: list[int], cache: KVCache, salt: str, adapter: Adapter | None) -> None:
+        self.tokens, self.cache, self.adapter = tokens, cache, adapter
+        self.prefix_key = (salt, adapter)
+        self.wanted = 0
+        """For how many of the last tokens it needs logits. 0 is idle."""
+        self.restored: int | None = None
+        """How many tokens the prefix store supplied when it first ran."""
+        self.done = False
+
+    @property
+    def unread(self) -> int:
+        """The tokens that must be prefilled before the wanted ones can run."""
+        return len(self.tokens) - self.wanted - self.cache.length
+
+    @abstractmethod
+    def reading(self, positions: int) -> Reading: ...
+
+    @abstractmethod
+    def fail(self, error: DraftwireError) -> None:
+        """Tells the client that what it is waiting for will not come."""

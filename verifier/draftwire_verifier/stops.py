@@ -1,0 +1,24 @@
+"""Stop strings. A pure function."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Scan(NamedTuple):
+    released: str
+    held: str  # the start of a stop string, perhaps
+    stopped: bool
+
+
+def scan(held: str, new: str, stops: Sequence[str], *, may_stop: bool = True) -> Scan:
+    """Looks for the stop string that starts earliest among those that `new` completes."""
+    text = held + new
+    starts = [text.find(stop, max(0, len(held) - len(stop) + 1)) for stop in stops if may_stop]
+    if found := [start for start in starts if start >= 0]:
+        return Scan(text[: min(found)], "", True)
+    longest = max(map(len, stops), default=0)
+    for start in range(max(0, len(text) - longest + 1), len(text)):
+        tail = text[start:]
+        if any(stop.startswith(tail) for stop in stops):
+            return Scan(text[:start], tail, False)
+    return Scan(text, "", False)

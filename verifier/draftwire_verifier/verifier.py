@@ -1,0 +1,166 @@
+"""A loaded verifier, as the gRPC and HTTP fronts use it from the event loop."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from draftwire.admission import AVAILABLE, Mechanism
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.generation import Info, Request
+from draftwire.link import Link
+from draftwire.model_files import ModelFiles
+from draftwire.runtime.decoder import Decoder
+from draftwire.runtime.kv_cache import PAGE_TOKENS
+from draftwire.runtime.lora import load_adapter
+from draftwire.runtime.prefix_store import PrefixStore
+from draftwire.serving.host import Service
+from draftwire.serving.mailbox import Mailbox
+from draftwire.verify import Reply
+from draftwire_verifier.answers import Answers
+from draftwire_verifier.drafting import DraftSettings
+from draftwire_verifier.engine import Engine
+from draftwire_verifier.generation import Generation
+from draftwire_verifier.intake import Intake
+from draftwire_verifier.limits import Limits
+from draftwire_verifier.metrics import VerifierMetrics
+from draftwire_verifier.order import Order
+from draftwire_verifier.scheduler import Scheduler
+from draftwire_verifier.text import Codec
+from draftwire_verifier.verify_stream import VerifyStream
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    drafting: DraftSettings
+    kv_bytes: int = 4 << 30
+    prefix_bytes: int = 1 << 30
+    max_context: int | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)  # name to folder or Hub name
+    limits: Limits = field(default_factory=Limits)
+
+
+class Verifier(Service):
+    metrics: VerifierMetrics
+
+    def __init__(self, files: ModelFiles, decoder: Decoder, settings: Settings, link: Link | None) -> None:
+        self.target, self.limits = files.as_target(), settings.limits
+        self._decoder, self._settings, self._link = decoder, settings, link
+        self.metrics = metrics = VerifierMetrics(files.name, settings.drafting.depth)
+        self.mailboxes: set[Mailbox[Any]] = set()
+        self._admitted = 0
+
+        pages, slack = settings.kv_bytes // decoder.layout.page_bytes, settings.drafting.depth
+        wanted = min(decoder.config.max_context, settings.max_context or decoder.config.max_context)
+        context = min(wanted, pages * PAGE_TOKENS - slack)
+        require(context > 1, f"the KV budget is too small: one page takes {decoder.layout.page_bytes} bytes")
+        if context < wanted:
+            log.warning("the KV budget caps the context at %d tokens; the model allows %d", context, wanted)
+        adapters = {
+            name: load_adapter(name, source, decoder.config, decoder.ops) for name, source in settings.adapters.items()
+        }
+        self.intake = Intake(decoder, Codec(files), adapters, context, settings.limits)
+        store = PrefixStore(settings.prefix_bytes)
+        scheduler = Scheduler(pages, slack, settings.limits.max_rows, store, metrics)
+        self.engine = engine = Engine(decoder, scheduler, settings.drafting, link, metrics)
+
+        drafters = engine.drafting.drafters
+        metrics.watch(
+            "rows_active", "Rows that are open, waiting ones too.", lambda: sum(not r.done for r in scheduler.rows)
+        )
+        metrics.watch("rows_waiting", "Rows that wait for a place in the batch.", lambda: scheduler.waiting)
+        metrics.watch("kv_bytes", "The state of open rows.", lambda: sum(row.cache.nbytes for row in scheduler.rows))
+        metrics.watch("kv_budget_bytes", "The most state that open rows may hold.", lambda: settings.kv_bytes)
+        metrics.watch("prefix_store_bytes", "Checkpoints in memory.", lambda: store.nbytes)
+        metrics.watch("engine_step_age_seconds", "How long the present step has lasted.", engine.queue.busy_seconds)
+        metrics.watch("drafters_connected", "Drafters that have passed the handshake.", lambda: len(drafters.connected))
+        metrics.watch("max_draft_tokens", "The plan's cap on a draft; 0 with speculation off.", lambda: slack)
+        if link:
+            link.start(self.target, lambda event: engine.queue.post(lambda: drafters.handle(event)))
+        engine.queue.start()
+
+    def info(self) -> Info:
+        return Info(
+            version=version("draftwire"),
+            target=self.target,
+            max_context=self.intake.max_context,
+            eos_token_ids=sorted(self.intake.codec.eos_token_ids),
+            exact=self._decoder.ops.exact,
+            backend=self._decoder.ops.name,
+            kv_dtype=str(self._decoder.layout.dtype).removeprefix("torch."),
+            plan=self._settings.drafting.plan,
+            drafters=self.engine.drafting.drafters.infos(),
+            mechanisms=[mechanism.name for mechanism in Mechanism if mechanism in AVAILABLE],
+            adapters=list(self.intake.adapters),
+            limits=asdict(self.limits),
+        )
+
+    @contextlib.asynccontextmanager
+    async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Answers]:
+        """Admits all the requests or none. Leaving the block cancels those that are unfinished."""
+        answers = Answers(len(requests), self.limits.max_unread_bytes, self.metrics)
+        arrived, rows, outcome = time.perf_counter(), [], "refused"
+        self._admitted += len(requests)
+        self.mailboxes.add(answers.mailbox)
+        try:
+            room = self._admitted <= self.limits.max_rows + self.limits.max_waiting_requests
+            require(room, "too many requests are waiting; try again later", Code.RESOURCE_EXHAUSTED)
+            rows = await asyncio.to_thread(lambda: [self.intake.admit(request) for request in requests])
+            for index, row in enumerate(rows):
+                row.arrived, row.deliver = arrived, functools.partial(answers.put, index, row)
+            self.engine.queue.post(lambda: self._start(rows))
+            outcome = "cancelled"
+            yield answers
+        except asyncio.CancelledError:
+            outcome = "cancelled"
+            raise
+        finally:
+            self.metrics.requests["error" if answers.failed else outcome].inc(answers.unfinished)
+            self._admitted -= len(requests)
+            self.mailboxes.discard(answers.mailbox)
+            self.engine.queue.post(lambda: self._cancel(rows))
+
+    def _start(self, rows: Sequence[Generation]) -> None:
+        for row in rows:
+            if row.finish_reason:  # it was resumed at its very end
+                row.publish(time.perf_counter())
+            else:
+                self.engine.scheduler.add(row)
+
+    def _cancel(self, rows: Sequence[Generation]) -> None:
+        for row in rows:
+            row.done = True
+
+    def open_stream(self, expired: Callable[[Reply], None]) -> VerifyStream:
+        stream = VerifyStream(self.intake, self.engine.scheduler.add, expired)
+        self.engine.queue.post(lambda: self.engine.streams.add(stream))
+        return stream
+
+    def submit(self, stream: VerifyStream, orders: Sequence[Order]) -> None:
+        self.engine.queue.post(lambda: stream.submit(orders))
+
+    def close_stream(self, stream: VerifyStream) -> None:
+        self.engine.queue.post(stream.close)
+        self.engine.queue.post(lambda: self.engine.streams.discard(stream))
+
+    def problem(self, stall_seconds: float) -> str | None:
+        return self.engine.queue.problem(stall_seconds)
+
+    def busy(self) -> bool:
+        return self._admitted > 0 or any(not row.done for row in self.engine.scheduler.rows)
+
+    def abort(self, error: DraftwireError) -> None:
+        for mailbox in self.mailboxes:
+            mailbox.put(error)
+
+    def close(self) -> None:
+        self.engine.queue.stop()
+        if self._link:
+            self._link.close()

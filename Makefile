@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
+
+# A change to the kernels or the dependencies installs again.
+INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard draftwire/runtime/csrc/*)
+
+.PHONY: demo test lint stubs
+
+demo: $(VENV)/.installed
+	$(BIN)/draftwire generate "$$PROMPT"
+demo: export PROMPT := $(PROMPT)
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	PYTHON=$(PYTHON) scripts/stubs.sh --check
+
+stubs:
+	PYTHON=$(PYTHON) scripts/stubs.sh
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-%: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[$*]'
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,89 @@
+"""The small commands: `check`, `health`, `conform` and `rank-vocabulary`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from typer import Argument, Exit, Option
+
+from draftwire.channels import Endpoint
+from draftwire.errors import Code, require
+from draftwire.serving.logs import printable
+from draftwire.textfile import read_text
+from draftwire_cli import options as o
+
+Service = Annotated[str, Argument(metavar="HOST:PORT", help="The service's gRPC address.")]
+
+
+def check(
+    model: o.Model = o.TARGET, draft_model: o.DraftModel = None, plan: o.PlanOption = None, device: o.Device = "cpu"
+) -> None:
+    """Say whether a pair or a plan would be admitted, from configs and tokenizers alone."""
+    from draftwire import plan as plans
+    from draftwire_cli import planning
+
+    require(draft_model is None or plan is None, "give --draft-model or --plan, not both")
+    chosen = plans.load(plan) if plan is not None else planning.pair_plan(draft_model or o.DRAFTER)
+    review = planning.review(model, chosen, device, read_remote_model=True)
+    for problem in review.problems:
+        print(f"problem: {printable(problem)}")
+    if review.problems:
+        raise Exit(1)
+    print(f"admitted: {printable(model)}" + (f", drafted by {printable(review.draft.name)}" if review.draft else ""))
+    print(f"mechanisms: {', '.join(mechanism.name for mechanism in review.needs)}")
+    planning.effective(chosen)
+
+
+def health(
+    address: Service,
+    timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for the answer.")] = 5,
+    tls: o.UseTLS = False,
+    tls_ca: o.CA = None,
+    tls_cert: o.Cert = None,
+    tls_key: o.Key = None,
+) -> None:
+    """Exit 0 if the service is serving."""
+    endpoint = Endpoint(address, tls=o.tls(tls_ca, tls_cert, tls_key, tls))
+    with endpoint.channel() as channel, endpoint.errors():
+        stub: Any = health_pb2_grpc.HealthStub(channel)
+        status = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout).status
+    name = health_pb2.HealthCheckResponse.ServingStatus.Name(status)
+    require(name == "SERVING", f"{address} is {name}", Code.UNAVAILABLE)
+    print(name)
+
+
+def conform(
+    address: Service,
+    timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for each reply.")] = 10,
+    token_file: o.TokenFile = None,
+    tls: o.UseTLS = False,
+    tls_ca: o.CA = None,
+    tls_cert: o.Cert = None,
+    tls_key: o.Key = None,
+) -> None:
+    """Check any drafter server against the protocol, and list what fails."""
+    from draftwire_cli.conformance import run_checks
+
+    endpoint = Endpoint(address, o.token(token_file, "DRAFTWIRE_TOKEN"), o.tls(tls_ca, tls_cert, tls_key, tls))
+    failures = 0
+    for rule, failure in run_checks(endpoint, timeout):
+        print(f"FAIL  {rule}: {printable(failure)}" if failure else f"ok    {rule}", flush=True)
+        failures += bool(failure)
+    require(not failures, f"{address} fails {failures} of the checks", Code.FAILED_PRECONDITION)
+
+
+def rank_vocabulary(
+    corpus: Annotated[list[Path], Argument(help="Text files that are like the answers you expect.")],
+    model: Annotated[str, Option(help="Whose tokenizer to use.")] = o.DRAFTER,
+    size: Annotated[int, Option(min=1, help="How many token ids to keep.")] = 16384,
+) -> None:
+    """Print the most frequent token ids of a corpus as JSON, for the drafter's --draft-vocabulary."""
+    from draftwire.model_files import ModelFiles
+    from draftwire_drafter import vocabulary
+
+    paragraphs = (paragraph for path in corpus for paragraph in read_text(path).split("\n\n"))
+    ids, coverage = vocabulary.rank_vocabulary(ModelFiles.open(model), paragraphs, size)
+    print(json.dumps(ids))
+    print(f"{len(ids)} ids cover {coverage:.1%} of the corpus", file=sys.stderr)

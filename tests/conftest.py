@@ -1,0 +1,64 @@
+import os
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+import hypothesis
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+from support.models import blur, edited_copy, write_model  # noqa: E402
+from support.scripted import ScriptedDrafter  # noqa: E402
+from support.servers import Servers  # noqa: E402
+
+torch.set_num_threads(1)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tiny, tmp_path_factory):
+    return edited_copy(tiny, tmp_path_factory.mktemp("tiny") / "draft", blur)
+
+
+@pytest.fixture
+def servers(tmp_path):
+    with Servers(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    with Servers(tmp_path_factory.mktemp("shared")) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def plain(shared, tiny):
+    """A verifier with no drafter and no prefix store: the source of every reference answer."""
+    return shared.verifier(tiny, prefix_bytes=0)
+
+
+@pytest.fixture(scope="session")
+def drafter(shared, tiny_draft):
+    return shared.drafter(tiny_draft)
+
+
+@pytest.fixture(scope="session")
+def pair(shared, tiny, drafter):
+    return shared.verifier(tiny, drafter, depth=8)
+
+
+@pytest.fixture
+def scripted(servers, tiny):
+    """A scripted drafter, and a fresh verifier whose counters start at zero."""
+    drafter = servers.own(ScriptedDrafter())
+    return drafter, servers.verifier(tiny, drafter)

@@ -1,0 +1,199 @@
+"""Real services on loopback ports: in this process, or as processes of their own."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftwire import Client
+from draftwire.model_files import ModelFiles
+from draftwire.serving.host import Host, HostSettings
+from draftwire.serving.security import Security
+from draftwire_cli import planning
+from draftwire_drafter import service as drafter_service
+from draftwire_drafter.checkpoints import Checkpoints
+from draftwire_drafter.engine import DraftEngine
+from draftwire_drafter.providers import ProviderSpec
+from draftwire_verifier import service as verifier_service
+from draftwire_verifier.drafting import DraftSettings
+from draftwire_verifier.verifier import Settings, Verifier
+from support.models import decoder_of
+
+ROOT = Path(__file__).parents[2]
+DRAFTWIRE = str(Path(sys.executable).with_name("draftwire"))
+ANY_PORT = "127.0.0.1:0"
+
+# grpc.aio wants one event loop in a process.
+LOOP = asyncio.new_event_loop()
+threading.Thread(target=LOOP.run_forever, daemon=True).start()
+
+
+def on_loop(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, LOOP)
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+class Running:
+    """A service that is up, by its addresses."""
+
+    def __init__(self, addresses):
+        self.address, self.addresses = addresses["grpc"], addresses
+        self.url = f"http://{addresses.get('http')}"
+        self.client = Client(self.address)
+        self.http = httpx.Client(trust_env=False, timeout=60, verify=False)
+
+    def samples(self):
+        text = self.http.get(f"http://{self.addresses['metrics']}/metrics").text
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def metric(self, name, **labels):
+        values = [
+            s.value for s in self.samples() if s.name == f"draftwire_{name}" and labels.items() <= s.labels.items()
+        ]
+        assert values, f"there is no series {name} {labels}"
+        return sum(values)
+
+    def await_drafters(self, count=1):
+        eventually(lambda: len(self.client.info().drafters) == count)
+        return self
+
+    def await_no_rows(self):
+        eventually(lambda: self.metric("rows_active") == 0 and self.metric("kv_bytes") == 0)
+
+    def disconnect(self):
+        self.client.close()
+        self.http.close()
+
+
+class Hosted(Running):
+    def __init__(self, serve, load, settings):
+        self.host = Host(settings)
+        self.ended = on_loop(serve(self.host, load))
+        eventually(lambda: self.ended.done() or not self.host._refusal)
+        if self.ended.done():
+            self.ended.result()
+        self.service = self.host.service()
+        super().__init__(self.host.addresses)
+
+    def stop(self):
+        LOOP.call_soon_threadsafe(self.host.stopping.set)
+        self.ended.exception(30)
+
+
+class Process(Running):
+    """A `draftwire` service with JSON logs in a file. `wait` must be called before it is used."""
+
+    def __init__(self, log, arguments, environment=None):
+        self.log = log
+        with log.open("w") as file:
+            variables = {f"DRAFTWIRE_{name}_LOG_FORMAT": "json" for name in ("DRAFTER", "VERIFIER")}
+            self.process = subprocess.Popen(
+                [DRAFTWIRE, *arguments], stderr=file, env=os.environ | variables | (environment or {})
+            )
+
+    def records(self):
+        return [json.loads(line) for line in self.log.read_text().splitlines(keepends=True) if line.endswith("}\n")]
+
+    def wait(self):
+        def serving():
+            assert self.process.poll() is None, self.log.read_text()
+            return [record for record in self.records() if record["message"] == "serving"]
+
+        super().__init__(eventually(serving, 120)[0])
+        return self
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Servers(contextlib.ExitStack):
+    """Starts services, and stops them all at the end."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.count = folder, 0
+
+    def own(self, server):
+        self.callback(server.stop)
+        if hasattr(server, "client"):
+            self.callback(server.disconnect)
+        return server
+
+    def drafter(
+        self, model, *, listen=ANY_PORT, folder=None, kv_bytes=1 << 30, disk_bytes=1 << 30, security=None, **build
+    ):
+        def load():
+            provider = ProviderSpec.find(model).build(threads=1, **build) if isinstance(model, str) else model
+            return DraftEngine(str(model), provider, Checkpoints(provider, 1 << 28, folder, disk_bytes), kv_bytes)
+
+        return self.own(
+            Hosted(drafter_service.serve, load, HostSettings(listen, ANY_PORT, None, security or Security(), 0))
+        )
+
+    def verifier(
+        self, model, drafter=None, *, plan=None, depth=4, fixed=True, timeout=math.inf, lookahead=None, **more
+    ):
+        """By default it drafts at a fixed depth and waits for every draft, so that counts replay."""
+        security, connect = more.pop("security", Security()), more.pop("connect", True)
+        host = HostSettings(ANY_PORT, ANY_PORT, ANY_PORT, security, more.pop("drain", 0), more.pop("stall", 120))
+        link_token, link_tls, decoder = (
+            more.pop("link_token", None),
+            more.pop("link_tls", None),
+            more.pop("decoder", None),
+        )
+        address = getattr(drafter, "address", drafter)
+        chosen = planning.plan_from_flags(address, plan and json.dumps(plan), depth, lookahead)
+
+        def load():
+            review = planning.review(model, chosen, "cpu", read_remote_model=False)
+            review.admitted()
+            link = planning.open_link(chosen, review.draft, "cpu", 1, link_token, link_tls)
+            settings = Settings(DraftSettings(planning.effective(chosen), fixed, timeout), **more)
+            return Verifier(ModelFiles.open(model), decoder or decoder_of(model), settings, link)
+
+        server = self.own(Hosted(verifier_service.serve, load, host))
+        if chosen.mode != "disabled" and connect:
+            eventually(lambda: server.service.info().drafters)
+        return server
+
+    def process(self, command, *arguments, environment=None):
+        ports = ["--listen", ANY_PORT, "--metrics-listen", ANY_PORT] + ["--http-listen", ANY_PORT] * (
+            command == "verifier"
+        )
+        return self.command([command, *ports, "--threads", "1", *map(str, arguments)], environment)
+
+    def command(self, arguments, environment=None):
+        self.count += 1
+        return self.own(Process(self.folder / f"{arguments[0]}-{self.count}.log", arguments, environment))
+
+
+def run(*arguments, environment=None, **options):
+    """The `draftwire` command, run to its end."""
+    command = [DRAFTWIRE, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=200, env=os.environ | (environment or {}), **options
+    )
+
+
+def one_line_failure(result):
+    assert result.returncode != 0
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert result.stderr.startswith("error: ")
+    return result.stderr

@@ -10,7 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-from support.models import blur, edited_copy, write_model  # noqa: E402
+from support.models import blur, decoder_of, edited_copy, write_model  # noqa: E402
 from support.scripted import ScriptedDrafter  # noqa: E402
 from support.servers import Servers  # noqa: E402
 
@@ -62,3 +62,8 @@ def scripted(servers, tiny):
     """A scripted drafter, and a fresh verifier whose counters start at zero."""
     drafter = servers.own(ScriptedDrafter())
     return drafter, servers.verifier(tiny, drafter)
+
+
+@pytest.fixture(scope="session")
+def tiny_decoder(tiny):
+    return decoder_of(tiny)

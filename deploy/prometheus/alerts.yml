@@ -1,0 +1,44 @@
+groups:
+  - name: draftwire
+    rules:
+      - alert: DraftwireDrafterLost
+        expr: draftwire_drafters_connected == 0 and draftwire_max_draft_tokens > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has no drafter. Its answers are right, but slower."
+
+      # A verifier stops asking a bad drafter, so the floor on traffic is low enough for its probes.
+      - alert: DraftwireAcceptanceCollapsed
+        expr: |
+          rate(draftwire_spec_decode_num_accepted_tokens_total[15m]) / rate(draftwire_spec_decode_num_drafts_total[15m]) < 0.3
+          and increase(draftwire_spec_decode_num_drafts_total[15m]) > 50
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The accepted length on {{ $labels.instance }} is under 1.3. The drafter does not suit this traffic."
+
+      - alert: DraftwireHandoffSlow
+        expr: histogram_quantile(0.99, sum by (instance, le) (rate(draftwire_queue_handoff_seconds_bucket[5m]))) > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The p99 queue handoff on {{ $labels.instance }} is over 100 ms. See which stage has grown."
+
+      - alert: DraftwireEngineStalled
+        expr: draftwire_engine_step_age_seconds > 30
+        labels:
+          severity: critical
+        annotations:
+          summary: "The engine on {{ $labels.instance }} has been in one step for over 30 s."
+
+      - alert: DraftwireVerifierDown
+        expr: up{job="verifier"} == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."

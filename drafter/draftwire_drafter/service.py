@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from draftwire.draft import Failure, Reply
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
-from draftwire.serving.host import Host, Service, as_status
+from draftwire.serving.host import Host, Service, as_status, readable
 from draftwire.serving.mailbox import Mailbox
 from draftwire.v1 import common_pb2, drafter_pb2_grpc
 from draftwire.v1 import drafter_pb2 as pb
@@ -57,6 +57,7 @@ class _Servicer:
     async def Draft(self, requests: AsyncIterator[pb.DraftRequest], context: Any) -> None:
         async with as_status(context):
             drafter = self._host.service()
+            requests = readable(requests)
             first = await anext(requests, None)
             if first is None:
                 return
@@ -90,8 +91,8 @@ async def _read(
             while peer.submitted - peer.applied + len(mailbox) > _MAX_BACKLOG:  # noqa: ASYNC110 (rare, and cheap)
                 await asyncio.sleep(0.005)
             request = await anext(requests, None)
-    except Exception:
-        mailbox.put(DraftwireError("a message could not be read"))
+    except DraftwireError as error:
+        mailbox.put(error)
     else:
         engine.finish(peer)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -51,6 +52,7 @@ class Service(ABC):
     def close(self) -> None: ...
 
 
+M = TypeVar("M")
 S = TypeVar("S", bound=Service)
 
 
@@ -71,6 +73,14 @@ async def as_status(context: Any) -> AsyncIterator[None]:
         yield
     except DraftwireError as error:
         await context.abort(grpc.StatusCode[error.code.name], error.message[:1000])  # metadata is limited to 8 KiB
+
+
+async def readable(messages: AsyncIterator[M]) -> AsyncIterator[M]:
+    try:
+        async for message in messages:
+            yield message
+    except DecodeError:
+        raise DraftwireError("a message is not valid protobuf") from None
 
 
 class Host(Generic[S]):

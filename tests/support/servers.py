@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ import time
 from pathlib import Path
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
@@ -197,3 +199,10 @@ def one_line_failure(result):
     assert len(result.stderr.splitlines()) == 1, result.stderr
     assert result.stderr.startswith("error: ")
     return result.stderr
+
+
+def tool(name):
+    """The path of a program that a test drives. A user may lack it; CI may not."""
+    path = shutil.which(name)
+    assert path or not os.environ.get("REQUIRE_TOOLS"), f"{name} is not installed"
+    return path or pytest.skip(f"{name} is not installed")

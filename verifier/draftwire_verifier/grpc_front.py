@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from draftwire.errors import DraftwireError
-from draftwire.serving.host import Host, as_status
+from draftwire.serving.host import Host, as_status, readable
 from draftwire.serving.mailbox import Mailbox
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.verify import Command, Open, Readback, Reply, Step
@@ -67,7 +67,7 @@ class _VerifyCall:
 
     async def _read(self, requests: AsyncIterator[pb.VerifyRequest]) -> None:
         try:
-            async for request in requests:
+            async for request in readable(requests):
                 orders: list[Order] = []
                 for command in map(read_command, request.commands):
                     while self._owed > self._verifier.limits.max_logits_bytes:
@@ -80,8 +80,8 @@ class _VerifyCall:
                     readable = command.error if isinstance(command, Malformed) else command
                     orders.append(Order(command.row, command.tag, readable, functools.partial(self._reply, size)))
                 self._verifier.submit(self._stream, orders)
-        except Exception:
-            self._mailbox.put(DraftwireError("a message could not be read"))
+        except DraftwireError as error:
+            self._mailbox.put(error)
         else:
             self._mailbox.put((None, 0))
 

@@ -1,0 +1,65 @@
+# promtool test rules tests/alerts.yml
+# In each case the instance "bad" must fire and the others must not.
+rule_files: [../deploy/prometheus/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'draftwire_drafters_connected{instance="bad"}', values: 1 0x9 }
+      - { series: 'draftwire_max_draft_tokens{instance="bad"}', values: 6x10 }
+      - { series: 'draftwire_drafters_connected{instance="restarted"}', values: 1 1 1 1 0 0 1x4 }
+      - { series: 'draftwire_max_draft_tokens{instance="restarted"}', values: 6x10 }
+      - { series: 'draftwire_drafters_connected{instance="plain"}', values: 0x10 }
+      - { series: 'draftwire_max_draft_tokens{instance="plain"}', values: 0x10 }
+    alert_rule_test:
+      - alertname: DraftwireDrafterLost
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: warning }
+            exp_annotations: { summary: "bad has no drafter. Its answers are right, but slower." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'draftwire_spec_decode_num_drafts_total{instance="bad"}', values: 0+100x30 }
+      - { series: 'draftwire_spec_decode_num_accepted_tokens_total{instance="bad"}', values: 0+10x30 }
+      - { series: 'draftwire_spec_decode_num_drafts_total{instance="good"}', values: 0+100x30 }
+      - { series: 'draftwire_spec_decode_num_accepted_tokens_total{instance="good"}', values: 0+150x30 }
+      - { series: 'draftwire_spec_decode_num_drafts_total{instance="quiet"}', values: 0+1x30 }
+      - { series: 'draftwire_spec_decode_num_accepted_tokens_total{instance="quiet"}', values: 0x30 }
+    alert_rule_test:
+      - alertname: DraftwireAcceptanceCollapsed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: warning }
+            exp_annotations: { summary: "The accepted length on bad is under 1.3. The drafter does not suit this traffic." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'draftwire_queue_handoff_seconds_bucket{instance="bad",le="0.01"}', values: 0+90x30 }
+      - { series: 'draftwire_queue_handoff_seconds_bucket{instance="bad",le="0.25"}', values: 0+100x30 }
+      - { series: 'draftwire_queue_handoff_seconds_bucket{instance="bad",le="+Inf"}', values: 0+100x30 }
+      - { series: 'draftwire_queue_handoff_seconds_bucket{instance="good",le="0.01"}', values: 0+100x30 }
+      - { series: 'draftwire_queue_handoff_seconds_bucket{instance="good",le="+Inf"}', values: 0+100x30 }
+    alert_rule_test:
+      - alertname: DraftwireHandoffSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: warning }
+            exp_annotations: { summary: "The p99 queue handoff on bad is over 100 ms. See which stage has grown." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'draftwire_engine_step_age_seconds{instance="bad"}', values: 0 0 60 }
+      - { series: 'draftwire_engine_step_age_seconds{instance="good"}', values: 0 1 2 }
+      - { series: 'up{instance="bad",job="verifier"}', values: 0 0 0 }
+      - { series: 'up{instance="drafter",job="drafter"}', values: 0 0 0 }
+    alert_rule_test:
+      - alertname: DraftwireEngineStalled
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: critical }
+            exp_annotations: { summary: "The engine on bad has been in one step for over 30 s." }
+      - alertname: DraftwireVerifierDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { instance: bad, job: verifier, severity: critical }
+            exp_annotations: { summary: "bad cannot be scraped." }

@@ -9,13 +9,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.models import SMOL_135M, VOCAB, decoder_of, edited_copy, reference_logits, write_model
 
 from draftwire import DraftwireError
 from draftwire.runtime import _kernels
 from draftwire.runtime.decoder import Extension
 from draftwire.runtime.native_ops import NativeOps
 from draftwire.runtime.torch_ops import TorchOps
+from support.models import SMOL_135M, VOCAB, decoder_of, edited_copy, reference_logits, write_model
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -8,14 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.servers import ROOT
-from support.statistics import fits
 
 from draftwire import Sampling
 from draftwire.runtime import _kernels, noise
 from draftwire.runtime.native_ops import NativeOps
 from draftwire.runtime.ops import NO_TOKEN, Pick
 from draftwire.runtime.torch_ops import TorchOps
+from support.servers import ROOT
+from support.statistics import fits
 
 
 @pytest.fixture(scope="module", params=[*_kernels.levels(), "torch"])

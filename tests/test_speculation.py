@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.models import EOS, SMOL_135M, SMOL_360M, VOCAB, decoder_of, edited_copy, write_model, write_tokenizer
-from support.scripted import ScriptedDrafter, oracle, path
-from support.servers import eventually
-from support.statistics import fits
 
 from draftwire import Code, DrafterClient, DraftwireError
 from draftwire.runtime.decoder import Extension
 from draftwire.runtime.torch_ops import TorchOps
 from draftwire.v1 import common_pb2
 from draftwire.v1 import drafter_pb2 as pb
+from support.models import EOS, SMOL_135M, SMOL_360M, VOCAB, decoder_of, edited_copy, write_model, write_tokenizer
+from support.scripted import ScriptedDrafter, oracle, path
+from support.servers import eventually
+from support.statistics import fits
 
 PROMPT = [10, 20, 30, 40, 50]
 LONG = {"max_tokens": 40, "ignore_eos": True}

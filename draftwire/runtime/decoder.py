@@ -1,18 +1,20 @@
 """The decoder of the dense Llama family, with its one operation: extend rows by some tokens each."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from draftwire.runtime.config import DecoderConfig
 from draftwire.runtime.kv_cache import KVCache, KVLayout
-from draftwire.runtime.ops import Matrix, Ops
+from draftwire.runtime.lora import Adapter
+from draftwire.runtime.ops import Attention, Matrix, Ops, Stack
 
-if TYPE_CHECKING:
-    from draftwire.runtime.lora import Adapter
+Adapted = dict[Adapter, list[int]]
+"""The positions of a pass that run under each adapter."""
 
 
 class Extension(NamedTuple):
@@ -21,7 +23,7 @@ class Extension(NamedTuple):
     cache: KVCache
     tokens: Sequence[int]
     logits: int  # for how many of the last tokens
-    adapter: "Adapter | None" = None
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +55,7 @@ class Decoder:
 
     def extend(self, rows: Sequence[Extension]) -> Tensor:
         """Appends the tokens to their caches and returns the wanted logits, row after row: [positions, vocabulary]."""
-        ops, eps = self.ops, self.config.norm_eps
+        ops = self.ops
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -64,32 +66,44 @@ class Decoder:
             wanted += range(len(tokens) - row.logits, len(tokens))
         rotary = torch.from_numpy(self.config.rotary(positions))
         attend = ops.attention(self.config, [(row.cache, len(row.tokens)) for row in rows], rotary)
-        adapted = _adapted(rows, [len(row.tokens) for row in rows])
-
-        def project(layer: Layer, name: str, x: Tensor, residual: Tensor | None = None) -> Tensor:
-            y = ops.linear(x, layer.matrices[name], residual)
-            for adapter, indices in adapted.items():
-                adapter.apply(ops, layer.index, name, x, y, indices)
-            return y
-
         x = ops.lookup(self.embeddings, tokens)  # [tokens, hidden]
-        for layer in self.layers:
-            qkv = project(layer, "qkv", ops.norm(x, layer.attention_norm, eps))
-            mixed = attend(layer.index, qkv, layer.q_norm, layer.k_norm)
-            if layer is self.layers[-1] and len(wanted) < len(tokens):
-                # The caches are complete, so from here on only the wanted positions matter.
-                x, mixed, adapted = x[wanted], mixed[wanted], _adapted(rows, [row.logits for row in rows])
-            x = project(layer, "out", mixed, x)
-            x = project(layer, "down", ops.gated_silu(project(layer, "up", ops.norm(x, layer.mlp_norm, eps))), x)
-        logits = ops.linear(ops.norm(x, self.final_norm, eps), self.head)
+        adapted = _adapted(rows, [len(row.tokens) for row in rows])
+        x, mixed = self._fill_caches(x, attend, adapted) if adapted else self._replay(x, attend)
+        if len(wanted) < len(tokens):
+            x, mixed, adapted = x[wanted], mixed[wanted], _adapted(rows, [row.logits for row in rows])
+        x = self._after_attention(self.layers[-1], x, mixed, adapted)
+        logits = ops.linear(ops.norm(x, self.final_norm, self.config.norm_eps), self.head)
         for row in rows:
             row.cache.length += len(row.tokens)
         return logits
 
+    def _fill_caches(self, x: Tensor, attend: Attention, adapted: Adapted) -> tuple[Tensor, Tensor]:
+        """All up to the last layer's attention. What follows it matters only where logits are wanted."""
+        for layer in self.layers:
+            qkv = self._project(layer, "qkv", self.ops.norm(x, layer.attention_norm, self.config.norm_eps), adapted)
+            mixed = attend(layer.index, qkv, layer.q_norm, layer.k_norm)
+            if layer is not self.layers[-1]:
+                x = self._after_attention(layer, x, mixed, adapted)
+        return x, mixed
 
-def _adapted(rows: Sequence[Extension], counts: Sequence[int]) -> "dict[Adapter, list[int]]":
-    """The positions of the pass that run under each adapter."""
-    indices: dict[Adapter, list[int]] = {}
+    def _after_attention(self, layer: Layer, x: Tensor, mixed: Tensor, adapted: Adapted) -> Tensor:
+        x = self._project(layer, "out", mixed, adapted, x)
+        both = self._project(layer, "up", self.ops.norm(x, layer.mlp_norm, self.config.norm_eps), adapted)
+        return self._project(layer, "down", self.ops.gated_silu(both), adapted, x)
+
+    def _project(self, layer: Layer, name: str, x: Tensor, adapted: Adapted, residual: Tensor | None = None) -> Tensor:
+        y = self.ops.linear(x, layer.matrices[name], residual)
+        for adapter, positions in adapted.items():
+            adapter.apply(self.ops, layer.index, name, x, y, positions)
+        return y
+
+    @functools.cached_property
+    def _replay(self) -> Stack:
+        return self.ops.replayable(lambda x, attend: self._fill_caches(x, attend, {}))
+
+
+def _adapted(rows: Sequence[Extension], counts: Sequence[int]) -> Adapted:
+    indices: Adapted = {}
     first = 0
     for row, count in zip(rows, counts, strict=True):
         if row.adapter and count:

@@ -20,3 +20,19 @@ def host_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     with contextlib.suppress(OSError):  # the kernel may have huge pages off
         region.madvise(mmap.MADV_HUGEPAGE, start, size)
     return torch.frombuffer(region, dtype=dtype, count=count, offset=start).view(shape)
+
+
+class Arena:
+    """Packs small tensors side by side, so that they get huge pages too."""
+
+    def __init__(self) -> None:
+        self._left = torch.empty(0, dtype=torch.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= _HUGE_PAGE:
+            return host_empty(shape, dtype)
+        if size > len(self._left):
+            self._left = host_empty((16 * _HUGE_PAGE,), torch.uint8)
+        taken, self._left = self._left[:size], self._left[size + -size % 64 :]
+        return taken.view(dtype).view(shape)

@@ -1,16 +1,19 @@
 """The ops on the C kernels. The kernels trust their addresses, so every shape is checked here."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwire.runtime import _kernels
 from draftwire.runtime.config import DecoderConfig
 from draftwire.runtime.kv_cache import KVCache, pages_for
-from draftwire.runtime.memory import host_empty
-from draftwire.runtime.ops import Attention, Matrix, Ops, Pick
+from draftwire.runtime.memory import Arena
+from draftwire.runtime.ops import Attention, Matrix, Ops, Pick, Stack
+from draftwire.runtime.tape import WORDS, Op, Tape, encode, word
 
 # These mirror csrc/kernels.h.
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
@@ -19,6 +22,8 @@ _PANEL = 16
 _GROUP = 64
 _PICK = np.dtype("f8, f8, f8, i8, u8, u8, i8, i8")
 
+_KEPT_RECORDINGS = 32  # tokens; a longer pass takes so long that recording it again costs nothing
+
 
 def _address(tensor: Tensor | None, *shape: int) -> int:
     if tensor is None:
@@ -26,10 +31,6 @@ def _address(tensor: Tensor | None, *shape: int) -> int:
     if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
         raise ValueError(f"expected contiguous fp32 of shape {shape}, got {tensor.dtype} of {tuple(tensor.shape)}")
     return tensor.data_ptr()
-
-
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(*shape, dtype=torch.float32)
 
 
 def _groups(parts: Sequence[Tensor], block: Tensor) -> Iterator[Tensor]:
@@ -55,33 +56,73 @@ class NativeOps(Ops):
         level = level or _kernels.levels()[0]
         self.name = f"native-{level}"
         self._queue = _kernels.open_queue(level, threads)
+        self._tape: Tape | None = None
+        self._weights = Arena()
 
     def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
         stored = parts[0].dtype if all(part.dtype is parts[0].dtype for part in parts) else torch.float32
         dtype = torch.int8 if int8 else stored
-        word = _PAIRS.get(dtype, dtype)
-        depth, together = inputs + inputs % 2, word.itemsize // dtype.itemsize
-        data = host_empty(((outputs + -outputs % _GROUP) // _PANEL, depth // together, _PANEL, together), dtype)
-        scale = _empty(outputs) if int8 else None
-        panels = data.view(word).view(-1, _GROUP // _PANEL, depth // together, _PANEL)
+        unit = _PAIRS.get(dtype, dtype)
+        depth, together = inputs + inputs % 2, unit.itemsize // dtype.itemsize
+        data = self._weights.empty(
+            ((outputs + -outputs % _GROUP) // _PANEL, depth // together, _PANEL, together), dtype
+        )
+        scale = self._output(outputs) if int8 else None
+        panels = data.view(unit).view(-1, _GROUP // _PANEL, depth // together, _PANEL)
         for group, block in enumerate(_groups(parts, torch.zeros(_GROUP, depth, dtype=stored))):
             if scale is not None:
                 step = block.float().abs().amax(dim=1).clamp_min(1e-30) / 127
                 scale[group * _GROUP : (group + 1) * _GROUP] = step[: outputs - group * _GROUP]
                 block = (block / step[:, None]).round().to(dtype)
-            panels[group] = block.view(word).unflatten(0, (-1, _PANEL)).transpose(1, 2)
+            panels[group] = block.view(unit).unflatten(0, (-1, _PANEL)).transpose(1, 2)
         return Matrix(data, outputs, inputs, scale, None if bias is None else bias.float().clone())
 
     def lookup(self, table: Matrix, ids: Sequence[int]) -> Tensor:
         rows = torch.stack([table.data[token // _PANEL, :, token % _PANEL] for token in ids])
         return rows.flatten(1)[:, : table.inputs].float().contiguous()
 
+    def _output(self, *shape: int) -> Tensor:
+        return self._tape.empty(*shape) if self._tape else torch.empty(*shape, dtype=torch.float32)
+
+    def _submit(self, op: Op, *fields: int) -> None:
+        if self._tape:
+            self._tape.steps += encode(op, *fields)
+        else:
+            _kernels.run(self._queue, encode(op, *fields))
+
+    def replayable(self, stack: Stack) -> Stack:
+        def record(rows: int, width: int, attention: Attention) -> _Recording:
+            self._tape = tape = Tape()
+            try:
+                source = tape.empty(rows, width)
+                outputs = stack(source, attention)
+            finally:
+                self._tape = None
+            steps = np.frombuffer(tape.steps, np.int64).reshape(-1, WORDS)
+            return _Recording(tape, source, outputs, steps, np.flatnonzero(steps[:, 0] == Op.ATTENTION))
+
+        recordings: dict[int, _Recording] = {}
+
+        def replay(x: Tensor, attention: Attention) -> tuple[Tensor, ...]:
+            rows, width = x.shape
+            if not isinstance(attention, _NativeAttention) or attention.tokens != rows:
+                raise ValueError("the attention was prepared for another pass")
+            recording = recordings.get(rows) or record(rows, width, attention)
+            if rows <= _KEPT_RECORDINGS:
+                recordings[rows] = recording
+            recording.source.copy_(x)
+            recording.steps[recording.attending, 1 : 1 + len(attention.fields)] = attention.fields
+            _kernels.run(self._queue, recording.steps.data)
+            return recording.outputs
+
+        return replay
+
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         rows, outputs = x.shape[0], matrix.outputs
-        out = _empty(rows, outputs)
-        _kernels.linear(
-            self._queue,
+        out = self._output(rows, outputs)
+        self._submit(
+            Op.LINEAR,
             _address(x, rows, matrix.inputs),
             matrix.data.data_ptr(),
             _address(matrix.scale, outputs),
@@ -97,24 +138,23 @@ class NativeOps(Ops):
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = x.shape
-        out = _empty(rows, width)
-        source = _address(x, rows, width)
-        _kernels.norm(self._queue, source, _address(weight, width), out.data_ptr(), rows, width, float(eps))
+        out = self._output(rows, width)
+        self._submit(Op.NORM, _address(x, rows, width), _address(weight, width), out.data_ptr(), rows, width, word(eps))
         return out
 
     def gated_silu(self, x: Tensor) -> Tensor:
         rows, width = x.shape[0], x.shape[1] // 2
-        out = _empty(rows, width)
-        _kernels.gated_silu(self._queue, _address(x, rows, 2 * width), out.data_ptr(), rows, width)
+        out = self._output(rows, width)
+        self._submit(Op.GATED_SILU, _address(x, rows, 2 * width), out.data_ptr(), rows, width)
         return out
 
     def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
-        return _NativeAttention(self._queue, config, rows, rotary)
+        return _NativeAttention(self, config, rows, rotary)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
-        out = _empty(rows)
-        _kernels.logsumexp(self._queue, _address(logits, rows, width), out.data_ptr(), rows, width)
+        out = self._output(rows)
+        self._submit(Op.LOGSUMEXP, _address(logits, rows, width), out.data_ptr(), rows, width)
         return out
 
     def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
@@ -125,58 +165,56 @@ class NativeOps(Ops):
             [(s.temperature, s.top_p, s.min_p, s.top_k, s.seed, at, *(*bans, -1, -1)[:2]) for s, at, bans in picks],
             dtype=_PICK,
         )
-        tokens, confidences = torch.empty(rows, dtype=torch.int64), _empty(rows)
-        _kernels.sample(
-            self._queue,
-            _address(logits, rows, width),
-            table.ctypes.data,
-            0 if ids is None else ids.data_ptr(),
-            tokens.data_ptr(),
-            confidences.data_ptr(),
-            rows,
-            width,
-        )
+        tokens, confidences = torch.empty(rows, dtype=torch.int64), self._output(rows)
+        inputs = _address(logits, rows, width), table.ctypes.data, 0 if ids is None else ids.data_ptr()
+        self._submit(Op.SAMPLE, *inputs, tokens.data_ptr(), confidences.data_ptr(), rows, width)
         return tokens.tolist(), confidences.tolist()
 
 
+class _Recording(NamedTuple):
+    tape: Tape
+    source: Tensor
+    outputs: tuple[Tensor, ...]
+    steps: NDArray[np.int64]
+    attending: NDArray[np.intp]  # the steps that must be pointed at each pass's rows
+
+
 class _NativeAttention(Attention):
-    def __init__(self, queue: object, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor):
+    def __init__(self, ops: NativeOps, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor):
         layout = rows[0][0].layout
         if (layout.layers, layout.heads, layout.head_dim) != (config.layers, config.kv_heads, config.head_dim):
             raise ValueError("the cache belongs to another model")
         spans = []
-        self._tokens = 0
-        self._pages: list[Tensor] = []  # held, so that they outlive the pass whatever happens to their rows
+        pages: list[Tensor] = []
+        self.tokens = 0
         for cache, count in rows:
             if cache.layout != layout or count < 1 or len(cache.pages) < pages_for(cache.length + count):
                 raise ValueError("a cache is not ready for this pass")
-            spans.append((self._tokens, count, cache.length, len(self._pages)))
-            self._tokens += count
-            self._pages += cache.pages
-        _address(rotary, self._tokens, 2, config.head_dim // 2)
-        self._queue, self._config, self._rotary, self._format = queue, config, rotary, _FORMATS[layout.dtype]
-        self._spans = torch.tensor(spans, dtype=torch.int64)
-        self._table = torch.tensor([page.data_ptr() for page in self._pages], dtype=torch.int64)
+            spans.append((self.tokens, count, cache.length, len(pages)))
+            self.tokens += count
+            pages += cache.pages
+        tables = np.array([page.data_ptr() for page in pages], np.int64), np.array(spans, np.int64)
+        angles = _address(rotary, self.tokens, 2, config.head_dim // 2)
+        self.fields = (angles, *(table.ctypes.data for table in tables), len(spans))
+        self._held = (rotary, pages, tables)  # so that they outlive the pass, whatever happens to its rows
+        self._ops, self._config, self._format = ops, config, _FORMATS[layout.dtype]
 
     def __call__(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None) -> Tensor:
         config = self._config
-        out = _empty(self._tokens, config.heads * config.head_dim)
-        _kernels.attention(
-            self._queue,
-            _address(qkv, self._tokens, (config.heads + 2 * config.kv_heads) * config.head_dim),
+        out = self._ops._output(self.tokens, config.heads * config.head_dim)
+        self._ops._submit(
+            Op.ATTENTION,
+            *self.fields,
+            _address(qkv, self.tokens, (config.heads + 2 * config.kv_heads) * config.head_dim),
             out.data_ptr(),
-            self._rotary.data_ptr(),
             _address(q_norm, config.head_dim),
             _address(k_norm, config.head_dim),
-            self._spans.data_ptr(),
-            self._table.data_ptr(),
-            self._spans.shape[0],
             config.heads,
             config.kv_heads,
             config.head_dim,
             layer,
             config.windows[layer],
             self._format,
-            float(config.norm_eps),
+            word(config.norm_eps),
         )
         return out

@@ -1,7 +1,7 @@
 """The handful of ops that the decoder is written over. Activations are contiguous fp32."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,6 +42,10 @@ class Attention(ABC):
         """Norms and rotates, stores the new keys and values, and attends. It may overwrite `qkv`."""
 
 
+Stack = Callable[[Tensor, Attention], tuple[Tensor, ...]]
+"""Layers as a function of their input, written in nothing but ops."""
+
+
 class Ops(ABC):
     """One compute queue. Only one thread at a time may use it."""
 
@@ -49,6 +53,10 @@ class Ops(ABC):
     device: torch.device
     exact: bool
     """Whether a row's results are bit-identical whatever else is in the pass."""
+
+    def replayable(self, stack: Stack) -> Stack:
+        """The same function with less overhead. Its results may be overwritten by its next call."""
+        return stack
 
     @abstractmethod
     def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False) -> Matrix:

@@ -52,13 +52,14 @@ typedef struct {
 } Span;
 
 typedef struct {
+    const float *rotary; /* [tokens, 2, head_dim / 2]: cosines, sines */
+    char *const *pages;  /* each [layers, kv_heads, 2, ...]: keys [width, tokens], values [tokens, width] */
+    const Span *spans;
+    int64_t span_count;           /* the fields so far change from pass to pass */
     float *qkv;                   /* [tokens, heads + 2 * kv_heads, head_dim]; overwritten */
     float *out;                   /* [tokens, heads, head_dim] */
-    const float *rotary;          /* [tokens, 2, head_dim / 2]: cosines, sines */
     const float *q_norm, *k_norm; /* [head_dim] or NULL */
-    const Span *spans;
-    char *const *pages; /* each [layers, kv_heads, 2, ...]: keys [width, tokens], values [tokens, width] */
-    int64_t span_count, heads, kv_heads, head_dim, layer, window, format;
+    int64_t heads, kv_heads, head_dim, layer, window, format;
     double eps;
 } Attention;
 

@@ -1,5 +1,4 @@
-/* The Python face of the kernels. Arrays arrive as addresses; native_ops.py checks their shapes.
- * Every op takes a queue, then the fields of its job in the order of kernels.h. */
+/* The Python face of the kernels. Arrays arrive as addresses; native_ops.py checks their shapes. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
@@ -57,46 +56,53 @@ static PyObject *open_queue(PyObject *module, PyObject *args) {
     return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
 }
 
-/* A job is a run of 8-byte fields: Python floats become doubles, and ints addresses or counts. */
-_Static_assert(sizeof(void *) == 8, "the kernels need a 64-bit machine");
+/* One op and its job, whose fields are all eight bytes wide. tape.py has the same numbers. */
+typedef struct {
+    int64_t op;
+    union {
+        Linear linear;
+        Norm norm;
+        Rowwise rowwise;
+        Attention attention;
+        Sample sample;
+    };
+} Step;
 
-static Queue *read_job(PyObject *const *args, Py_ssize_t count, void *job, size_t size) {
-    if (count != 1 + (Py_ssize_t)size / 8) {
-        PyErr_SetString(PyExc_TypeError, "wrong number of arguments");
-        return NULL;
+_Static_assert(sizeof(void *) == 8 && sizeof(Step) == 16 * 8, "a step is 16 words of 64 bits");
+
+static bool take(const Queue *queue, const Step *step) {
+    switch (step->op) {
+    case 0: return queue->level->linear(queue->pool, &step->linear);
+    case 1: return queue->level->norm(queue->pool, &step->norm);
+    case 2: return queue->level->gated_silu(queue->pool, &step->rowwise);
+    case 3: return queue->level->logsumexp(queue->pool, &step->rowwise);
+    case 4: return queue->level->attention(queue->pool, &step->attention);
+    default: return queue->level->sample(queue->pool, &step->sample);
     }
-    for (Py_ssize_t i = 1; i < count; i++) {
-        union { double real; long long whole; } field;
-        if (PyFloat_CheckExact(args[i])) field.real = PyFloat_AsDouble(args[i]);
-        else if ((field.whole = PyLong_AsLongLong(args[i])) == -1 && PyErr_Occurred()) return NULL;
-        memcpy((char *)job + 8 * (i - 1), &field, 8);
-    }
-    return PyCapsule_GetPointer(args[0], NULL);
 }
 
-#define OP(name, Job)                                                                       \
-    static PyObject *op_##name(PyObject *module, PyObject *const *args, Py_ssize_t count) { \
-        Job job;                                                                            \
-        Queue *queue = read_job(args, count, &job, sizeof job);                             \
-        if (!queue) return NULL;                                                            \
-        PyThreadState *state = PyEval_SaveThread();                                         \
-        bool done = queue->level->name(queue->pool, &job);                                  \
-        PyEval_RestoreThread(state);                                                        \
-        return done ? Py_NewRef(Py_None) : PyErr_NoMemory();                                \
+/* Takes a buffer of steps in order, without the GIL. */
+static PyObject *run(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    Py_buffer steps;
+    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &steps)) return NULL;
+    const Queue *queue = PyCapsule_GetPointer(capsule, NULL);
+    bool done = queue;
+    PyThreadState *state = PyEval_SaveThread();
+    for (size_t at = 0; done && at + sizeof(Step) <= (size_t)steps.len; at += sizeof(Step)) {
+        Step step;
+        memcpy(&step, (const char *)steps.buf + at, sizeof step);
+        done = take(queue, &step);
     }
-#define ENTRY(name) {#name, (PyCFunction)(void (*)(void))op_##name, METH_FASTCALL, NULL}
-
-OP(linear, Linear)
-OP(norm, Norm)
-OP(gated_silu, Rowwise)
-OP(logsumexp, Rowwise)
-OP(attention, Attention)
-OP(sample, Sample)
+    PyEval_RestoreThread(state);
+    PyBuffer_Release(&steps);
+    return done ? Py_NewRef(Py_None) : queue ? PyErr_NoMemory() : NULL;
+}
 
 static PyMethodDef methods[] = {
     {"levels", levels, METH_NOARGS, NULL},
     {"open_queue", open_queue, METH_VARARGS, NULL},
-    ENTRY(linear), ENTRY(norm), ENTRY(gated_silu), ENTRY(logsumexp), ENTRY(attention), ENTRY(sample),
+    {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -28,9 +28,9 @@ class Paced(NativeOps):
         super().__init__(1)
         self.before_pass = lambda: time.sleep(seconds)
 
-    def lookup(self, table, ids):
+    def attention(self, *arguments):
         self.before_pass()
-        return super().lookup(table, ids)
+        return super().attention(*arguments)
 
 
 def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_draft, tmp_path):

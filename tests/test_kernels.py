@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftwire.compute import usable_cores
 from draftwire.runtime import _kernels
-from draftwire.runtime.backend import usable_cores
 from draftwire.runtime.native_ops import NativeOps
 
 
@@ -35,7 +35,6 @@ def test_linear_takes_any_shape_and_rounds_no_weight(ops, rows, inputs, outputs,
     matrix = ops.pack(parts, bias)
     expected = x.double() @ weight.double().T + (bias + residual if extras else 0)
     torch.testing.assert_close(ops.linear(x, matrix, residual), expected.float(), atol=3e-5, rtol=1e-5)
-    assert torch.equal(ops.lookup(matrix, range(len(weight))), weight.float())
     assert torch.equal(ops.linear(torch.eye(inputs), ops.pack(parts)), weight.float().T)
 
 
@@ -91,3 +90,12 @@ def test_threads_follow_a_containers_quota(tmp_path):
     assert usable_cores(quota) == 1
     quota.write_text("max 100000\n")
     assert usable_cores(quota) == unlimited
+
+
+@pytest.mark.parametrize("spread", [0, 40])
+def test_the_denser_packing_loses_no_weight_and_gives_way_when_it_would(ops, spread):
+    weight = randn(0, 130, 520) * 2.0 ** (spread * randn(1, 130, 520).clamp(-2, 2))
+    weight[::7, ::50] = torch.tensor([0.0, 1e30, -1e-30, 1e-39, 3e-9, -7e5, 1e-12, 65536, -0.0, 1e-20, 1])
+    matrix = ops.pack([weight.bfloat16()])
+    assert torch.equal(ops.linear(torch.eye(520), matrix), weight.bfloat16().float().T)
+    assert (matrix.data.nbytes < 0.8 * 2 * 192 * 520) == (ops.name == "native-avx512" and not spread)

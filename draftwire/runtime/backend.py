@@ -1,27 +1,15 @@
 """Chooses the ops for a device."""
 
 import logging
-import math
-import os
-from pathlib import Path
 
 import torch
 
+from draftwire.compute import usable_cores
 from draftwire.errors import Code, DraftwireError, first_line
 from draftwire.runtime.ops import Ops
 from draftwire.runtime.torch_ops import TorchOps
 
 log = logging.getLogger(__name__)
-
-
-def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The cores that this process may use, which in a container can be far fewer than the host has."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = quota_file.read_text().split()
-        return max(1, min(cores, math.floor(int(quota) / int(period))))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return cores
 
 
 def find_device(name: str) -> torch.device:

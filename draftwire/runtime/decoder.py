@@ -41,14 +41,14 @@ class Decoder:
     config: DecoderConfig
     ops: Ops
     layout: KVLayout
-    embeddings: Matrix
+    embeddings: Tensor  # as stored
     layers: list[Layer]
     final_norm: Tensor
     head: Matrix
 
     @property
     def vocab_size(self) -> int:
-        return self.embeddings.outputs
+        return len(self.embeddings)
 
     def new_cache(self) -> KVCache:
         return KVCache(self.layout)
@@ -66,7 +66,7 @@ class Decoder:
             wanted += range(len(tokens) - row.logits, len(tokens))
         rotary = torch.from_numpy(self.config.rotary(positions))
         attend = ops.attention(self.config, [(row.cache, len(row.tokens)) for row in rows], rotary)
-        x = ops.lookup(self.embeddings, tokens)  # [tokens, hidden]
+        x = self.embeddings[tokens].float()  # [tokens, hidden]
         adapted = _adapted(rows, [len(row.tokens) for row in rows])
         x, mixed = self._fill_caches(x, attend, adapted) if adapted else self._replay(x, attend)
         if len(wanted) < len(tokens):

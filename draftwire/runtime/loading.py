@@ -58,10 +58,10 @@ def load_decoder(
 
     # The tables go first, so that their temporary copies are gone before the layers fill memory.
     embedding_name = f"{root}embed_tokens.weight"
-    head = embeddings = ops.pack([table(embedding_name)])
-    if not config.tied_embeddings or int8 or listed:
-        head_name = embedding_name if config.tied_embeddings else "lm_head.weight"
-        head = ops.pack([table(head_name)[list(listed) if listed else slice(None)]], int8=int8)
+    embeddings = table(embedding_name).to(ops.device, copy=True)
+    unpacked = embeddings if config.tied_embeddings else table("lm_head.weight")
+    head = ops.pack([unpacked[list(listed)] if listed else unpacked], int8=int8)
+    del unpacked
     console = Console(stderr=True)
     indices = track(
         range(config.layers),

@@ -16,7 +16,7 @@ from draftwire.runtime.ops import Attention, Matrix, Ops, Pick, Stack
 from draftwire.runtime.tape import WORDS, Op, Tape, encode, word
 
 # These mirror csrc/kernels.h.
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 4}  # bytes are DENSE
 _PAIRS = {torch.bfloat16: torch.int32, torch.int8: torch.int16}  # these keep two inputs' weights in one word
 _PANEL = 16
 _GROUP = 64
@@ -58,10 +58,14 @@ class NativeOps(Ops):
         self._queue = _kernels.open_queue(level, threads)
         self._tape: Tape | None = None
         self._weights = Arena()
+        self._dense = level == "avx512"
 
     def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
         stored = parts[0].dtype if all(part.dtype is parts[0].dtype for part in parts) else torch.float32
+        bias = None if bias is None else bias.float().clone()
+        if self._dense and stored is torch.bfloat16 and not int8 and (dense := self._condense(parts)) is not None:
+            return Matrix(dense, outputs, inputs, None, bias)
         dtype = torch.int8 if int8 else stored
         unit = _PAIRS.get(dtype, dtype)
         depth, together = inputs + inputs % 2, unit.itemsize // dtype.itemsize
@@ -76,11 +80,17 @@ class NativeOps(Ops):
                 scale[group * _GROUP : (group + 1) * _GROUP] = step[: outputs - group * _GROUP]
                 block = (block / step[:, None]).round().to(dtype)
             panels[group] = block.view(unit).unflatten(0, (-1, _PANEL)).transpose(1, 2)
-        return Matrix(data, outputs, inputs, scale, None if bias is None else bias.float().clone())
+        return Matrix(data, outputs, inputs, scale, bias)
 
-    def lookup(self, table: Matrix, ids: Sequence[int]) -> Tensor:
-        rows = torch.stack([table.data[token // _PANEL, :, token % _PANEL] for token in ids])
-        return rows.flatten(1)[:, : table.inputs].float().contiguous()
+    def _condense(self, parts: Sequence[Tensor]) -> Tensor | None:
+        """The same weights in three quarters of the bytes, unless their sizes are spread too widely."""
+        depth = parts[0].shape[1] + -parts[0].shape[1] % 8
+        room = depth // 4 + 32
+        size = 64 + depth * _GROUP * 3 // 2 + (room * 8 + 63) // 64 * 64
+        data = self._weights.empty((-(-sum(map(len, parts)) // _GROUP), size), torch.uint8)
+        for group, block in zip(data, _groups(parts, torch.zeros(_GROUP, depth, dtype=torch.bfloat16)), strict=True):
+            self._submit(Op.CONDENSE, block.data_ptr(), group.data_ptr(), depth)
+        return data if data[:, :64].view(torch.int64)[:, 2].max() <= room else None
 
     def _output(self, *shape: int) -> Tensor:
         return self._tape.empty(*shape) if self._tape else torch.empty(*shape, dtype=torch.float32)

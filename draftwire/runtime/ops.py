@@ -63,10 +63,6 @@ class Ops(ABC):
         """Stacks stored weights and lays them out for `linear`. Only `int8` may round them."""
 
     @abstractmethod
-    def lookup(self, table: Matrix, ids: Sequence[int]) -> Tensor:
-        """Rows of an unquantised matrix, so that tied embeddings are held once."""
-
-    @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod

@@ -22,6 +22,7 @@ class Op(IntEnum):
     LOGSUMEXP = 3
     ATTENTION = 4
     SAMPLE = 5
+    CONDENSE = 6
 
 
 def word(value: float) -> int:

@@ -27,9 +27,6 @@ class TorchOps(Ops):
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         return Matrix(weight.to(self.device, dtype), weight.shape[0], weight.shape[1], bias=bias)
 
-    def lookup(self, table: Matrix, ids: Sequence[int]) -> Tensor:
-        return table.data[list(ids)].float()
-
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         out = functional.linear(x.to(matrix.data.dtype), matrix.data).float()
         for term in (matrix.bias, residual):

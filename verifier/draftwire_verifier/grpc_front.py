@@ -77,8 +77,8 @@ class _VerifyCall:
                         await self._paid.wait()
                     size = self._size(command)
                     self._owed += size
-                    readable = command.error if isinstance(command, Malformed) else command
-                    orders.append(Order(command.row, command.tag, readable, functools.partial(self._reply, size)))
+                    given = command.error if isinstance(command, Malformed) else command
+                    orders.append(Order(command.row, command.tag, given, functools.partial(self._reply, size)))
                 self._verifier.submit(self._stream, orders)
         except DraftwireError as error:
             self._mailbox.put(error)

@@ -14,11 +14,38 @@
 
 #include "pool.h"
 
-enum { F32, F16, BF16, INT8 }; /* element formats; native_ops.py has the same numbers */
+enum { F32, F16, BF16, INT8, DENSE }; /* element formats; native_ops.py has the same numbers */
 
 #define PANEL 16       /* outputs that lie side by side in a packed weight */
 #define GROUP 64       /* outputs per task; packed weights are padded to it */
 #define PAGE_TOKENS 32 /* tokens per KV page; a page's head width is padded to it too */
+
+/* DENSE is bf16 in 12 bits, without loss. A weight keeps its low byte, and four bits name its high
+ * byte (the sign and most of the exponent) in its group's table. The rare weight whose high byte is
+ * not there is stored as zero and listed. A group is this header, its panels, and then the list. */
+typedef struct {
+    uint8_t table[16];
+    int64_t stray_count;
+    char padding[40];
+} DenseHeader;
+
+typedef struct {
+    uint32_t input;
+    uint16_t output, bits;
+} Stray;
+
+/* A panel is a run of blocks, one for every 8 inputs: 64 bytes of codes, then two times 64 low bytes.
+ * Within 64 bytes the order is [4 outputs at a time, pair of inputs, output, input of the pair]. */
+#define DENSE_INPUTS 8
+#define DENSE_BLOCK 192
+#define DENSE_STRAYS(depth) ((depth) / 4 + 32) /* the room in a group's list */
+#define DENSE_GROUP_BYTES(depth) (64 + (depth) * GROUP * 3 / 2 + (DENSE_STRAYS(depth) * 8 + 63) / 64 * 64)
+
+typedef struct {
+    const uint16_t *weights; /* [GROUP, depth] */
+    char *group;             /* its stray_count exceeds the room if the weights do not suit the format */
+    int64_t depth;
+} Condense;
 
 typedef struct {
     const float *x;        /* [rows, inputs] */
@@ -90,6 +117,8 @@ typedef struct {
     bool (*attention)(Pool *, const Attention *);
     bool (*sample)(Pool *, const Sample *);
 } Level;
+
+void condense(const Condense *job);
 
 extern const Level level_portable, level_avx2, level_avx512;
 

@@ -9,7 +9,7 @@
 
 /* A tile keeps rows x vectors sums in registers. */
 #if LANES == 16
-#define TILE_ROWS 12
+#define TILE_ROWS 10
 #define TILE_VECTORS(rows) ((rows) <= 6 ? 4 : 2)
 #elif LANES == 8
 #define TILE_ROWS 6
@@ -21,12 +21,18 @@
 
 #define PREFETCH_BYTES 1024
 
+/* Keeps the compiler from widening later weights early, which would spill the sums to the stack. */
+#define FENCE __asm__ volatile("" ::: "memory")
+
+/* One of the two bf16 values in each word. */
+INLINE vec widen(uvec both, int half) { return (vec)(half ? both & 0xffff0000 : both << 16); }
+
 typedef struct {
     const Linear *job;
     float *tiles; /* x, tile by tile: [depth, rows of the tile], or [depth / 2, rows, 2] of int16 */
     float *steps; /* what 1 stands for in each row of int16 */
     int64_t tile_count;
-    int64_t depth; /* inputs, padded to a pair */
+    int64_t depth; /* inputs, padded as the weights are */
 } LinearPass;
 
 INLINE void multiply(const int format, const int rows, const float *x, const char *weight, int64_t depth,
@@ -51,8 +57,7 @@ INLINE void multiply(const int format, const int rows, const float *x, const cha
                     const char *pair = weight + v * LANES / PANEL * panel_bytes + at;
                     int lane = v * LANES % PANEL;
                     if (format == BF16) {
-                        uvec both = (uvec)load(pair + 4 * lane);
-                        w[v] = (vec)(half ? both & 0xffff0000 : both << 16);
+                        w[v] = widen((uvec)load(pair + 4 * lane), half);
                     } else if (format == INT8) {
                         w[v] = (vec)load_int8(pair + 2 * lane);
                     } else {
@@ -66,8 +71,7 @@ INLINE void multiply(const int format, const int rows, const float *x, const cha
                         sum[r][v] = format == INT8 ? (vec)((ivec)sum[r][v] + dot_pairs((svec)(word + (ivec){0}), (svec)w[v]))
                                                    : madd(splat(inputs[r]), w[v], sum[r][v]);
                 }
-                /* Without this fence both halves are widened up front, and sums spill to the stack. */
-                __asm__ volatile("" ::: "memory");
+                FENCE;
             }
         }
         UNROLL for (int r = 0; r < rows; r++)
@@ -75,14 +79,26 @@ INLINE void multiply(const int format, const int rows, const float *x, const cha
     }
 }
 
-/* Gives the compiler a constant format and row count, so that each pair gets its own loop. */
-INLINE void multiply_rows(const int format, int rows, const float *x, const char *weight, int64_t depth,
-                          float sums[][GROUP]) {
-#define ROWS(n) \
-    if (n <= TILE_ROWS && rows == n) multiply(format, n, x, weight, depth, sums);
-    ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
-#undef ROWS
-}
+#include "linear_dense.h"
+
+/* A function for each format and row count, so that each gets the registers to itself. */
+typedef void Tile(const float *x, const char *weight, int64_t depth, float sums[][GROUP]);
+
+#define EACH_ROW_COUNT(F, format) \
+    F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6) \
+    F(format, 7) F(format, 8) F(format, 9) F(format, 10)
+#define EACH_TILE(F) \
+    EACH_ROW_COUNT(F, F32) EACH_ROW_COUNT(F, F16) EACH_ROW_COUNT(F, BF16) EACH_ROW_COUNT(F, INT8) EACH_ROW_COUNT(F, DENSE)
+#define DEFINE_TILE(format, rows)                                                                                  \
+    static void tile_##format##_##rows(const float *x, const char *weight, int64_t depth, float sums[][GROUP]) { \
+        if (rows > TILE_ROWS) return;                                                                              \
+        if (format == DENSE) multiply_dense(rows, x, weight, depth, sums);                                         \
+        else multiply(format, rows, x, weight, depth, sums);                                                       \
+    }
+#define LIST_TILE(format, rows) [format][rows] = tile_##format##_##rows,
+
+EACH_TILE(DEFINE_TILE)
+static Tile *const tiles[][11] = {EACH_TILE(LIST_TILE)};
 
 static int64_t tile_start(const LinearPass *pass, int64_t tile) { return pass->job->rows * tile / pass->tile_count; }
 
@@ -125,17 +141,12 @@ static void linear_task(const void *argument, int64_t group, int thread) {
     const LinearPass *pass = argument;
     const Linear *job = pass->job;
     const int64_t column = group * GROUP, width = min64(GROUP, job->outputs - column);
-    const char *weight = job->weight + column * pass->depth * format_bytes(job->format);
+    const char *weight = job->weight + group * (job->format == DENSE ? DENSE_GROUP_BYTES(pass->depth) : GROUP * pass->depth * format_bytes(job->format));
     for (int64_t tile = 0; tile < pass->tile_count; tile++) {
         int64_t first = tile_start(pass, tile), rows = tile_start(pass, tile + 1) - first;
         const float *x = pass->tiles + first * pass->depth;
         float sums[TILE_ROWS][GROUP];
-        switch (job->format) {
-        case F32: multiply_rows(F32, rows, x, weight, pass->depth, sums); break;
-        case F16: multiply_rows(F16, rows, x, weight, pass->depth, sums); break;
-        case BF16: multiply_rows(BF16, rows, x, weight, pass->depth, sums); break;
-        default: multiply_rows(INT8, rows, x, weight, pass->depth, sums); break;
-        }
+        tiles[job->format][rows](x, weight, pass->depth, sums);
         for (int64_t r = 0; r < rows; r++) {
             int64_t at = (first + r) * job->outputs + column;
             for (int64_t i = 0; i < width; i += LANES) {
@@ -152,7 +163,7 @@ static void linear_task(const void *argument, int64_t group, int thread) {
 }
 
 static bool linear(Pool *pool, const Linear *job) {
-    LinearPass pass = {job, NULL, NULL, ceil_div(job->rows, TILE_ROWS), round_up(job->inputs, 2)};
+    LinearPass pass = {job, NULL, NULL, ceil_div(job->rows, TILE_ROWS), round_up(job->inputs, job->format == DENSE ? DENSE_INPUTS : 2)};
     pass.tiles = pool_scratch(pool, job->rows * (pass.depth + 1) * sizeof(float));
     if (!pass.tiles) return false;
     pass.steps = pass.tiles + job->rows * pass.depth;

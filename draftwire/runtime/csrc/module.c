@@ -65,6 +65,7 @@ typedef struct {
         Rowwise rowwise;
         Attention attention;
         Sample sample;
+        Condense condense;
     };
 } Step;
 
@@ -77,7 +78,8 @@ static bool take(const Queue *queue, const Step *step) {
     case 2: return queue->level->gated_silu(queue->pool, &step->rowwise);
     case 3: return queue->level->logsumexp(queue->pool, &step->rowwise);
     case 4: return queue->level->attention(queue->pool, &step->attention);
-    default: return queue->level->sample(queue->pool, &step->sample);
+    case 5: return queue->level->sample(queue->pool, &step->sample);
+    default: condense(&step->condense); return true;
     }
 }
 

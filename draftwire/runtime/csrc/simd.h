@@ -1,4 +1,4 @@
-/* Vectors of LANES floats. All that differs between instruction sets is in this file. */
+/* Vectors of LANES floats. Each instruction set defines the same few functions. */
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")

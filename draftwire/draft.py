@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from draftwire.compute import Compute
 from draftwire.errors import DraftwireError
 from draftwire.sampling import Sampling
 
@@ -20,6 +21,7 @@ class DrafterInfo:
     supports_target_adapters: bool = False
     target_tap_layers: tuple[int, ...] = ()
     draft_vocabulary_size: int = 0
+    compute: Compute = Compute()  # noqa: RUF009 (it is frozen)
 
 
 @dataclass(frozen=True)

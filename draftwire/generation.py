@@ -85,8 +85,8 @@ class Speculation:
         return Speculation(*map(sum, zip(*(vars(each).values() for each in counts), strict=True)))
 
     def summary(self) -> dict[str, int]:
-        """The object of `generate --json` and the HTTP front. Lookahead shows only where it ran."""
-        return {name: count for name, count in vars(self).items() if self.lookahead_drafted or "_" not in name}
+        """The object of `generate --json` and of the HTTP front."""
+        return {"rounds": self.rounds, "drafted": self.drafted, "accepted": self.accepted}
 
 
 @dataclass

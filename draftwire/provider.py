@@ -120,7 +120,19 @@ class DraftGroup(ABC):
 
     @abstractmethod
     def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
-        """One draft for each row, and no commit: lookahead asks again with a greater depth."""
+        """One draft for each row, and no commit: it may be called again with a greater depth."""
+
+    def branch(
+        self, drafts: Sequence[Draft], limits: Sequence[DraftLimit], counts: Sequence[int]
+    ) -> Sequence[Sequence[Draft]]:
+        """For each row, up to `count` paths that prepare for the likeliest outcomes of its last draft.
+
+        A path is the accepted part of the draft, a guess at the target's own token, and a new block
+        within `limit`. This default gives the one path on which the whole draft is accepted.
+        """
+        rows = zip(drafts, limits, counts, strict=True)
+        further = [DraftLimit(len(draft.tokens) + 1 + limit.depth if count else 0) for draft, limit, count in rows]
+        return [[path] for path in self.draft(further)]
 
     @abstractmethod
     def commit(self, row: int, tokens: Sequence[int]) -> None:

@@ -70,7 +70,8 @@ def generate(
             "usage": asdict(answer.usage),
             "timings": asdict(answer.timings),
         }
-        print(json.dumps(fields | counts))
+        ahead = {fate: getattr(answer.speculation, f"lookahead_{fate}") for fate in ("drafted", "reused", "discarded")}
+        print(json.dumps(fields | counts | {"lookahead": ahead}))
     else:
         Console(stderr=True, highlight=False, soft_wrap=True).print(_summary(answer, bool(temperature)), style="dim")
 

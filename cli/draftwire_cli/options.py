@@ -55,7 +55,8 @@ MaxDraftTokens = Annotated[
 FixedDepth = Annotated[bool, Option("--fixed-depth", help="Always draft the most, instead of what pays.")]
 DraftTimeout = Annotated[str, Option(help="How long a round waits for its draft: auto, SECONDS or inf.")]
 Lookahead = Annotated[
-    bool | None, Option(help="Draft ahead while the target verifies. For a drafter with cores of its own.")
+    bool | None,
+    Option(help="Draft ahead while the target verifies.", show_default="if the drafter has compute of its own"),
 ]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Compute threads.", show_default="the usable cores")]
 Device = Annotated[str, Option(help="A torch device.")]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from draftwire import admission
 from draftwire import plan as plans
 from draftwire.channels import TLS, Endpoint
+from draftwire.compute import Compute
 from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.link import Link
@@ -32,7 +33,8 @@ def plan_from_flags(
         chosen = plans.load(plan)
     elif drafter is not None:
         placement = {"mode": "remote", "addresses": drafter.split(",")}
-        chosen = plans.parse({"mode": "external", "placement": placement}, "--drafter")
+        ahead = {"lookahead": True, "adaptive_lookahead": True} if lookahead is None else {}  # where it is free
+        chosen = plans.parse({"mode": "external", "placement": placement, **ahead}, "--drafter")
     if isinstance(chosen, Disabled) or max_draft_tokens == 0:
         return Disabled()
     changes: dict[str, object] = {"max_draft_tokens": max_draft_tokens} if max_draft_tokens else {}
@@ -127,5 +129,11 @@ def open_link(
     assert draft
     own = plan.placement.device.device if isinstance(plan.placement, OnDevice) else None
     provider = draft.build(device=own or device, threads=threads, progress=True)
-    engine = DraftEngine(draft.name, provider, Checkpoints(provider, _LOCAL_CHECKPOINT_BYTES), _LOCAL_KV_BYTES)
+    engine = DraftEngine(
+        draft.name,
+        provider,
+        Checkpoints(provider, _LOCAL_CHECKPOINT_BYTES),
+        _LOCAL_KV_BYTES,
+        Compute.here(own or device, threads),
+    )
     return LocalLink(engine, own_queue=own is not None)

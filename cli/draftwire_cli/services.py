@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
+from draftwire.compute import Compute, usable_cores
 from draftwire.errors import require
 from draftwire_cli import options as o
 
@@ -59,7 +60,13 @@ def drafter(
         from draftwire_drafter.checkpoints import Checkpoints
         from draftwire_drafter.engine import DraftEngine
 
-        engine = DraftEngine(model, provider, Checkpoints(provider, budgets[1], checkpoint_dir, budgets[2]), budgets[0])
+        engine = DraftEngine(
+            model,
+            provider,
+            Checkpoints(provider, budgets[1], checkpoint_dir, budgets[2]),
+            budgets[0],
+            Compute.here(device, threads),
+        )
         lifecycle.loaded(context.params, namespace=provider.checkpoint_namespace(), token=security.token is not None)
         return engine
 
@@ -126,22 +133,23 @@ def verifier(
         link_tls = o.tls(drafter_tls_ca, drafter_tls_cert, drafter_tls_key)
         link = planning.open_link(chosen, review.draft, device, threads, link_token, link_tls)
 
-        from draftwire.runtime.backend import open_ops, usable_cores
+        from draftwire.runtime.backend import open_ops
         from draftwire.runtime.loading import load_decoder
         from draftwire_verifier.drafting import DraftSettings
         from draftwire_verifier.limits import Limits
         from draftwire_verifier.verifier import Settings, Verifier
 
         limits = Limits(max_rows=max_rows, max_waiting_requests=max_waiting, idle_row_seconds=idle_row_seconds)
-        settings = Settings(
-            DraftSettings(chosen, fixed_depth, timeout), kv_bytes, prefix_bytes, max_context, adapters, limits
-        )
+        if_free = drafter is not None and lookahead is None and chosen.mode != "disabled"
+        drafting = DraftSettings(chosen, fixed_depth, timeout, Compute.here(device, threads), if_free)
+        settings = Settings(drafting, kv_bytes, prefix_bytes, max_context, adapters, limits)
         decoder = load_decoder(files, open_ops(device, threads), kv_dtype=kv_dtype, progress=True)
         loaded = Verifier(files, decoder, settings, link)
         info = loaded.info()
         lifecycle.loaded(
             context.params,
             plan=chosen.model_dump(),
+            lookahead="where the drafter has compute of its own" if if_free else lookahead,
             max_draft_tokens=settings.drafting.depth,
             max_context=info.max_context,
             threads=threads or usable_cores(),

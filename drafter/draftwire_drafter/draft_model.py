@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,12 +27,15 @@ from draftwire.runtime.loading import load_decoder
 from draftwire.runtime.ops import NO_TOKEN, Ops, Pick
 from draftwire.runtime.prefix_store import KVCheckpoint
 from draftwire.runtime.weights import digest_files
-from draftwire.tokens import common_prefix
+from draftwire_drafter.model_row import Guess, ModelRow
 from draftwire_drafter.ngram import lookup
 
 # Combined with a model, lookup needs a longer match than alone: it has a better guess to beat.
 _LOOKUP_MATCH = 4
 _LOOKUP_CONFIDENCE = 0.8
+
+_RIVALS = 4  # to each guess, that a branch may start from
+_DOUBT = 0.1  # how far from certainty, either way, a confidence is moved when outcomes are ranked
 
 
 class DraftModelProvider(Provider):
@@ -89,47 +92,14 @@ class DraftModelProvider(Provider):
         return group
 
 
-@dataclass
-class _Row:
-    """The cache holds some prefix of `tokens + guesses`. Guesses that come true are never computed twice."""
-
-    tokens: list[int]
-    cache: KVCache
-    sampling: Sampling = field(default_factory=Sampling)
-    constraints: Constraints = field(default_factory=Constraints)
-    guesses: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
-
-    def wants_more(self, limit: DraftLimit) -> bool:
-        return len(self.guesses) < limit.depth and math.prod(self.confidences) >= limit.min_confidence
-
-    def keep_guesses(self, count: int) -> None:
-        del self.guesses[count:], self.confidences[count:]
-        self.cache.truncate(len(self.tokens) + len(self.guesses))
-
-    def assume(self, tokens: Sequence[int], confidence: float) -> None:
-        """Makes the guesses start with these tokens."""
-        if common_prefix(self.guesses, tokens) < len(tokens):
-            self.keep_guesses(common_prefix(self.guesses, tokens))
-            self.guesses = list(tokens)
-        self.confidences[: len(tokens)] = [confidence] * len(tokens)
-
-    def unread(self) -> Extension:
-        """What the model must read to guess one more token."""
-        known = len(self.tokens)
-        self.cache.truncate(known + len(self.guesses) - 1)
-        start = self.cache.length
-        return Extension(self.cache, self.tokens[start:] + self.guesses[max(0, start - known) :], 1)
-
-
 class _Rows:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
-        self.rows: list[_Row] = []
+        self.rows: list[ModelRow] = []
 
-    def _restore(self, checkpoint: Checkpoint | None) -> _Row:
+    def _restore(self, checkpoint: Checkpoint | None) -> ModelRow:
         cache = checkpoint.restore() if isinstance(checkpoint, KVCheckpoint) else self.decoder.new_cache()
-        self.rows.append(_Row(list(checkpoint.tokens) if checkpoint else [], cache))
+        self.rows.append(ModelRow(list(checkpoint.tokens) if checkpoint else [], cache))
         return self.rows[-1]
 
     def capture(self, row: int) -> Checkpoint:
@@ -162,12 +132,7 @@ class _Drafts(_Rows, DraftGroup):
         row.sampling, row.constraints = sampling, constraints
 
     def commit(self, row: int, tokens: Sequence[int]) -> None:
-        state = self.rows[row]
-        right = common_prefix(state.guesses, tokens)
-        if right < len(tokens):
-            state.keep_guesses(right)
-        del state.guesses[:right], state.confidences[:right]
-        state.tokens += tokens
+        self.rows[row].commit(tokens)
 
     def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
         asked = [(row, limit) for row, limit in zip(self.rows, limits, strict=True) if limit.depth]
@@ -177,19 +142,53 @@ class _Drafts(_Rows, DraftGroup):
             elif self._provider.with_lookup:
                 row.assume(lookup(row.tokens, limit.depth, _LOOKUP_MATCH), _LOOKUP_CONFIDENCE)
         self._guess(asked)
+        return [row.path(limit.depth) for row, limit in zip(self.rows, limits, strict=True)]
+
+    def branch(
+        self, drafts: Sequence[Draft], limits: Sequence[DraftLimit], counts: Sequence[int]
+    ) -> Sequence[Sequence[Draft]]:
+        rows = [each for each in zip(self.rows, drafts, limits, counts, strict=True) if each[3]]
+        self._guess([(row, DraftLimit(len(draft.tokens) + 1)) for row, draft, _, _ in rows])  # the bonus token
+        asked = []
+        for row, draft, limit, count in rows:
+            row.branches = []
+            asked += [(row.branch(*outcome), limit) for outcome in self._outcomes(row, len(draft.tokens), count)]
+        self._guess(asked)
         return [
-            Draft(row.guesses[: limit.depth], row.confidences[: limit.depth])
-            for row, limit in zip(self.rows, limits, strict=True)
+            [branch.path(branch.premise + limit.depth) for branch in row.branches] if count else []
+            for row, limit, count in zip(self.rows, limits, counts, strict=True)
         ]
 
-    def _guess(self, asked: Sequence[tuple[_Row, DraftLimit]]) -> None:
+    def _outcomes(self, row: ModelRow, drafted: int, count: int) -> list[tuple[int, Guess]]:
+        """The likeliest (accepted count, next token), the first always being that every guess is right."""
+        if len(row.guesses) <= drafted:
+            return []
+        chances = [_DOUBT + (1 - 2 * _DOUBT) * guess.confidence for guess in row.guesses]
+        open_at = {at: guess.logits for at, guess in enumerate(row.guesses[: drafted + 1]) if guess.logits is not None}
+        rivals: list[tuple[float, int, Guess]] = []
+        if count > 1 and open_at:
+            listed, logits = self._provider.listed, torch.stack(list(open_at.values()))
+            picks = [Pick(replace(row.sampling, top_k=0, top_p=1, min_p=0), len(row.tokens) + at) for at in open_at]
+            tokens = [row.guesses[at].token for at in open_at]
+            left = [math.prod(chances[:at]) * (1 - chances[at]) for at in open_at]  # the chance not yet spoken for
+            for _ in range(min(_RIVALS, logits.shape[1] - 1)):
+                columns = torch.tensor(tokens) if listed is None else torch.searchsorted(listed, torch.tensor(tokens))
+                logits[torch.arange(len(tokens)), columns] = -math.inf
+                tokens, confidences = self.decoder.ops.sample(logits, picks, listed)
+                for index, (at, token, confidence) in enumerate(zip(open_at, tokens, confidences, strict=True)):
+                    share = left[index] * (1 - 2 * _DOUBT) * confidence
+                    left[index] -= share
+                    rivals += [(share, at, Guess(token, confidence))] if token != NO_TOKEN else []
+        rivals.sort(key=lambda rival: -rival[0])
+        return [(drafted, row.guesses[drafted]), *((at, guess) for _, at, guess in rivals[: count - 1])]
+
+    def _guess(self, asked: Sequence[tuple[ModelRow, DraftLimit]]) -> None:
         """One pass for each token, shared by all the rows that still want one."""
         while asked := [(row, limit) for row, limit in asked if row.wants_more(limit)]:
             logits = self.decoder.extend([row.unread() for row, _ in asked])
             picks = [Pick(row.sampling, row.cache.length) for row, _ in asked]
             tokens, confidences = self.decoder.ops.sample(logits, picks, self._provider.listed)
-            for (row, _), token, confidence in zip(asked, tokens, confidences, strict=True):
-                if token != NO_TOKEN:
-                    row.guesses.append(token)
-                    row.confidences.append(confidence)
+            for (row, _), guess in zip(asked, map(Guess, tokens, confidences, logits), strict=True):
+                if guess.token != NO_TOKEN:
+                    row.guesses.append(guess)
             asked = [each for each, token in zip(asked, tokens, strict=True) if token != NO_TOKEN]

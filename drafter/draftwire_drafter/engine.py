@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from draftwire.admission import mismatches
+from draftwire.compute import Compute
 from draftwire.draft import Advance, Close, Command, DrafterInfo, Failure, Open, Path, Ready
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.plan import MAX_DRAFT_TOKENS
-from draftwire.provider import DraftLimit, Provider, TargetView
+from draftwire.provider import Draft, DraftLimit, Provider, TargetView
 from draftwire.runtime.compute_queue import ComputeQueue
 from draftwire.tokens import check_token_ids, common_prefix
 from draftwire_drafter.checkpoints import Checkpoints
@@ -20,12 +21,16 @@ from draftwire_drafter.metrics import DrafterMetrics
 log = logging.getLogger(__name__)
 
 MAX_ROWS_PER_STREAM = 1024
+_MAX_BRANCHES = 64  # in one group; they lie outside the KV budget
 
 
 class DraftEngine:
     """The public methods are for any thread. The rest runs on the compute queue."""
 
-    def __init__(self, name: str, provider: Provider, checkpoints: Checkpoints, kv_bytes: int) -> None:
+    def __init__(
+        self, name: str, provider: Provider, checkpoints: Checkpoints, kv_bytes: int, compute: Compute
+    ) -> None:
+        self._compute = compute
         self._name, self._provider, self._checkpoints, self._kv_bytes = name, provider, checkpoints, kv_bytes
         self._groups = Groups(provider)
         self._peers: set[Peer] = set()
@@ -52,6 +57,7 @@ class DraftEngine:
             supports_target_adapters=provider.supports_target_adapters,
             target_tap_layers=tuple(provider.target_tap_layers(target)) if target else (),
             draft_vocabulary_size=len(provider.draft_vocabulary(target) or ()) if target else 0,
+            compute=self._compute,
         )
         if target:
             require(target.vocab_size > 0, "the target has no vocab_size")
@@ -200,9 +206,8 @@ class DraftEngine:
                 row.peer.outbox.append(Ready(row.id, row.cached))
                 row.cached = None
 
-    def _limit(self, row: Row, depth: int, min_confidence: float) -> DraftLimit:
-        room = self._provider.max_context - len(row.tokens) if self._provider.max_context else depth
-        return DraftLimit(min(depth, room), min_confidence)
+    def _room(self, row: Row) -> int:
+        return self._provider.max_context - len(row.tokens) if self._provider.max_context else 2 * MAX_DRAFT_TOKENS + 1
 
     def _draft(self) -> None:
         asks = {row: row.ask for row in self._groups.drafting if row.ask}
@@ -211,7 +216,8 @@ class DraftEngine:
         started = time.perf_counter()
         for row, ask in asks.items():
             row.ask, row.constraints.forced = None, ask.forced_token_ids
-        drafts = self._groups.draft({row: self._limit(row, ask.depth, ask.min_confidence) for row, ask in asks.items()})
+        limits = {row: DraftLimit(min(ask.depth, self._room(row)), ask.min_confidence) for row, ask in asks.items()}
+        drafts = self._groups.draft(limits)
         seconds = time.perf_counter() - started
         for row, draft in drafts.items():
             waited = started - row.asked_at
@@ -225,13 +231,19 @@ class DraftEngine:
         for row, draft in drafts.items():
             self.metrics.proposed.inc(len(draft.tokens))
             self.metrics.queue_seconds.observe(started - row.asked_at)
+        ahead = [row for row, ask in asks.items() if ask.lookahead and self._room(row) > 2 * ask.depth]
+        if ahead:
+            share = max(1, _MAX_BRANCHES // len(ahead))
+            self._draft_ahead(
+                {row: (drafts[row], limits[row], min(max(asks[row].branches, 1), share)) for row in ahead}
+            )
 
-        # Lookahead: the same path again, carried on through a guess at the bonus token and one more block.
-        further = {
-            row: self._limit(row, len(drafts[row].tokens) + 1 + ask.depth, 0.0)
-            for row, ask in asks.items()
-            if ask.lookahead
-        }
-        for row, draft in (self._groups.draft(further) if further else {}).items():
-            if len(draft.tokens) > len(drafts[row].tokens) + 1:
-                row.peer.outbox.append(Path(row.id, len(row.tokens), draft.tokens, draft.confidences, ahead=True))
+    def _draft_ahead(self, rows: dict[Row, tuple[Draft, DraftLimit, int]]) -> None:
+        """While the verifier checks these drafts, guesses how that will end and drafts on from there."""
+        started = time.perf_counter()
+        branches = self._groups.branch(rows)
+        seconds = time.perf_counter() - started
+        for row, paths in branches.items():
+            row.peer.outbox += [
+                Path(row.id, len(row.tokens), path.tokens, path.confidences, True, 0.0, seconds) for path in paths
+            ]

@@ -110,6 +110,18 @@ class Groups:
                 row.guessed = results[row].tokens
         return results
 
+    def branch(self, rows: dict[Row, tuple[Draft, DraftLimit, int]]) -> dict[Row, list[Draft]]:
+        drafts, limits, counts = zip(
+            *(rows.get(row, (Draft(), DraftLimit(0), 0)) for row in self.drafting), strict=True
+        )
+        results = {}
+        for row, limit, count, paths in zip(
+            self.drafting, limits, counts, self._drafts.branch(drafts, limits, counts), strict=True
+        ):
+            usable = (_usable(path, 2 * limit.depth + 1, row.peer.target.vocab_size) for path in paths[:count])
+            results[row] = [path for path in usable if len(path.tokens) > common_prefix(path.tokens, row.guessed) + 1]
+        return results
+
 
 def _usable(draft: Draft, depth: int, vocab_size: int) -> Draft:
     """The part of a provider's draft that the protocol allows."""

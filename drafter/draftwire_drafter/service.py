@@ -9,9 +9,9 @@ from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
 from draftwire.serving.host import Host, Service, as_status, readable
 from draftwire.serving.mailbox import Mailbox
-from draftwire.v1 import common_pb2, drafter_pb2_grpc
 from draftwire.v1 import drafter_pb2 as pb
-from draftwire.wire.common import Malformed, read_fields
+from draftwire.v1 import drafter_pb2_grpc
+from draftwire.wire.common import Malformed, read_fields, write_drafter_info
 from draftwire.wire.draft import read_command, write_replies
 from draftwire_drafter.groups import Peer
 
@@ -52,7 +52,7 @@ class _Servicer:
         async with as_status(context):
             target = read_fields(TargetView, request.target) if request.HasField("target") else None
             info = self._host.service().engine.describe(target)
-        return pb.DescribeResponse(info=common_pb2.DrafterInfo(**vars(info)))
+        return pb.DescribeResponse(info=write_drafter_info(info))
 
     async def Draft(self, requests: AsyncIterator[pb.DraftRequest], context: Any) -> None:
         async with as_status(context):

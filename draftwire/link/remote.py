@@ -15,7 +15,7 @@ from draftwire.provider import TargetView
 from draftwire.streams import Call
 from draftwire.v1 import common_pb2, drafter_pb2
 from draftwire.v1.drafter_pb2_grpc import DrafterServiceStub
-from draftwire.wire.common import read_fields
+from draftwire.wire.common import read_drafter_info
 from draftwire.wire.draft import read_replies, write_commands
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def describe(
 ) -> DrafterInfo:
     request = drafter_pb2.DescribeRequest(target=common_pb2.Target(**vars(target)) if target else None)
     with endpoint.errors():
-        return read_fields(DrafterInfo, stub.Describe(request, timeout=timeout, metadata=endpoint.metadata).info)
+        return read_drafter_info(stub.Describe(request, timeout=timeout, metadata=endpoint.metadata).info)
 
 
 def open_draft_call(endpoint: Endpoint, stub: DrafterServiceStub, target: TargetView) -> Call:

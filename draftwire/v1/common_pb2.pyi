@@ -287,6 +287,7 @@ class DrafterInfo(google.protobuf.message.Message):
     SUPPORTS_TARGET_ADAPTERS_FIELD_NUMBER: builtins.int
     TARGET_TAP_LAYERS_FIELD_NUMBER: builtins.int
     DRAFT_VOCABULARY_SIZE_FIELD_NUMBER: builtins.int
+    COMPUTE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The draft model or method, as the operator named it."""
     checkpoint_namespace: builtins.str
@@ -307,6 +308,10 @@ class DrafterInfo(google.protobuf.message.Message):
     def target_tap_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The target layers whose hidden states each row needs, in capture order."""
 
+    @property
+    def compute(self) -> global___Compute:
+        """Where it computes. Unset is taken to be somewhere of its own."""
+
     def __init__(
         self,
         *,
@@ -319,10 +324,40 @@ class DrafterInfo(google.protobuf.message.Message):
         supports_target_adapters: builtins.bool = ...,
         target_tap_layers: collections.abc.Iterable[builtins.int] | None = ...,
         draft_vocabulary_size: builtins.int = ...,
+        compute: global___Compute | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_namespace", b"checkpoint_namespace", "draft_vocabulary_size", b"draft_vocabulary_size", "max_context", b"max_context", "max_depth", b"max_depth", "model", b"model", "supports_external_tokens", b"supports_external_tokens", "supports_target_adapters", b"supports_target_adapters", "target_tap_layers", b"target_tap_layers", "tokenizer_fingerprint", b"tokenizer_fingerprint"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["compute", b"compute"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_namespace", b"checkpoint_namespace", "compute", b"compute", "draft_vocabulary_size", b"draft_vocabulary_size", "max_context", b"max_context", "max_depth", b"max_depth", "model", b"model", "supports_external_tokens", b"supports_external_tokens", "supports_target_adapters", b"supports_target_adapters", "target_tap_layers", b"target_tap_layers", "tokenizer_fingerprint", b"tokenizer_fingerprint"]) -> None: ...
 
 global___DrafterInfo = DrafterInfo
+
+@typing.final
+class Compute(google.protobuf.message.Message):
+    """Enough about a process's compute to tell whether another would take time from it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    CPUS_FIELD_NUMBER: builtins.int
+    THREADS_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    """The same opaque string for all processes on one machine's CPUs, or on one GPU."""
+    threads: builtins.int
+    """How many of them it keeps busy."""
+    @property
+    def cpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The CPUs that it may run on. Empty for a GPU."""
+
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        cpus: collections.abc.Iterable[builtins.int] | None = ...,
+        threads: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpus", b"cpus", "device", b"device", "threads", b"threads"]) -> None: ...
+
+global___Compute = Compute
 
 @typing.final
 class DraftingPlan(google.protobuf.message.Message):

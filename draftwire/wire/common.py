@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,8 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from draftwire import plan
+from draftwire.compute import Compute
+from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.sampling import Sampling
 from draftwire.v1 import common_pb2 as pb
@@ -46,6 +48,14 @@ def read_sampling(message: pb.Sampling) -> Sampling:
 
 def write_sampling(sampling: Sampling) -> pb.Sampling:
     return pb.Sampling(**{field.name: getattr(sampling, field.name) for field in fields(sampling)})
+
+
+def read_drafter_info(message: pb.DrafterInfo) -> DrafterInfo:
+    return read_fields(DrafterInfo, message, compute=read_fields(Compute, message.compute))
+
+
+def write_drafter_info(info: DrafterInfo) -> pb.DrafterInfo:
+    return pb.DrafterInfo(**asdict(info))
 
 
 def read_error(message: pb.RowError) -> DraftwireError:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from draftwire.admission import Mechanism
-from draftwire.draft import DrafterInfo
 from draftwire.errors import require
 from draftwire.generation import (
     Completion,
@@ -18,7 +17,7 @@ from draftwire.generation import (
 )
 from draftwire.provider import TargetView
 from draftwire.v1 import verifier_pb2 as pb
-from draftwire.wire.common import DTYPES, read_fields, read_plan, write_plan
+from draftwire.wire.common import DTYPES, read_drafter_info, read_fields, read_plan, write_drafter_info, write_plan
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 _GRAMMARS = ("json_object", "json_schema", "regex", "choice")
@@ -100,7 +99,7 @@ def write_info(info: Info) -> pb.GetInfoResponse:
         "target": vars(info.target),
         "kv_dtype": DTYPES[info.kv_dtype],
         "plan": write_plan(info.plan),
-        "drafters": [vars(drafter) for drafter in info.drafters],
+        "drafters": [write_drafter_info(drafter) for drafter in info.drafters],
         "mechanisms": [Mechanism[name].value for name in info.mechanisms],
     }
     return pb.GetInfoResponse(**vars(info) | converted)
@@ -113,7 +112,7 @@ def read_info(message: pb.GetInfoResponse) -> Info:
         target=read_fields(TargetView, message.target),
         kv_dtype=next((name for name, value in DTYPES.items() if value == message.kv_dtype), "unknown"),
         plan=read_plan(message.plan),
-        drafters=[read_fields(DrafterInfo, drafter) for drafter in message.drafters],
+        drafters=[read_drafter_info(drafter) for drafter in message.drafters],
         mechanisms=[mechanism.name for mechanism in Mechanism if mechanism.value in message.mechanisms],
         limits=dict(message.limits),
     )

@@ -17,6 +17,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
+from draftwire.compute import Compute
 from draftwire.model_files import ModelFiles
 from draftwire.serving.host import Host, HostSettings
 from draftwire.serving.security import Security
@@ -33,6 +34,7 @@ from support.models import decoder_of
 ROOT = Path(__file__).parents[2]
 DRAFTWIRE = str(Path(sys.executable).with_name("draftwire"))
 ANY_PORT = "127.0.0.1:0"
+CROWDED = Compute.here(threads=1024)  # competes with anything on this machine, however many cores it has
 
 # grpc.aio wants one event loop in a process.
 LOOP = asyncio.new_event_loop()
@@ -143,14 +145,16 @@ class Servers(contextlib.ExitStack):
     ):
         def load():
             provider = ProviderSpec.find(model).build(threads=1, **build) if isinstance(model, str) else model
-            return DraftEngine(str(model), provider, Checkpoints(provider, 1 << 28, folder, disk_bytes), kv_bytes)
+            return DraftEngine(
+                str(model), provider, Checkpoints(provider, 1 << 28, folder, disk_bytes), kv_bytes, CROWDED
+            )
 
         return self.own(
             Hosted(drafter_service.serve, load, HostSettings(listen, ANY_PORT, None, security or Security(), 0))
         )
 
     def verifier(
-        self, model, drafter=None, *, plan=None, depth=4, fixed=True, timeout=math.inf, lookahead=None, **more
+        self, model, drafter=None, *, plan=None, depth=4, fixed=True, timeout=math.inf, lookahead=False, **more
     ):
         """By default it drafts at a fixed depth and waits for every draft, so that counts replay."""
         security, connect = more.pop("security", Security()), more.pop("connect", True)
@@ -160,14 +164,15 @@ class Servers(contextlib.ExitStack):
             more.pop("link_tls", None),
             more.pop("decoder", None),
         )
+        compute = more.pop("compute", CROWDED)
         address = getattr(drafter, "address", drafter)
-        chosen = planning.plan_from_flags(address, plan and json.dumps(plan), depth, lookahead)
+        chosen = planning.plan_from_flags(address, plan and json.dumps(plan), depth, None if plan else lookahead)
 
         def load():
             review = planning.review(model, chosen, "cpu", read_remote_model=False)
             review.admitted()
             link = planning.open_link(chosen, review.draft, "cpu", 1, link_token, link_tls)
-            settings = Settings(DraftSettings(planning.effective(chosen), fixed, timeout), **more)
+            settings = Settings(DraftSettings(planning.effective(chosen), fixed, timeout, compute), **more)
             return Verifier(ModelFiles.open(model), decoder or decoder_of(model), settings, link)
 
         server = self.own(Hosted(verifier_service.serve, load, host))

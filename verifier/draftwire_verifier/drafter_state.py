@@ -9,6 +9,8 @@ from draftwire_verifier.policy import Rate
 
 _PRIOR_ACCEPTANCE = 0.65
 _BINS = 10
+FIXED_BRANCHES = 12
+_BRANCHES = (4, 24)
 _MISSES_ALLOWED = 2
 _PROBE_SPACING = 50  # a drafter that keeps missing is waited for during at most 1/50 of the time
 
@@ -16,11 +18,14 @@ _PROBE_SPACING = 50  # a drafter that keeps missing is waited for during at most
 @dataclass(eq=False)
 class DrafterState:
     session: Session
+    competes: bool  # for the target's own cores or GPU
     outbox: list[Command] = field(default_factory=list)
     acceptance: Rate = field(default_factory=lambda: Rate(memory=200))
     handoff_seconds: float = 0.0  # what waiting for a draft costs: this much, and so much for each token
     token_seconds: float = 0.0
     last_id: int = 0  # of the newest row that was opened on it
+    transit_seconds: float = 0.0
+    branches: float = FIXED_BRANCHES  # for all its rows together
     _by_confidence: list[Rate] = field(default_factory=lambda: [Rate(memory=200) for _ in range(_BINS)])
     _timed: int = 0
     _misses: int = 0
@@ -48,6 +53,14 @@ class DrafterState:
         weight = max(0.1, 1 / (self._timed + 1))
         self.handoff_seconds += weight * (handoff_seconds - self.handoff_seconds)
         self.token_seconds += weight * (token_seconds - self.token_seconds)
+
+    def observe_branches(self, seconds: float, pass_seconds: float) -> None:
+        """Branches should be back when the pass that they prepare for ends. Half a pass is always allowed."""
+        allowed = max(pass_seconds - self.transit_seconds, pass_seconds / 2)
+        if seconds > 0:
+            self.branches = max(
+                _BRANCHES[0], min(self.branches * (1.1 if seconds < 0.9 * allowed else 0.9), _BRANCHES[1])
+            )
 
     def relax(self) -> None:
         """For each round in which it was not worth asking: doubt grows until it is tried again."""

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from draftwire.compute import Compute
 from draftwire.draft import Advance, Close, DrafterInfo, Failure, Open, Path, Ready, Reply
 from draftwire.link import Connected, Disconnected, Event, Replied, Session
 from draftwire.runtime.prefix_store import PrefixIndex
@@ -20,8 +21,9 @@ def _labels(session: Session) -> tuple[str, str, str]:
 
 
 class Drafters:
-    def __init__(self, vocab_size: int, metrics: VerifierMetrics) -> None:
-        self._vocab_size, self._metrics = vocab_size, metrics
+    def __init__(self, vocab_size: int, compute: Compute, metrics: VerifierMetrics) -> None:
+        self._vocab_size, self._compute, self._metrics = vocab_size, compute, metrics
+        self.pass_seconds = 0.0  # of the rounds now being planned
         self.connected: dict[Session, DrafterState] = {}
         self._rows: dict[int, DraftRow] = {}
         self._next_id = 1  # ids are never reused, so a reply for a closed row cannot reach another
@@ -89,7 +91,7 @@ class Drafters:
     def handle(self, event: Event) -> None:
         match event:
             case Connected(session):
-                self.connected[session] = DrafterState(session)
+                self.connected[session] = DrafterState(session, session.info.compute.competes_with(self._compute))
                 self._metrics.drafter_info.labels(*_labels(session)).set(1)
             case Disconnected(session):
                 drafter = self.connected.pop(session)
@@ -99,7 +101,10 @@ class Drafters:
                         self.unbind(state, tell=False)
             case Replied(session, replies, arrived):
                 # The rows of one message were drafted together, for as many passes as the longest has tokens.
-                passes = max((len(reply.token_ids) for reply in replies if isinstance(reply, Path)), default=0)
+                paths = [reply for reply in replies if isinstance(reply, Path)]
+                passes = max((len(path.token_ids) for path in paths if not path.ahead), default=0)
+                ahead = max((path.compute_seconds for path in paths if path.ahead), default=0.0)
+                self.connected[session].observe_branches(ahead, self.pass_seconds)
                 for reply in replies:
                     self._receive(self.connected[session], reply, arrived, passes)
 
@@ -127,6 +132,7 @@ class Drafters:
             binding.ask, binding.ready = None, True
             state.reason = "invalid_draft" if fault else "empty_draft"
             transit = max(0.0, arrived - ask.sent - path.queue_seconds - path.compute_seconds)
+            binding.drafter.transit_seconds = transit
             self._learn(binding.drafter, ask, path, arrived - ask.sent, passes)
         if fault:
             self._metrics.invalid[fault].inc()

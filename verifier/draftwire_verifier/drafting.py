@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from draftwire.compute import Compute
 from draftwire.draft import Advance
 from draftwire.plan import Disabled, Plan
 from draftwire_verifier.cost import PassCost
 from draftwire_verifier.draft_row import Ask, DraftRow, Offer
-from draftwire_verifier.drafter_state import DrafterState
+from draftwire_verifier.drafter_state import FIXED_BRANCHES, DrafterState
 from draftwire_verifier.drafters import Drafters
 from draftwire_verifier.generation import Generation
 from draftwire_verifier.metrics import VerifierMetrics
@@ -24,10 +25,16 @@ class DraftSettings:
     plan: Plan
     fixed_depth: bool = False
     timeout: float | None = None  # None waits for as long as waiting pays
+    compute: Compute = field(default_factory=Compute.here)
+    lookahead_if_free: bool = False  # the plan's lookahead holds only for drafters that do not compete
 
     @property
     def depth(self) -> int:
         return 0 if isinstance(self.plan, Disabled) else self.plan.max_draft_tokens
+
+    def looks_ahead(self, drafter: DrafterState) -> bool:
+        planned = not isinstance(self.plan, Disabled) and self.plan.lookahead
+        return planned and not (self.lookahead_if_free and drafter.competes)
 
 
 class Drafting:
@@ -35,7 +42,7 @@ class Drafting:
 
     def __init__(self, settings: DraftSettings, vocab_size: int, cost: PassCost, metrics: VerifierMetrics) -> None:
         self._settings, self._cost, self._metrics = settings, cost, metrics
-        self.drafters = Drafters(vocab_size, metrics)
+        self.drafters = Drafters(vocab_size, settings.compute, metrics)
         self._states: dict[Generation, DraftRow] = {}
         self.patience = _SHORTEST_WAIT
         """How long a draft is worth at the present load: the plain rounds that it would save."""
@@ -94,6 +101,7 @@ class Drafting:
                 unused.relax()
         saved = max(sum(each[0] ** n for n in range(1, depth + 1)) for each, depth in zip(chances, depths, strict=True))
         self.patience = max(_SHORTEST_WAIT, max(1.0, saved) * self._cost.seconds(len(states)))
+        self.drafters.pass_seconds = self._cost.seconds(len(states) + sum(depths) + prefill)
         # One more token is worth drafting while its chance to count exceeds the tokens that its time is worth.
         total, deepest, drafting = sum(depths), max(1, *depths), max(1, sum(map(bool, depths)))
         verify = seconds(total + 1, deepest) - seconds(total, deepest)
@@ -106,22 +114,25 @@ class Drafting:
             elif drafter := self._drafter(state):  # again, since the rows before it have changed the load
                 self.drafters.bind(state, drafter)
                 if state.row in decoding:
-                    self._ask(state, depth, min(1.0, price / each[0]))
+                    self._ask(state, depth, min(1.0, price / each[0]), drafting)
 
-    def _ask(self, state: DraftRow, depth: int, min_confidence: float) -> None:
-        binding, row, plan = state.binding, state.row, self._settings.plan
-        assert binding and not isinstance(plan, Disabled)
+    def _ask(self, state: DraftRow, depth: int, min_confidence: float, rows: int) -> None:
+        binding, row = state.binding, state.row
+        assert binding
         forced = row.processors.grammar.forced()[: state.room] if row.processors.grammar else []
         depth = min(
             max(depth, len(forced)) + _EXTRA_DEPTH, state.room, binding.drafter.session.info.max_depth or state.room
         )
+        ahead = self._settings.looks_ahead(binding.drafter) and depth < row.max_length - len(row.tokens) - 2
+        branches = FIXED_BRANCHES if self._settings.fixed_depth else int(binding.drafter.branches / rows)
         command = Advance(
             binding.id,
             binding.told,
             row.tokens[binding.told :],
             depth,
             0.0 if self._settings.fixed_depth else min_confidence,
-            lookahead=plan.lookahead and depth < row.max_length - len(row.tokens) - 2 and state.lookahead.next_round(),
+            lookahead=ahead and state.lookahead.next_round(),
+            branches=0 if binding.drafter.competes else branches,
             forced_token_ids=forced,
         )
         binding.drafter.outbox.append(command)

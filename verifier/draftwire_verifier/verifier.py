@@ -87,6 +87,10 @@ class Verifier(Service):
         engine.queue.start()
 
     def info(self) -> Info:
+        drafting, drafters = self._settings.drafting, self.engine.drafting.drafters
+        plan = drafting.plan
+        if drafting.lookahead_if_free and not any(map(drafting.looks_ahead, list(drafters.connected.values()))):
+            plan = plan.model_copy(update={"lookahead": False, "adaptive_lookahead": False})
         return Info(
             version=version("draftwire"),
             target=self.target,
@@ -95,8 +99,8 @@ class Verifier(Service):
             exact=self._decoder.ops.exact,
             backend=self._decoder.ops.name,
             kv_dtype=str(self._decoder.layout.dtype).removeprefix("torch."),
-            plan=self._settings.drafting.plan,
-            drafters=self.engine.drafting.drafters.infos(),
+            plan=plan,
+            drafters=drafters.infos(),
             mechanisms=[mechanism.name for mechanism in Mechanism if mechanism in AVAILABLE],
             adapters=list(self.intake.adapters),
             limits=asdict(self.limits),

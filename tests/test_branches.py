@@ -5,7 +5,7 @@ import pytest
 from draftwire import DrafterClient, Sampling
 from draftwire.compute import Compute
 from draftwire.draft import Advance, Open
-from support.proxy import Proxy
+from proxy import Proxy
 from support.scripted import ScriptedDrafter
 from support.servers import CROWDED
 

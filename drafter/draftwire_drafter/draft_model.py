@@ -138,9 +138,9 @@ class _Drafts(_Rows, DraftGroup):
         asked = [(row, limit) for row, limit in zip(self.rows, limits, strict=True) if limit.depth]
         for row, limit in asked:
             if row.constraints.forced:
-                row.assume(row.constraints.forced[: limit.depth], 1.0)
-            elif self._provider.with_lookup:
-                row.assume(lookup(row.tokens, limit.depth, _LOOKUP_MATCH), _LOOKUP_CONFIDENCE)
+                row.assume(0, row.constraints.forced[: limit.depth], 1.0)
+            else:
+                self._look_up(row, 0, limit.depth)
         self._guess(asked)
         return [row.path(limit.depth) for row, limit in zip(self.rows, limits, strict=True)]
 
@@ -148,16 +148,24 @@ class _Drafts(_Rows, DraftGroup):
         self, drafts: Sequence[Draft], limits: Sequence[DraftLimit], counts: Sequence[int]
     ) -> Sequence[Sequence[Draft]]:
         rows = [each for each in zip(self.rows, drafts, limits, counts, strict=True) if each[3]]
+        for row, draft, _, _ in rows:
+            self._look_up(row, len(draft.tokens), 1)
         self._guess([(row, DraftLimit(len(draft.tokens) + 1)) for row, draft, _, _ in rows])  # the bonus token
         asked = []
         for row, draft, limit, count in rows:
             row.branches = []
             asked += [(row.branch(*outcome), limit) for outcome in self._outcomes(row, len(draft.tokens), count)]
+        for branch, limit in asked:
+            self._look_up(branch, branch.premise, limit.depth)
         self._guess(asked)
         return [
             [branch.path(branch.premise + limit.depth) for branch in row.branches] if count else []
             for row, limit, count in zip(self.rows, limits, counts, strict=True)
         ]
+
+    def _look_up(self, row: ModelRow, start: int, depth: int) -> None:
+        if self._provider.with_lookup:
+            row.assume(start, lookup(row.tokens + row.guessed[:start], depth, _LOOKUP_MATCH), _LOOKUP_CONFIDENCE)
 
     def _outcomes(self, row: ModelRow, drafted: int, count: int) -> list[tuple[int, Guess]]:
         """The likeliest (accepted count, next token), the first always being that every guess is right."""

@@ -46,11 +46,11 @@ class ModelRow:
         del self.guesses[count:]
         self.cache.truncate(len(self.tokens) + len(self.guesses))
 
-    def assume(self, tokens: Sequence[int], confidence: float) -> None:
-        """Makes the guesses start with these tokens."""
-        if (same := common_prefix(self.guessed, tokens)) < len(tokens):
-            self._keep_guesses(same)
-        self.guesses[: len(tokens)] = [Guess(token, confidence) for token in tokens]
+    def assume(self, start: int, tokens: Sequence[int], confidence: float) -> None:
+        """Makes these tokens the guesses from `start` on."""
+        if (same := common_prefix(self.guessed[start:], tokens)) < len(tokens):
+            self._keep_guesses(start + same)
+        self.guesses[start : start + len(tokens)] = [Guess(token, confidence) for token in tokens]
 
     def branch(self, accepted: int, guess: Guess) -> "ModelRow":
         """A twin that supposes so many guesses right, and then this one."""

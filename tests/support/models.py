@@ -77,7 +77,7 @@ def blur(tensors):
     """Makes a model that agrees with the original about two times in three."""
     torch.manual_seed(1)
     for tensor in tensors.values():
-        tensor += 0.012 * torch.randn_like(tensor)
+        tensor += 0.005 * torch.randn_like(tensor)
 
 
 def decoder_of(model, ops=None, **options):

@@ -1,0 +1,93 @@
+"""Passes of the default models against this machine's memory and arithmetic limits."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import typer
+
+from draftwire.compute import usable_cores
+from draftwire.model_files import ModelFiles
+from draftwire.provider import Constraints, DraftLimit, Sampling
+from draftwire.runtime.decoder import Decoder, Extension
+from draftwire.runtime.kv_cache import KVCache
+from draftwire.runtime.loading import load_decoder
+from draftwire.runtime.memory import host_empty
+from draftwire.runtime.native_ops import NativeOps
+from draftwire_cli.options import DRAFTER, TARGET
+from draftwire_drafter.draft_model import DraftModelProvider
+
+
+def side_by_side(*actions: Callable[[], object], repeats: int = 5) -> list[float]:
+    """Median seconds of each."""
+    times: list[list[float]] = [[] for _ in actions]
+    for _ in range(repeats):
+        for action, each in zip(actions, times, strict=True):
+            time.sleep(0.02)  # lets the last action's threads fall asleep
+            started = time.perf_counter()
+            action()
+            each.append(time.perf_counter() - started)
+    return [statistics.median(each) for each in times]
+
+
+def threaded(action: Callable[[], object]) -> Callable[[], None]:
+    def run() -> None:
+        torch.set_num_threads(usable_cores())
+        action()
+        torch.set_num_threads(1)
+
+    return run
+
+
+def passes(decoder: Decoder) -> None:
+    matrices = [decoder.head, *(matrix for layer in decoder.layers for matrix in layer.matrices.values())]
+    weight_bytes, weights = sum(m.data.nbytes for m in matrices), sum(m.inputs * m.outputs for m in matrices)
+    # The limits are the best of what torch's own libraries reach: two ways to read 1 GiB, and a large fp32 product.
+    memory, square = host_empty((1 << 16, 1 << 12), torch.float32).fill_(1), torch.randn(1536, 1536)
+    limits = [threaded(memory.sum), threaded(lambda: memory @ memory[0]), threaded(lambda: square @ square)]
+    print("context positions      ms    GB/s  GFLOP/s  limit: GB/s  GFLOP/s  share of the limit")
+    for context, positions in [*((64, count) for count in (1, 2, 3, 4, 5, 6, 8, 16, 64)), (4000, 1), (4000, 4)]:
+        state = torch.randn(decoder.layout.head_dim).half().expand(decoder.layout.layers, decoder.layout.heads, context, -1)
+        cache = KVCache.from_tensors(decoder.layout, state, state)
+
+        def step(cache: KVCache = cache, context: int = context, positions: int = positions) -> None:
+            decoder.extend([Extension(cache, range(positions), positions)])
+            cache.truncate(context)
+
+        seconds, summing, multiplying, product = side_by_side(step, *limits)
+        bandwidth, arithmetic = memory.nbytes / min(summing, multiplying), 2 * len(square) ** 3 / product
+        read, operations = weight_bytes + cache.nbytes, 2 * weights * positions
+        share = max(read / bandwidth, operations / arithmetic) / seconds
+        reached = f"{1e3 * seconds:7.0f} {read / seconds / 1e9:7.1f} {operations / seconds / 1e9:8.0f}"
+        print(f"{context:7} {positions:9} {reached} {bandwidth / 1e9:12.1f} {arithmetic / 1e9:8.0f} {share:19.2f}")
+
+
+def groups(provider: DraftModelProvider, files: ModelFiles) -> None:
+    def drafting(rows: int) -> Callable[[], None]:
+        targets = [files.as_target()] * rows
+        prefill = provider.open_prefill([None] * rows, targets)
+        prefill.extend([range(100 * row + 100, 100 * row + 164) for row in range(rows)])
+        group = provider.open([*map(prefill.capture, range(rows))], [Sampling()] * rows, [Constraints()] * rows, targets)
+
+        def draft() -> None:
+            for row in range(rows):
+                group.commit(row, [7])
+            group.draft([DraftLimit(4)] * rows)
+
+        return draft
+
+    one, eight = side_by_side(drafting(1), drafting(8), repeats=21)
+    print(f"drafter: {4 / one:.0f} tokens/s for one row, {32 / eight:.0f} for eight, {8 * one / eight:.1f}x")
+
+
+def main(level: str | None = None) -> None:
+    torch.set_num_threads(1)
+    ops, drafter = NativeOps(usable_cores(), level), ModelFiles.open(DRAFTER)
+    print(f"{ops.name}, {usable_cores()} threads")
+    groups(DraftModelProvider(drafter, ops), drafter)
+    passes(load_decoder(ModelFiles.open(TARGET), ops, progress=True))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,171 @@
+"""Benchmarks of the running services. Each command starts its own processes."""
+
+import functools
+import random
+import shutil
+import signal
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import typer
+from harness import DIRECT, Run, Service, alternate, over_grpc, report, start, wait_until
+from prometheus_client.parser import text_string_to_metric_families
+from proxy import Proxy
+
+from draftwire import Client
+from draftwire.model_files import ModelFiles
+from draftwire_cli.options import DRAFTER, TARGET
+from draftwire_cli.pair import Processes
+from draftwire_cli.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
+
+app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False)
+
+
+def handoff_bounds(verifier: Service) -> str:
+    text = DIRECT.open(f"http://{verifier.metrics}/metrics").read().decode()
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    buckets = [(float(s.labels["le"]), s.value) for s in samples if s.name == "draftwire_queue_handoff_seconds_bucket"]
+    p50, p99 = (next(bound for bound, count in buckets if count >= q * buckets[-1][1]) for q in (0.5, 0.99))
+    return f"handoff over {buckets[-1][1]:.0f} rounds: p50 at most {1e3 * p50:g} ms, p99 at most {1e3 * p99:g} ms"
+
+
+@app.command()
+def transformers(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 64) -> None:
+    """Plain and speculative decoding over gRPC against transformers' generate, with memory and handoff."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(TARGET)
+    model: Any = AutoModelForCausalLM.from_pretrained(TARGET, dtype="auto")
+
+    def generate(prompt: Prompt) -> Run:
+        stamps: list[float] = []
+
+        def stamp(*arguments: object, **named: object) -> bool:
+            stamps.append(time.perf_counter())
+            return False
+
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        inputs, started = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt"), time.perf_counter()
+        ids = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, stopping_criteria=[stamp])
+        text = tokenizer.decode(ids[0, -len(stamps) :], skip_special_tokens=True)
+        return Run(text, len(stamps), stamps[0] - started, stamps[-1] - stamps[0])
+
+    with Processes() as processes:
+        verifier = start(processes, "verifier", drafter=start(processes, "drafter").address)
+        ask = functools.partial(over_grpc, Client(verifier.address), max_tokens=max_tokens)
+        contenders = {"transformers": generate, "plain": functools.partial(ask, max_draft_tokens=0), "speculative": ask}
+        runs = alternate(read_prompts(prompts), contenders)  # type: ignore[arg-type]
+        report(runs, "plain")
+        print(handoff_bounds(verifier))
+        peak = 1024 * int(Path(f"/proc/{verifier.process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        weights, cache = sum(f.stat().st_size for f in ModelFiles.open(TARGET).weight_files()), verifier.metric("draftwire_prefix_store_bytes")
+        print(f"peak memory {peak / 1e9:.2f} GB; weights {weights / 1e9:.2f}, cache {cache / 1e9:.2f}: {peak / (weights + cache):.2f}x")
+
+
+@app.command()
+def second_turn() -> None:
+    """The first token of a chat's second turn, warm against cold."""
+    with Processes() as processes:
+        client = Client(start(processes, "verifier", drafter=start(processes, "drafter").address).address)
+        times = []
+        for salt in "abc":
+            chat = [{"role": "user", "content": "Summarise these tasks. " + " ".join(map(str, read_prompts(DEFAULT_PROMPTS) * 3))}]
+            first = client.generate(chat, max_tokens=24, cache_salt=salt)
+            chat += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Which of them is the hardest?"}]
+            times.append([over_grpc(client, chat, 4, cache_salt=each).first_token_seconds for each in (salt, salt * 2)])
+    warm, cold = map(statistics.median, zip(*times, strict=True))
+    print(f"{first.usage.prompt_tokens + 24} tokens of history: warm {warm:.2f} s, cold {cold:.2f} s, {cold / warm:.1f}x sooner")
+
+
+@app.command()
+def drafter_loss(max_tokens: int = 64, rounds: int = 4) -> None:
+    """Decoding with the drafter frozen or dead, against plain. The fault is fresh for each answer."""
+    with Processes() as processes:
+        drafter = start(processes, "drafter")
+        verifier = start(processes, "verifier", drafter=drafter.address)
+        ask = functools.partial(over_grpc, Client(verifier.address), max_tokens=max_tokens, cache_salt="")
+
+        def faulty(number: signal.Signals, prompt: Prompt) -> Run:
+            nonlocal drafter
+            ask(prompt, max_tokens=1)  # so that decoding starts before the link notices
+            drafter.process.send_signal(number)
+            run = ask(prompt)
+            drafter.process.send_signal(signal.SIGCONT)
+            if number is signal.SIGKILL:
+                drafter = start(processes, "drafter", listen=drafter.address)
+            wait_until(lambda: verifier.metric("draftwire_drafters_connected"))
+            return run
+
+        contenders = {
+            "plain": functools.partial(ask, max_draft_tokens=0),
+            "drafter frozen": functools.partial(faulty, signal.SIGSTOP),
+            "drafter dead": functools.partial(faulty, signal.SIGKILL),
+        }
+        report(alternate(read_prompts(DEFAULT_PROMPTS)[:rounds], contenders), "plain")
+
+
+@app.command()
+def branches(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 48) -> None:
+    """One core each, through a delaying proxy: the default, which drafts branches, against no lookahead."""
+    with Processes() as processes:
+        proxy = Proxy(start(processes, "drafter", cpu=1).address)
+        verifiers = {
+            "no lookahead": start(processes, "verifier", cpu=0, drafter=proxy.address, no_lookahead=True),
+            "branches": start(processes, "verifier", cpu=0, drafter=proxy.address),
+        }
+        asks = {name: functools.partial(over_grpc, Client(v.address), max_tokens=max_tokens, cache_salt="") for name, v in verifiers.items()}
+        for round_trip in (0.04, 0.1):
+            proxy.delay = round_trip / 2
+            print(f"round trip {1e3 * round_trip:.0f} ms")
+            report(alternate(read_prompts(prompts), asks), "no lookahead")
+
+
+@app.command()
+def useless_drafter(folder: Path) -> None:
+    """Writes a drafter for `draftwire bench` that costs what the real one does and is sure of itself, but wrong."""
+    from safetensors.torch import load_file, save_file
+
+    files = ModelFiles.open(DRAFTER)
+    tensors = load_file(files.weight_files()[0])
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].roll(1000, 0)
+    shutil.copytree(files.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    save_file(tensors, folder / "model.safetensors")
+
+
+@app.command()
+def soak(requests: int = 2000) -> None:
+    """Many requests on a tiny model, a third of them cancelled: rows must end at zero and memory stay flat."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as model, Processes() as processes:
+        config = AutoConfig.from_pretrained(DRAFTER, hidden_size=36, head_dim=4, intermediate_size=64, num_hidden_layers=2)
+        AutoModelForCausalLM.from_config(config).save_pretrained(model)
+        AutoTokenizer.from_pretrained(DRAFTER).save_pretrained(model)
+        small = {"model": model, "threads": 1, "prefix_budget": "8MiB"}
+        drafter = start(processes, "drafter", **small)  # type: ignore[arg-type]
+        verifier = start(processes, "verifier", drafter=drafter.address, fixed_depth=True, **small)  # type: ignore[arg-type]
+        client = Client(verifier.address)
+
+        def request(seed: int) -> None:
+            rng = random.Random(seed)
+            stream = client.stream(rng.choices(range(9999), k=rng.randint(1, 80)), max_tokens=24 if seed % 3 else 500, ignore_eos=True)
+            for index, _ in enumerate(stream):
+                if seed % 3 == 0 and index == seed % 4:
+                    stream.close()
+
+        print("requests  rows  verifier MB  drafter MB")
+        for done in range(0, requests, requests // 8):
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(request, range(done, done + requests // 8)))
+            time.sleep(0.5)
+            rows = sum(each.metric("draftwire_rows_active") for each in (verifier, drafter))
+            memory = [each.metric("process_resident_memory_bytes") / 1e6 for each in (verifier, drafter)]
+            print(f"{done + requests // 8:8} {rows:5.0f} {memory[0]:12.1f} {memory[1]:11.1f}")
+
+
+if __name__ == "__main__":
+    app()

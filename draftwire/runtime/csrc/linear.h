@@ -19,7 +19,9 @@
 #define TILE_VECTORS(rows) 4
 #endif
 
-#define PREFETCH_BYTES 1024
+/* Into the second-level cache, which can have more reads in flight than the first. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define PREFETCH_BYTES 2048
 
 /* Keeps the compiler from widening later weights early, which would spill the sums to the stack. */
 #define FENCE __asm__ volatile("" ::: "memory")
@@ -50,7 +52,7 @@ INLINE void multiply(const int format, const int rows, const float *x, const cha
             if (ahead >= panel_bytes) ahead += sweep_bytes - panel_bytes;
             UNROLL for (int panel = 0; panel < vectors * LANES / PANEL; panel++)
                 for (int line = 0; line < pair_bytes; line += 64)
-                    __builtin_prefetch(weight + panel * panel_bytes + ahead + line);
+                    PREFETCH(weight + panel * panel_bytes + ahead + line);
             UNROLL for (int half = 0; half < steps; half++, inputs += rows) {
                 vec w[4]; /* these and the sums hold the bits of integers if the format is INT8 */
                 UNROLL for (int v = 0; v < vectors; v++) {

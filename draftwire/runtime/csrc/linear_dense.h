@@ -42,7 +42,7 @@ INLINE void multiply_dense(const int rows, const float *x, const char *group, in
             const char *ahead = (at + PREFETCH_BYTES < panel_bytes ? weight : next - panel_bytes) + at + PREFETCH_BYTES;
             UNROLL for (int quad = 0; quad < 2; quad++) UNROLL for (int v = 0; v < vectors; v += 2) {
                 UNROLL for (int j = v; j < v + 2; j++)
-                    for (int line = 2 * quad; line < 2 + quad; line++) __builtin_prefetch(ahead + j * panel_bytes + 64 * line);
+                    for (int line = 2 * quad; line < 2 + quad; line++) PREFETCH(ahead + j * panel_bytes + 64 * line);
                 dense_step(rows, quad, inputs, weight + v * panel_bytes + at, panel_bytes, table, sum, v);
             }
         }

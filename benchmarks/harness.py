@@ -74,8 +74,9 @@ class Run:
 
 
 def over_grpc(client: Client, prompt: Prompt, max_tokens: int, **options: Any) -> Run:
+    options.setdefault("cache_salt", secrets.token_hex(8))
     started = time.perf_counter()
-    pieces = client.stream(prompt, max_tokens=max_tokens, **{"cache_salt": secrets.token_hex(8)} | options)
+    pieces = client.stream(prompt, max_tokens=max_tokens, **options)
     stamped = [(time.perf_counter(), piece) for piece in pieces]
     text, tokens = "".join(piece.text for _, piece in stamped), stamped[-1][1].usage.completion_tokens
     return Run(text, tokens, stamped[0][0] - started, stamped[-1][0] - stamped[0][0])
@@ -86,7 +87,9 @@ def over_http(url: str, prompt: Prompt, max_tokens: int, **fields: object) -> Ru
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0, "seed": 1, "stream": True}
     body |= {"stream_options": {"include_usage": True}, **fields}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
     started, stamps, text, tokens = time.perf_counter(), [], "", 0
     with DIRECT.open(request, timeout=900) as reply:
         for chunk in (json.loads(line[6:]) for line in reply if line.startswith(b"data: {")):
@@ -116,4 +119,5 @@ def rate(runs: Sequence[Run]) -> float:
 def report(runs: Mapping[str, Sequence[Run]], against: str) -> None:
     for name, each in runs.items():
         same = sum(run.text == other.text for run, other in zip(each, runs[against], strict=True))
-        print(f"{name:52} {rate(each):6.2f} tokens/s  {rate(each) / rate(runs[against]):5.2f}x  same text {same}/{len(each)}")
+        ratio = rate(each) / rate(runs[against])
+        print(f"{name:52} {rate(each):6.2f} tokens/s  {ratio:5.2f}x  same text {same}/{len(each)}")

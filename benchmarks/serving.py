@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import typer
-from harness import DIRECT, Run, Service, alternate, over_grpc, report, start, wait_until
 from prometheus_client.parser import text_string_to_metric_families
-from proxy import Proxy
 
 from draftwire import Client
 from draftwire.model_files import ModelFiles
 from draftwire_cli.options import DRAFTER, TARGET
 from draftwire_cli.pair import Processes
 from draftwire_cli.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
+from harness import DIRECT, Run, Service, alternate, over_grpc, report, start, wait_until
+from proxy import Proxy
 
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False)
 
@@ -49,7 +49,10 @@ def transformers(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 64) -> None:
             return False
 
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        inputs, started = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt"), time.perf_counter()
+        inputs, started = (
+            tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt"),
+            time.perf_counter(),
+        )
         ids = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, stopping_criteria=[stamp])
         text = tokenizer.decode(ids[0, -len(stamps) :], skip_special_tokens=True)
         return Run(text, len(stamps), stamps[0] - started, stamps[-1] - stamps[0])
@@ -62,8 +65,12 @@ def transformers(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 64) -> None:
         report(runs, "plain")
         print(handoff_bounds(verifier))
         peak = 1024 * int(Path(f"/proc/{verifier.process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
-        weights, cache = sum(f.stat().st_size for f in ModelFiles.open(TARGET).weight_files()), verifier.metric("draftwire_prefix_store_bytes")
-        print(f"peak memory {peak / 1e9:.2f} GB; weights {weights / 1e9:.2f}, cache {cache / 1e9:.2f}: {peak / (weights + cache):.2f}x")
+        weights, cache = (
+            sum(f.stat().st_size for f in ModelFiles.open(TARGET).weight_files()),
+            verifier.metric("draftwire_prefix_store_bytes"),
+        )
+        ratio = peak / (weights + cache)
+        print(f"peak memory {peak / 1e9:.2f} GB; weights {weights / 1e9:.2f}, cache {cache / 1e9:.2f}: {ratio:.2f}x")
 
 
 @app.command()
@@ -73,12 +80,21 @@ def second_turn() -> None:
         client = Client(start(processes, "verifier", drafter=start(processes, "drafter").address).address)
         times = []
         for salt in "abc":
-            chat = [{"role": "user", "content": "Summarise these tasks. " + " ".join(map(str, read_prompts(DEFAULT_PROMPTS) * 3))}]
+            chat = [
+                {
+                    "role": "user",
+                    "content": "Summarise these tasks. " + " ".join(map(str, read_prompts(DEFAULT_PROMPTS) * 3)),
+                }
+            ]
             first = client.generate(chat, max_tokens=24, cache_salt=salt)
-            chat += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Which of them is the hardest?"}]
+            chat += [
+                {"role": "assistant", "content": first.text},
+                {"role": "user", "content": "Which of them is the hardest?"},
+            ]
             times.append([over_grpc(client, chat, 4, cache_salt=each).first_token_seconds for each in (salt, salt * 2)])
     warm, cold = map(statistics.median, zip(*times, strict=True))
-    print(f"{first.usage.prompt_tokens + 24} tokens of history: warm {warm:.2f} s, cold {cold:.2f} s, {cold / warm:.1f}x sooner")
+    history = first.usage.prompt_tokens + first.usage.completion_tokens
+    print(f"{history} tokens of history: warm {warm:.2f} s, cold {cold:.2f} s, {cold / warm:.1f}x sooner")
 
 
 @app.command()
@@ -117,7 +133,10 @@ def branches(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 48) -> None:
             "no lookahead": start(processes, "verifier", cpu=0, drafter=proxy.address, no_lookahead=True),
             "branches": start(processes, "verifier", cpu=0, drafter=proxy.address),
         }
-        asks = {name: functools.partial(over_grpc, Client(v.address), max_tokens=max_tokens, cache_salt="") for name, v in verifiers.items()}
+        asks = {
+            name: functools.partial(over_grpc, Client(v.address), max_tokens=max_tokens, cache_salt="")
+            for name, v in verifiers.items()
+        }
         for round_trip in (0.04, 0.1):
             proxy.delay = round_trip / 2
             print(f"round trip {1e3 * round_trip:.0f} ms")
@@ -142,7 +161,9 @@ def soak(requests: int = 2000) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     with tempfile.TemporaryDirectory() as model, Processes() as processes:
-        config = AutoConfig.from_pretrained(DRAFTER, hidden_size=36, head_dim=4, intermediate_size=64, num_hidden_layers=2)
+        config = AutoConfig.from_pretrained(
+            DRAFTER, hidden_size=36, head_dim=4, intermediate_size=64, num_hidden_layers=2
+        )
         AutoModelForCausalLM.from_config(config).save_pretrained(model)
         AutoTokenizer.from_pretrained(DRAFTER).save_pretrained(model)
         small = {"model": model, "threads": 1, "prefix_budget": "8MiB"}
@@ -152,7 +173,9 @@ def soak(requests: int = 2000) -> None:
 
         def request(seed: int) -> None:
             rng = random.Random(seed)
-            stream = client.stream(rng.choices(range(9999), k=rng.randint(1, 80)), max_tokens=24 if seed % 3 else 500, ignore_eos=True)
+            stream = client.stream(
+                rng.choices(range(9999), k=rng.randint(1, 80)), max_tokens=24 if seed % 3 else 500, ignore_eos=True
+            )
             for index, _ in enumerate(stream):
                 if seed % 3 == 0 and index == seed % 4:
                     stream.close()

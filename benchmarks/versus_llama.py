@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from harness import DIRECT, alternate, over_http, rate, report, start, wait_until
 
 from draftwire.compute import usable_cores
 from draftwire_cli.pair import Processes, free_address
 from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
+from harness import DIRECT, alternate, over_http, rate, report, start, wait_until
 
 SPECULATIVE = ["--spec-draft-n-max 3 --spec-draft-p-min 0.3", "--spec-draft-n-max 5 --spec-draft-p-min 0.4"]
 PREFILL_TOKENS = 512
@@ -36,13 +36,27 @@ def main(
     draft_gguf: Annotated[Path, typer.Argument(help="The default drafter in Q8_0.")],
     prompts: Path = DEFAULT_PROMPTS,
     max_tokens: int = 64,
-    speculative: Annotated[list[str] | None, typer.Option(help="Flags of a llama.cpp setting. May be repeated.")] = None,
+    speculative: Annotated[
+        list[str] | None, typer.Option(help="Flags of a llama.cpp setting. May be repeated.")
+    ] = None,
 ) -> None:
     with Processes() as processes:
 
         def llama(*flags: object) -> str:
             host, port = free_address().split(":")
-            command = [llama_server, "-m", target_gguf, "-t", usable_cores(), "-c", 4096, "--host", host, "--port", port]
+            command = [
+                llama_server,
+                "-m",
+                target_gguf,
+                "-t",
+                usable_cores(),
+                "-c",
+                4096,
+                "--host",
+                host,
+                "--port",
+                port,
+            ]
             quiet = subprocess.DEVNULL
             processes.children.append(subprocess.Popen([*map(str, [*command, *flags])], stdout=quiet, stderr=quiet))
             wait_until(lambda: DIRECT.open(f"http://{host}:{port}/health"))
@@ -71,7 +85,9 @@ def main(
     our_prefill, their_prefill = map(statistics.median, zip(*prefills, strict=True))
     print(f"speculative, against llama.cpp's best: {rate(runs['draftwire']) / best:.2f}x")
     print(f"plain, against llama.cpp: {rate(runs['draftwire plain']) / rate(runs['llama.cpp plain']):.2f}x")
-    print(f"temperature 0.8, against greedy: {rate(runs['draftwire at temperature 0.8']) / rate(runs['draftwire']):.2f}x")
+    print(
+        f"temperature 0.8, against greedy: {rate(runs['draftwire at temperature 0.8']) / rate(runs['draftwire']):.2f}x"
+    )
     print(f"prefill: {our_prefill:.1f} against {their_prefill:.1f} tokens/s, {our_prefill / their_prefill:.2f}x")
 
 

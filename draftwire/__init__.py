@@ -1,6 +1,6 @@
 """Speculative decoding as two gRPC services.
 
-Public: the names below and the modules `draft`, `plan`, `provider`, `verify` and `v1`.
+Public: the names below and the modules `draft`, `mtp`, `plan`, `provider`, `verify`, `vllm` and `v1`.
 """
 
 from draftwire.channels import TLS

@@ -34,20 +34,19 @@ class Mechanism(Enum):
     CrossDeviceTransfer = 19
 
 
-_HANDOFFS = frozenset({Mechanism.SameDeviceHandoff, Mechanism.CrossDeviceTransfer})
-_ALWAYS = (
-    frozenset(Mechanism)
-    - _HANDOFFS
-    - {
-        Mechanism.GroupedNeuralOperations,
-        Mechanism.HyperNeuralOperations,
-        Mechanism.Observation,
-        Mechanism.Communication,
-    }
-)
+_ALWAYS = frozenset(Mechanism) - {
+    Mechanism.GroupedNeuralOperations,
+    Mechanism.HyperNeuralOperations,
+    Mechanism.Observation,
+    Mechanism.Communication,
+    Mechanism.SameDeviceHandoff,
+    Mechanism.CrossDeviceTransfer,
+}
 
-AVAILABLE = _ALWAYS | _HANDOFFS
-"""What code and a test stand behind. docs/plans.md names the test for each."""
+
+def available(native: bool) -> frozenset[Mechanism]:
+    """What code and a test stand behind, by what runs the target. docs/plans.md names the test for each."""
+    return frozenset(Mechanism) - (set() if native else {Mechanism.Communication})
 
 
 @dataclass(frozen=True)
@@ -88,10 +87,10 @@ def same_device(a: str, b: str) -> bool:
     return a.removesuffix(":0") == b.removesuffix(":0")
 
 
-def missing(needs: dict[Mechanism, str]) -> Iterator[str]:
+def missing(needs: dict[Mechanism, str], native: bool) -> Iterator[str]:
     for mechanism, reason in needs.items():
-        if mechanism not in AVAILABLE:
-            yield f"this backend lacks {mechanism.name}, and {reason}"
+        if mechanism not in available(native):
+            yield f"{reason}, but transformers runs this target, and that backend lacks {mechanism.name}"
 
 
 def mismatches(drafter: DrafterInfo, target: TargetView, expected_model: str | None = None) -> Iterator[str]:
@@ -100,5 +99,5 @@ def mismatches(drafter: DrafterInfo, target: TargetView, expected_model: str | N
         yield f"the tokenizers of {drafter.model!r} and {target.model!r} give different ids to some tokens"
     if expected_model not in (None, drafter.model):
         yield f"the plan names the draft model {expected_model!r}, but the drafter serves {drafter.model!r}"
-    if drafter.target_tap_layers:
-        yield from missing({Mechanism.Observation: f"{drafter.model!r} reads the target's hidden states"})
+    if (deepest := max(drafter.target_tap_layers, default=0)) > target.num_layers:
+        yield f"{drafter.model!r} reads the states of layer {deepest}, but {target.model!r} has {target.num_layers}"

@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict, Unpack
 from draftwire import draft, verify
 from draftwire.channels import TLS, Endpoint
 from draftwire.errors import DraftwireError
+from draftwire.failover import Attempts, Verifiers
 from draftwire.generation import Completion, Info, Request
 from draftwire.link.remote import describe, open_draft_call
 from draftwire.provider import TargetView
@@ -19,6 +20,8 @@ from draftwire.wire.generate import read_completion, read_info, write_request
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 """What a user says, a list of chat messages, or token ids."""
+
+_GET_INFO = verifier_pb2.GetInfoRequest()
 
 
 class Options(TypedDict, total=False):
@@ -70,12 +73,12 @@ def _request(prompt: Prompt, options: Options) -> verifier_pb2.GenerateRequest:
 
 
 class _Connected:
-    def __init__(self, address: str, token: str | None, tls: TLS | None) -> None:
-        self._endpoint = Endpoint(address, token, tls)
-        self._channel = self._endpoint.channel()
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        self._channels = [endpoint.channel() for endpoint in endpoints]
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -85,68 +88,82 @@ class _Connected:
 
 
 class Client(_Connected):
-    """A verifier's client. Threads may share one."""
+    """A verifier's client. Threads may share one.
 
-    def __init__(self, address: str = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None) -> None:
-        super().__init__(address, token, tls)
-        self._stub = verifier_pb2_grpc.VerifierServiceStub(self._channel)
+    Given several addresses of the same model, it moves on when one is unavailable, in the middle of an answer too.
+    """
+
+    def __init__(
+        self, address: str | Sequence[str] = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None
+    ) -> None:
+        self._verifiers = Verifiers(address, token, tls)
+        super().__init__(self._verifiers.endpoints)
+        self._stubs = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 
     def info(self, timeout: float | None = 10) -> Info:
-        with self._endpoint.errors():
-            request = verifier_pb2.GetInfoRequest()
-            return read_info(self._stub.GetInfo(request, timeout=timeout, metadata=self._endpoint.metadata))
+        attempts = Attempts(self._verifiers, timeout)
+        while True:
+            with attempts.guard():
+                return read_info(self._stubs[attempts.index].GetInfo(_GET_INFO, **attempts.options))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
         """The answer, round by round. Closing the generator cancels the request."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout, metadata=self._endpoint.metadata)
-        try:
-            with self._endpoint.errors():
-                yield from map(read_completion, call)
-        finally:
-            call.cancel()
+        request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
+        while not attempts.finished:
+            call = self._stubs[attempts.index].Generate(request, **attempts.options)
+            with attempts.guard(call):
+                for message in call:
+                    yield attempts.received(read_completion(message), request)
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
         return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
 
     def verify(self) -> Stream[verify.Command, verify.Reply]:
-        """A Verify stream, for the commands of `draftwire.verify`."""
-        return Stream(Call(self._endpoint, self._stub.Verify), verify_wire.write_commands, verify_wire.ReplyReader())
+        """A Verify stream, for the commands of `draftwire.verify`. It stays on the verifier that is in use now."""
+        at = self._verifiers.current
+        call = Call(self._verifiers.endpoints[at], self._stubs[at].Verify)
+        return Stream(call, verify_wire.write_commands, verify_wire.ReplyReader())
 
 
 class AsyncClient:
     """`Client` for asyncio. Create it inside the loop that will use it."""
 
-    def __init__(self, address: str = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None) -> None:
-        self._endpoint = Endpoint(address, token, tls)
-        self._channel = self._endpoint.async_channel()
-        self._stub: Any = verifier_pb2_grpc.VerifierServiceStub(self._channel)
+    def __init__(
+        self, address: str | Sequence[str] = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None
+    ) -> None:
+        self._verifiers = Verifiers(address, token, tls)
+        self._channels = [endpoint.async_channel() for endpoint in self._verifiers.endpoints]
+        self._stubs: list[Any] = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 
     async def info(self, timeout: float | None = 10) -> Info:
-        with self._endpoint.errors():
-            request = verifier_pb2.GetInfoRequest()
-            return read_info(await self._stub.GetInfo(request, timeout=timeout, metadata=self._endpoint.metadata))
+        attempts = Attempts(self._verifiers, timeout)
+        while True:
+            with attempts.guard():
+                return read_info(await self._stubs[attempts.index].GetInfo(_GET_INFO, **attempts.options))
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout, metadata=self._endpoint.metadata)
-        try:
-            with self._endpoint.errors():
+        request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
+        while not attempts.finished:
+            call = self._stubs[attempts.index].Generate(request, **attempts.options)
+            with attempts.guard(call):
                 async for message in call:
-                    yield read_completion(message)
-        finally:
-            call.cancel()
+                    yield attempts.received(read_completion(message), request)
 
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
         return Completion.join([piece async for piece in self.stream(prompt, timeout=timeout, **options)])
 
     def verify(self) -> AsyncStream[verify.Command, verify.Reply]:
-        return AsyncStream(self._endpoint, self._stub.Verify, verify_wire.write_commands, verify_wire.ReplyReader())
+        at = self._verifiers.current
+        endpoint, method = self._verifiers.endpoints[at], self._stubs[at].Verify
+        return AsyncStream(endpoint, method, verify_wire.write_commands, verify_wire.ReplyReader())
 
     async def close(self) -> None:
-        await self._channel.close(None)
+        for channel in self._channels:
+            await channel.close(None)
 
     async def __aenter__(self) -> Self:
         return self
@@ -159,8 +176,9 @@ class DrafterClient(_Connected):
     """A drafter's client, for those who run the target themselves."""
 
     def __init__(self, address: str = "127.0.0.1:50052", *, token: str | None = None, tls: TLS | None = None) -> None:
-        super().__init__(address, token, tls)
-        self._stub = DrafterServiceStub(self._channel)
+        self._endpoint = Endpoint(address, token, tls)
+        super().__init__([self._endpoint])
+        self._stub = DrafterServiceStub(self._channels[0])
 
     def describe(self, target: TargetView | None = None, timeout: float | None = 10) -> draft.DrafterInfo:
         """With a target, such as `Client.info().target`, it raises unless the drafter can draft for it."""

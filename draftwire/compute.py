@@ -4,8 +4,10 @@ import hashlib
 import math
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+
+from draftwire.errors import require
 
 
 def _cpus() -> tuple[int, ...]:
@@ -42,3 +44,26 @@ class Compute:
             return False
         shared = set(self.cpus) & set(other.cpus)
         return not self.cpus or (bool(shared) and self.threads + other.threads > len({*self.cpus, *other.cpus}))
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among those that torchrun started."""
+
+    rank: int = 0
+    count: int = 1
+    local_rank: int = 0
+    local_count: int = 1
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        given = {field.name: os.environ.get(name) for field, name in zip(fields(cls), names, strict=True)}
+        require(all(value.isdecimal() for value in given.values() if value), f"{', '.join(names)} must be numbers")
+        return cls(**{name: int(value) for name, value in given.items() if value})
+
+    def device(self, name: str) -> str:
+        return f"cuda:{self.local_rank}" if name == "cuda" and self.count > 1 else name
+
+    def threads(self, asked: int | None) -> int:
+        return asked or max(1, usable_cores() // self.local_count)

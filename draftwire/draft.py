@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from draftwire.compute import Compute
 from draftwire.errors import DraftwireError
 from draftwire.sampling import Sampling
 
-__all__ = ["Advance", "Close", "Command", "DrafterInfo", "Failure", "Open", "Path", "Ready", "Reply"]
+__all__ = ["Advance", "Close", "Command", "DrafterInfo", "Failure", "Open", "Path", "Ready", "Reply", "Taps"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,13 @@ class Advance:
     branches: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Taps:
+    row: int
+    position: int
+    states: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class Close:
     row: int
@@ -66,6 +77,12 @@ class Path:
     queue_seconds: float = 0.0
     compute_seconds: float = 0.0
 
+    def remainder(self, committed: "Sequence[int] | NDArray[Any]") -> Sequence[int]:
+        """What it guesses beyond the committed tokens. Nothing if they have contradicted it."""
+        passed = len(committed) - self.position
+        stands = 0 <= passed < len(self.token_ids) and list(self.token_ids[:passed]) == list(committed[self.position :])
+        return self.token_ids[passed:] if stands else ()
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -73,5 +90,5 @@ class Failure:
     error: DraftwireError
 
 
-Command = Open | Advance | Close
+Command = Open | Advance | Taps | Close
 Reply = Ready | Path | Failure

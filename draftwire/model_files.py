@@ -1,23 +1,26 @@
 """Finds a model's files and reads what can be known without its weights."""
 
+import contextlib
+import glob
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.provider import TargetView
 from draftwire.textfile import read_json
 
-_DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class _PatientBar(tqdm):
@@ -41,6 +44,32 @@ def find_folder(name: str, patterns: Sequence[str]) -> Path:
         raise DraftwireError(message, Code.NOT_FOUND) from None
 
 
+def read_config(name: str, folder: Path | None = None) -> dict[str, Any]:
+    path = (folder or find_folder(name, ["config.json"])) / "config.json"
+    require(path.is_file(), f"model {name!r} has no config.json", Code.NOT_FOUND)
+    config = read_json(path)
+    require(isinstance(config, dict), f"{path} must hold a JSON object")
+    return dict(config)
+
+
+def _weight_map(name: str) -> dict[str, str]:
+    index = find_folder(name, [INDEX]) / INDEX
+    stored = read_json(index) if index.is_file() else {"weight_map": {}}
+    shards = stored.get("weight_map") if isinstance(stored, dict) else None
+    valid = isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())
+    require(valid, f"{index} has no weight_map from tensors to files", Code.DATA_LOSS)
+    return dict(shards or {})
+
+
+def weight_files(name: str, wanted: Callable[[str], bool] = bool) -> list[Path]:
+    """The safetensors files that hold the wanted tensors, downloaded if need be."""
+    names = sorted({file for tensor, file in _weight_map(name).items() if wanted(tensor)}) or [SINGLE]
+    folder = find_folder(name, [*map(glob.escape, names)])
+    for file in names:
+        require((folder / file).is_file(), f"model {name!r} has no {file}; only safetensors load", Code.NOT_FOUND)
+    return [folder / file for file in names]
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     """A model's config and tokenizer. No code from the model's folder is ever run."""
@@ -53,11 +82,9 @@ class ModelFiles:
 
     @classmethod
     def open(cls, name: str) -> "ModelFiles":
-        folder = find_folder(name, _DESCRIPTIONS)
-        for needed in ("config.json", "tokenizer.json"):
-            require((folder / needed).is_file(), f"model {name!r} has no {needed}", Code.NOT_FOUND)
-        config = read_json(folder / "config.json")
-        require(isinstance(config, dict), f"{folder / 'config.json'} must hold a JSON object")
+        folder = find_folder(name, DESCRIPTIONS)
+        config = read_config(name, folder)
+        require((folder / "tokenizer.json").is_file(), f"model {name!r} has no tokenizer.json", Code.NOT_FOUND)
         try:
             vocabulary = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
         except Exception as error:  # tokenizers raises nothing narrower
@@ -65,9 +92,14 @@ class ModelFiles:
         return cls(name, folder, config, tokenizer_fingerprint(vocabulary), max(vocabulary.values(), default=-1) + 1)
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's settings, which a multimodal checkpoint keeps one level down."""
+        return self.config | (self.config.get("text_config") or {})
+
+    @property
     def vocab_size(self) -> int:
         """The ids that have both a token and an embedding. Padding rows are never served."""
-        return min(self.token_count, int(self.config.get("vocab_size", self.token_count)))
+        return min(self.token_count, int(self.text_config.get("vocab_size", self.token_count)))
 
     @property
     def config_digest(self) -> str:
@@ -78,32 +110,40 @@ class ModelFiles:
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
 
     def as_target(self) -> TargetView:
+        config = self.text_config
         return TargetView(
             model=self.name,
             identity=f"{self.name}@{self.config_digest[:16]}",
             tokenizer_fingerprint=self.tokenizer_fingerprint,
             vocab_size=self.vocab_size,
-            num_layers=int(self.config.get("num_hidden_layers", 0)),
-            hidden_size=int(self.config.get("hidden_size", 0)),
+            num_layers=int(config.get("num_hidden_layers") or config.get("n_layer") or 0),
+            hidden_size=int(config.get("hidden_size") or config.get("n_embd") or 0),
         )
 
     def eos_token_ids(self) -> frozenset[int]:
         path = self.folder / "generation_config.json"
         found: set[int] = set()
-        for source in (self.config, read_json(path) if path.is_file() else {}):
+        for source in (self.config, self.text_config, read_json(path) if path.is_file() else {}):
             ids = source.get("eos_token_id")
             found.update([ids] if isinstance(ids, int) else ids or [])
         return frozenset(token for token in found if 0 <= token < self.vocab_size)
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded if need be."""
-        folder = find_folder(self.name, _WEIGHTS)
-        index = folder / "model.safetensors.index.json"
-        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.is_file() else []
-        files = [folder / name for name in names or ["model.safetensors"]]
-        for file in files:
-            require(file.is_file(), f"model {self.name!r} has no {file.name}; only safetensors load", Code.NOT_FOUND)
-        return files
+        return weight_files(self.name)
+
+    def tensor_names(self) -> set[str]:
+        """From the index, or from the head of the one file. That is downloaded only if the Hub will not send a part."""
+        if shards := _weight_map(self.name):
+            return set(shards)
+        if not (self.folder / SINGLE).is_file() and not Path(self.name).expanduser().is_dir():
+            with contextlib.suppress(Exception):
+                return set(parse_safetensors_file_metadata(self.name, SINGLE).tensors)
+        (file,) = self.weight_files()
+        try:
+            with safe_open(file, "np") as stored:
+                return set(stored.keys())
+        except (SafetensorError, OSError) as error:
+            raise DraftwireError(f"cannot read {file}: {first_line(error)}", Code.DATA_LOSS) from None
 
 
 def tokenizer_fingerprint(vocabulary: dict[str, int]) -> str:

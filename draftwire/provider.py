@@ -8,6 +8,7 @@ can change an answer.
 A method that needs only a row's tokens subclasses `HistoryProvider` and writes one function.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,10 @@ class DraftLimit:
     min_confidence: float = 0.0
     """A hint: the verifier has no use for tokens once the product of confidences is below this."""
 
+    def allows_more(self, confidences: Sequence[float]) -> bool:
+        """Whether a draft with these confidences so far should get another token."""
+        return len(confidences) < self.depth and math.prod(confidences) >= self.min_confidence
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -86,12 +91,22 @@ class Checkpoint:
         """The state after fewer tokens, or None if this kind of state cannot be rolled back."""
         return Checkpoint(self.tokens[:length]) if type(self) is Checkpoint else None
 
-    def tensors(self) -> "Mapping[str, Tensor]":
-        """What `Provider.load_checkpoint` needs besides the tokens. Called from another thread."""
+    def tensors(self) -> "Mapping[str, Tensor] | None":
+        """What `Provider.load_checkpoint` needs besides the tokens; None keeps it off the disk. On another thread."""
         return {}
 
 
-class PrefillGroup(ABC):
+class _Observer:
+    def observe(self, row: int, states: "Tensor") -> None:
+        """Only for a provider that taps the target: fp32 [positions, tapped layers, hidden size] on the host.
+
+        They come just before tokens are read or committed, and are the states at the position before each
+        of those tokens. A row's first token has none.
+        """
+        raise NotImplementedError("a provider that taps layers must implement observe in both its groups")
+
+
+class PrefillGroup(_Observer, ABC):
     """Rows that read their prompts. A finished row moves to a `DraftGroup` through its checkpoint."""
 
     @abstractmethod
@@ -111,7 +126,7 @@ class PrefillGroup(ABC):
         """Removes a row."""
 
 
-class DraftGroup(ABC):
+class DraftGroup(_Observer, ABC):
     """Rows that draft together. Rows join and leave between passes."""
 
     @abstractmethod
@@ -160,6 +175,7 @@ class Provider(ABC):
     max_context: int = 0
     """The most tokens in a row. 0 is no limit."""
     bytes_per_token: int = 8
+    bytes_per_row: int = 0
     """What a row's state costs, for the drafter's memory budget."""
 
     @abstractmethod
@@ -189,7 +205,11 @@ class Provider(ABC):
         return None
 
     def target_tap_layers(self, target: TargetView) -> Sequence[int]:
-        """The target layers whose hidden states each row needs, in capture order."""
+        """The target layers whose hidden states each row needs, in capture order.
+
+        Layer i is what enters decoder layer i, and `target.num_layers` is the output of the final norm.
+        Raise a `DraftwireError` for a target that does not fit.
+        """
         return ()
 
 

@@ -33,10 +33,13 @@ class Call:
             self._sent += message.ByteSize()
             yield message
 
+    def unsent_bytes(self) -> int:
+        return self._queued - self._sent
+
     def write(self, messages: Iterable[Message]) -> None:
         for message in messages:
             self._queued += message.ByteSize()
-            if self._queued - self._sent > MAX_UNSENT_BYTES:
+            if self.unsent_bytes() > MAX_UNSENT_BYTES:
                 self.cancel()
                 return
             self._outbox.put(message)

@@ -10,6 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
+from support.families import write_with_head  # noqa: E402
 from support.models import blur, decoder_of, edited_copy, write_model  # noqa: E402
 from support.scripted import ScriptedDrafter  # noqa: E402
 from support.servers import Servers  # noqa: E402
@@ -27,6 +28,12 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_draft(tiny, tmp_path_factory):
     return edited_copy(tiny, tmp_path_factory.mktemp("tiny") / "draft", blur)
+
+
+@pytest.fixture(scope="session")
+def headed(tmp_path_factory):
+    """`tiny` with a random prediction head."""
+    return write_with_head(tmp_path_factory.mktemp("headed"), "llama")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from draftwire import DraftwireError
 from draftwire.runtime import _kernels
-from draftwire.runtime.decoder import Extension
+from draftwire.runtime.model import Extension
 from draftwire.runtime.native_ops import NativeOps
 from draftwire.runtime.torch_ops import TorchOps
 from support.models import SMOL_135M, VOCAB, decoder_of, edited_copy, reference_logits, write_model
@@ -84,7 +84,7 @@ def test_the_cache_rounds_as_torch_does(tiny, dtype):
     for kv_dtype in ("float32", dtype):
         decoder = decoder_of(tiny, kv_dtype=kv_dtype)
         decoder.extend([Extension(cache := decoder.new_cache(), TOKENS, 0)])
-        states.append(torch.cat(cache.read(0, len(TOKENS))))
+        states.append(torch.cat([half[0] for half in cache.tensors().values()]))
     assert torch.equal(states[0].to(getattr(torch, dtype)), states[1])
 
 
@@ -144,8 +144,8 @@ def test_a_rolled_back_nan_leaves_no_trace(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not one of"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope type 'dynamic'"),
+        ({"model_type": "homemade", "auto_map": {"AutoModelForCausalLM": "code.Model"}}, "'homemade' is not a causal"),
+        ({"model_type": "gpt_neox"}, "has no tensor"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_size": 80}, "has the shape"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),

@@ -99,6 +99,7 @@ def test_no_tensor_harms_another_row(itself, target, dtype, shape, data, offset)
     tensor = common_pb2.Tensor(dtype=dtype, shape=shape, data=data, offset=offset)
     commands = [
         pb.DraftCommand(row=1, open=pb.OpenDraftRow(token_ids=PROMPT)),
+        pb.DraftCommand(row=2, open=pb.OpenDraftRow(token_ids=PROMPT)),
         pb.DraftCommand(row=2, taps=pb.TapStates(states=tensor)),
         pb.DraftCommand(row=1, advance=pb.AdvanceDraftRow(position=5, depth=3)),
     ]
@@ -108,7 +109,7 @@ def test_no_tensor_harms_another_row(itself, target, dtype, shape, data, offset)
             reply for each in DrafterServiceStub(channel).Draft(iter([request]), timeout=30) for reply in each.replies
         ]
     size = len(shape) == 3 and shape[0] * shape[1] * shape[2] * {1: 4, 2: 2, 3: 2}.get(dtype, 0)
-    well_formed = not offset and 0 < len(data) <= size
+    well_formed = not offset and 0 < len(data) == size
     assert (replies[0].row, replies[0].error.code) == (
         2,
         Code.FAILED_PRECONDITION if well_formed else Code.INVALID_ARGUMENT,
@@ -266,7 +267,7 @@ def test_our_drafters_conform(servers, drafter):
 
 def test_conform_lists_what_a_sloppy_drafter_breaks(servers):
     sloppy = servers.own(ScriptedDrafter(lambda tokens, depth: [5] * depth))
-    failures = {rule for rule, failure in run_checks(Endpoint(sloppy.address), 0.2) if failure}
+    failures = {rule for rule, failure in run_checks(Endpoint(sloppy.address), None, 0.2) if failure}
     assert "an unknown row is NOT_FOUND" in failures and "drafts follow accepted and rejected commits" not in failures
     sloppy.tamper = lambda reply: [path(reply.row, 0, [5])]
     result = run("conform", sloppy.address, "--timeout", 0.2)

@@ -12,8 +12,8 @@ import pytest
 from draftwire import Code, Completion, DraftwireError
 from draftwire.runtime.native_ops import NativeOps
 from draftwire_cli.pair import free_address
-from support.models import decoder_of, write_model
 from proxy import Proxy
+from support.models import decoder_of, write_model
 from support.scripted import ScriptedDrafter, oracle
 from support.servers import eventually, run
 

@@ -14,7 +14,7 @@ from draftwire.admission import Deployment, Mechanism
 from draftwire.draft import Path
 from draftwire.v1 import common_pb2
 from draftwire.wire.common import read_plan, write_plan
-from draftwire_verifier.policy import AdaptiveLookahead, choose_depths, remainder
+from draftwire_verifier.policy import AdaptiveLookahead, choose_depths
 from support.models import write_tokenizer
 from support.scripted import ScriptedDrafter
 from support.servers import ROOT, eventually, run
@@ -112,12 +112,13 @@ def test_check_lists_every_problem_from_configs_and_tokenizers_alone(tiny, tmp_p
     assert " torch\n" not in admitted.stderr and " tokenizers\n" in admitted.stderr
 
     write_tokenizer(draft, swap=True)
-    config = json.loads((target / "config.json").read_text()) | {"model_type": "jamba", "num_experts": 4}
+    config = json.loads((target / "config.json").read_text()) | {"model_type": "homemade"}
     (target / "config.json").write_text(json.dumps(config))
+    (draft / "config.json").write_text(json.dumps(config | {"quantization_config": {"bits": 4}}))
     refused = run("check", "--model", target, "--plan", json.dumps(external(model=str(draft))))
     assert refused.returncode == 1
     assert [line.count("problem: ") for line in refused.stdout.splitlines()] == [1, 1, 1]
-    assert all(reason in refused.stdout for reason in ("'jamba'", "different ids", "GroupedNeuralOperations"))
+    assert all(reason in refused.stdout for reason in ("'homemade'", "different ids", "quantised"))
 
 
 @pytest.mark.parametrize("provider", ["model", "ngram", "ngram+model", "bigram_provider:BigramProvider"])
@@ -190,10 +191,10 @@ def test_a_remote_drafter_must_be_the_model_that_the_plan_names(servers, tiny, d
 
 @pytest.mark.parametrize(
     ("position", "tokens", "expected"),
-    [(4, [5, 6], [5, 6]), (2, [3, 4, 5], [5]), (2, [3, 4], []), (2, [3, 9, 5], None), (1, [2], None), (5, [6], None)],
+    [(4, [5, 6], [5, 6]), (2, [3, 4, 5], [5]), (2, [3, 4], []), (2, [3, 9, 5], []), (1, [2], []), (5, [6], [])],
 )
 def test_one_rule_serves_fresh_late_and_early_paths(position, tokens, expected):
-    assert remainder(Path(1, position, tokens), [1, 2, 3, 4]) == expected
+    assert list(Path(1, position, tokens).remainder([1, 2, 3, 4])) == expected
 
 
 @given(chances=st.lists(st.lists(st.floats(0, 1), max_size=3), min_size=1, max_size=3), free=st.integers(1, 6))

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from draftwire import Code, Completion, DraftwireError
 from draftwire.model_files import ModelFiles
-from draftwire.runtime.decoder import Extension
+from draftwire.runtime.model import Extension
 from draftwire_verifier import stops
 from draftwire_verifier.text import Codec, Detokenizer
 from support.models import EOS, VOCAB, reference_logits, write_model, write_tokenizer

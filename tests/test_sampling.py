@@ -97,7 +97,9 @@ def test_the_documented_vectors_hold():
     for *key, bits, value in vectors:
         seed, position, token = map(int, key)
         assert noise_bits(seed, position, token) == int(bits, 16)
-        assert noise.gumbel(seed, position, torch.tensor([token])).item() == pytest.approx(float(value), abs=1e-12)
+        assert noise.gumbel(noise.keys([(seed, position)]), torch.tensor([token])).item() == pytest.approx(
+            float(value), abs=1e-12
+        )
 
 
 def test_uniforms_stay_strictly_inside_the_unit_interval():

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from draftwire import Code, DrafterClient, DraftwireError
-from draftwire.runtime.decoder import Extension
+from draftwire.runtime.model import Extension
 from draftwire.runtime.torch_ops import TorchOps
 from draftwire.v1 import common_pb2
 from draftwire.v1 import drafter_pb2 as pb

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from draftwire import AsyncClient, Code, Sampling
-from draftwire.runtime.decoder import Extension
+from draftwire.runtime.model import Extension
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire.verify import Close, Commit, Open, Readback, Step

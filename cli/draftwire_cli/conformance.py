@@ -6,8 +6,10 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from draftwire.channels import Endpoint
-from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready, Reply
+from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.link.remote import describe, open_draft_call
 from draftwire.provider import Sampling, TargetView
@@ -24,12 +26,17 @@ class _Probe:
     """One stream, on which every reply is checked against what was sent."""
 
     def __init__(
-        self, endpoint: Endpoint, stub: DrafterServiceStub, timeout: float, stack: contextlib.ExitStack
+        self,
+        endpoint: Endpoint,
+        stub: DrafterServiceStub,
+        target: TargetView,
+        timeout: float,
+        stack: contextlib.ExitStack,
     ) -> None:
         self.endpoint, self.stub, self.timeout, self._stack = endpoint, stub, timeout, stack
-        self.info = describe(endpoint, stub, None, timeout)
+        self.info = describe(endpoint, stub, target, timeout)
         self.depth = min(4, self.info.max_depth or 4)
-        self.target = TargetView("conformance", "conformance", self.info.tokenizer_fingerprint, _VOCAB_SIZE, 1, 1)
+        self.target = target
         self.call = open_draft_call(endpoint, stub, self.target)
         self.stream = self.over(self.call)
 
@@ -37,7 +44,18 @@ class _Probe:
         return self._stack.enter_context(Stream(call, write_commands, read_replies))
 
     def another(self) -> "_Probe":
-        return _Probe(self.endpoint, self.stub, self.timeout, self._stack)
+        return _Probe(self.endpoint, self.stub, self.target, self.timeout, self._stack)
+
+    def send(self, *commands: Command) -> None:
+        """Well-formed commands, each followed by made-up states for its new tokens if the drafter taps layers."""
+        shape, whole = (len(self.info.target_tap_layers), self.target.hidden_size), []
+        for command in commands:
+            whole.append(command)
+            if shape[0] and isinstance(command, Open | Advance) and command.token_ids:
+                first = command.position - 1 if isinstance(command, Advance) else 0
+                count = len(command.token_ids) - isinstance(command, Open)
+                whole.append(Taps(command.row, first, np.ones((count, *shape), np.float32)))
+        self.stream.send(*whole)
 
     def next(self) -> Reply:
         """The next reply that answers a command. Paths sent ahead are allowed at any time."""
@@ -48,7 +66,7 @@ class _Probe:
         raise DraftwireError("it sends paths ahead without end")
 
     def open(self, row: int, salt: str = "") -> Ready:
-        self.stream.send(Open(row, _PROMPT, Sampling(), salt))
+        self.send(Open(row, _PROMPT, Sampling(), salt))
         reply = self.next()
         if not isinstance(reply, Ready) or reply.row != row:
             raise DraftwireError(f"open of row {row} was answered by {reply}")
@@ -65,7 +83,10 @@ class _Probe:
             position = ask.position + len(ask.token_ids)
             require(reply.position == position, f"the draft starts at {reply.position}, not at {position}")
             require(len(reply.token_ids) <= ask.depth, f"{len(reply.token_ids)} tokens came for a depth of {ask.depth}")
-            require(all(token < _VOCAB_SIZE for token in reply.token_ids), "a drafted id is outside the vocabulary")
+            require(
+                all(token < self.target.vocab_size for token in reply.token_ids),
+                "a drafted id is outside the vocabulary",
+            )
             require(len(reply.confidences) in (0, len(reply.token_ids)), "there is not one confidence for each token")
             require(all(0 <= value <= 1 for value in reply.confidences), "a confidence is outside [0, 1]")
             timings = (reply.queue_seconds, reply.compute_seconds)
@@ -75,7 +96,7 @@ class _Probe:
 
     def ask(self, row: int, position: int = len(_PROMPT), tokens: tuple[int, ...] = ()) -> Path:
         ask = Advance(row, position, tokens, self.depth)
-        self.stream.send(ask)
+        self.send(ask)
         return self.answers(ask)[row]
 
     def refused(self, row: int, code: Code) -> None:
@@ -125,7 +146,7 @@ def _follows_commits(probe: _Probe) -> None:
 
 def _commits_silently(probe: _Probe) -> None:
     probe.open(1)
-    probe.stream.send(Advance(1, len(_PROMPT), (11, 12, 13)))
+    probe.send(Advance(1, len(_PROMPT), (11, 12, 13)))
     probe.ask(1, len(_PROMPT) + 3, (14,))
 
 
@@ -134,13 +155,13 @@ def _serves_groups(probe: _Probe) -> None:
     for row in rows:
         probe.open(row)
     asks = [Advance(row, len(_PROMPT), (11,) * index, min(index + 1, probe.depth)) for index, row in enumerate(rows)]
-    probe.stream.send(*asks)
+    probe.send(*asks)
     probe.answers(*asks)
 
 
 def _takes_an_early_request(probe: _Probe) -> None:
     ask = Advance(1, len(_PROMPT), (11,), probe.depth)
-    probe.stream.send(Open(1, _PROMPT), ask)
+    probe.send(Open(1, _PROMPT), ask)
     require(isinstance(probe.next(), Ready), "ready did not come first")
     probe.answers(ask)
 
@@ -221,16 +242,22 @@ _CHECKS: dict[str, Callable[[_Probe], None]] = {
 }
 
 
-def run_checks(endpoint: Endpoint, timeout: float) -> Iterator[tuple[str, str | None]]:
+def run_checks(endpoint: Endpoint, target: TargetView | None, timeout: float) -> Iterator[tuple[str, str | None]]:
     """Each rule, with how the drafter broke it if it did. Raises if there is no drafter to check."""
     with endpoint.channel() as channel:
         stub = DrafterServiceStub(channel)
-        describe(endpoint, stub, None, timeout)
+        fingerprint = describe(endpoint, stub, target, timeout).tokenizer_fingerprint
+        if target is None:
+            target = TargetView("conformance", "conformance", fingerprint, _VOCAB_SIZE, 1, 1)
+            try:
+                describe(endpoint, stub, target, timeout)
+            except DraftwireError as error:
+                raise DraftwireError(f"it refuses a made-up target, so name its own with --model: {error}") from None
         for rule, check in _CHECKS.items():
             failure = None
             with contextlib.ExitStack() as stack:
                 try:
-                    check(_Probe(endpoint, stub, timeout, stack))
+                    check(_Probe(endpoint, stub, target, timeout, stack))
                 except DraftwireError as error:
                     failure = error.message
             yield rule, failure

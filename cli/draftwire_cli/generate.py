@@ -23,7 +23,7 @@ def generate(
     model: Annotated[str | None, Option(help="The target: a Hub name or a folder.", show_default=o.TARGET)] = None,
     draft_model: o.DraftModel = None,
     plan: o.PlanOption = None,
-    address: Annotated[str | None, Option(help="HOST:PORT of a running verifier, instead of starting a pair.")] = None,
+    address: Annotated[str | None, Option(help="HOST:PORT of running verifiers, instead of starting a pair.")] = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, Option(help="Sample from this many best tokens; 0 is all.")] = 0,

@@ -17,6 +17,8 @@ from draftwire.textfile import read_text
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+DRAFTER_NAMES = "A Hub name, a folder, ngram, ngram+MODEL, mtp+MODEL, module:Class or an entry point."
+
 _SECURITY = "Security"
 
 
@@ -46,7 +48,7 @@ class Quantization(StrEnum):
 Model = Annotated[str, Option(help="The target: a Hub name or a folder.")]
 DraftModel = Annotated[
     str | None,
-    Option(help="A Hub name, a folder, ngram, ngram+MODEL, module:Class or an entry point.", show_default=DRAFTER),
+    Option(help=DRAFTER_NAMES, show_default=DRAFTER),
 ]
 PlanOption = Annotated[str | None, Option(help="A drafting plan: a file or inline JSON.")]
 MaxDraftTokens = Annotated[

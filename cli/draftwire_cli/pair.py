@@ -85,7 +85,9 @@ def private_pair(verifier: Flags, drafter: Flags | None) -> Iterator[Client]:
     address, drafter_address = free_address(), free_address() if drafter else None
     with Processes() as processes, Client(address) as client:
         if drafter:
-            processes.start("drafter", {**_PRIVATE, **drafter, "listen": drafter_address}, environment)
+            processes.start(
+                "drafter", {**_PRIVATE, **drafter, "target": verifier["model"], "listen": drafter_address}, environment
+            )
         own = {"listen": address, "http_listen": "off", "drafter": drafter_address}
         processes.start("verifier", {**_PRIVATE, **verifier, **own}, environment)
         while not _ready(client, bool(drafter)):

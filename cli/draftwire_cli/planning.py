@@ -1,21 +1,23 @@
 """From flags to an admitted plan, and from a plan to the verifier's link."""
 
+import contextlib
 import logging
-import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from draftwire import admission
 from draftwire import plan as plans
 from draftwire.channels import TLS, Endpoint
-from draftwire.compute import Compute
+from draftwire.compute import Compute, Ranks
 from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.link import Link
 from draftwire.link.remote import RemoteLink
 from draftwire.model_files import ModelFiles
 from draftwire.plan import Disabled, Embedded, External, OnDevice, OnTarget, Plan, Remote
-from draftwire.runtime.config import DecoderConfig
-from draftwire_drafter.providers import ProviderSpec
+from draftwire.runtime.families import native_config
+from draftwire.runtime.head_source import HeadSource, find_mtp
+from draftwire_drafter.providers import HEAD_OF, ProviderSpec
 
 log = logging.getLogger(__name__)
 
@@ -62,46 +64,49 @@ class Review:
         return self.target
 
 
-def model_problems(role: str, files: ModelFiles) -> list[str]:
-    try:
-        DecoderConfig.parse(files.config)
-    except DraftwireError as error:
-        return [f"the {role} {files.name!r} cannot be run: {error.message}"]
-    return []
-
-
 def review(model: str, plan: Plan, device: str, *, read_remote_model: bool) -> Review:
-    """Every problem that configs and tokenizers can show. No weights are fetched."""
+    """Every problem that configs, tokenizers and the names of tensors can show. No weights are loaded."""
     problems: list[str] = []
-    target = draft = None
-    try:
-        target = ModelFiles.open(model)
-        problems += model_problems("target", target)
-    except DraftwireError as error:
-        problems.append(error.message)
-    if isinstance(plan, Embedded):
-        problems.append("this version cannot draft with an embedded head; use an external plan")
-    if isinstance(plan, External) and plan.model and (read_remote_model or not isinstance(plan.placement, Remote)):
+
+    @contextlib.contextmanager
+    def noting(subject: str = "") -> Iterator[None]:
         try:
-            draft = ProviderSpec.find(plan.model)
+            yield
         except DraftwireError as error:
-            problems.append(error.message)
+            problems.append(subject + error.message)
+
+    target = draft = None
+    native = True
+    with noting():
+        target = ModelFiles.open(model)
+    if target:
+        with noting(f"the target {model!r} cannot be run: "):
+            native = native_config(target.config) is not None
+    with noting():
+        if isinstance(plan, Embedded) and target and not problems:
+            draft = ProviderSpec(HEAD_OF + model, find_mtp(target))
+        elif (
+            isinstance(plan, External) and plan.model and (read_remote_model or not isinstance(plan.placement, Remote))
+        ):
+            draft = ProviderSpec.find(plan.model, model)
     draft_files = draft.source if draft and isinstance(draft.source, ModelFiles) else None
     if draft_files:
-        problems += model_problems("draft model", draft_files)
-    taps = False
+        with noting(f"the draft model {draft_files.name!r} cannot be run: "):
+            native_config(draft_files.config)
     if draft and target:
-        fingerprint, taps = draft.source.tokenizer_fingerprint, draft.may_tap
-        problems += admission.mismatches(DrafterInfo(draft.name, tokenizer_fingerprint=fingerprint), target.as_target())
+        info = DrafterInfo(draft.name, tokenizer_fingerprint=draft.source.tokenizer_fingerprint)
+        problems += admission.mismatches(info, target.as_target())
+        if isinstance(draft.source, HeadSource):
+            problems += draft.source.mismatches(target.as_target())
     deployment = admission.Deployment(
         target.config if target else {},
         draft_files.config if draft_files else None,
-        taps,
+        bool(draft and draft.may_tap),
         device,
-        int(os.environ.get("WORLD_SIZE") or 1),  # torchrun's count of processes
+        Ranks.from_environment().count,
     )
     needs = admission.required(plan, deployment)
-    return Review(target, draft, needs, [*problems, *admission.missing(needs)])
+    return Review(target, draft, needs, [*problems, *admission.missing(needs, native)])
 
 
 def effective(plan: Plan) -> Plan:
@@ -118,16 +123,16 @@ def effective(plan: Plan) -> Plan:
 def open_link(
     plan: Plan, draft: ProviderSpec | None, device: str, threads: int | None, token: str | None, tls: TLS | None
 ) -> Link | None:
-    if not isinstance(plan, External):
+    if isinstance(plan, Disabled):
         return None
-    if isinstance(plan.placement, Remote):
+    if isinstance(plan, External) and isinstance(plan.placement, Remote):
         return RemoteLink([Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model)
     from draftwire_drafter.checkpoints import Checkpoints
     from draftwire_drafter.engine import DraftEngine
     from draftwire_drafter.local_link import LocalLink
 
     assert draft
-    own = plan.placement.device.device if isinstance(plan.placement, OnDevice) else None
+    own = plan.placement.device.device if isinstance(plan, External) and isinstance(plan.placement, OnDevice) else None
     provider = draft.build(device=own or device, threads=threads, progress=True)
     engine = DraftEngine(
         draft.name,

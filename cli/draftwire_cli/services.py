@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
-from draftwire.compute import Compute, usable_cores
+from draftwire.compute import Compute, Ranks
 from draftwire.errors import require
+from draftwire.plan import Disabled
 from draftwire_cli import options as o
 
 if TYPE_CHECKING:
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 def drafter(
     context: Context,
-    model: Annotated[str, Option(help="A Hub name, a folder, ngram, ngram+MODEL, module:Class or an entry point.")],
+    model: Annotated[str, Option(help=o.DRAFTER_NAMES)],
+    target: Annotated[str | None, Option(help="The model that an EAGLE-3 head drafts for.")] = None,
     listen: o.Listen = "127.0.0.1:50052",
     metrics_listen: o.MetricsListen = "127.0.0.1:9465",
     checkpoint_dir: o.CheckpointDir = None,
@@ -50,7 +52,7 @@ def drafter(
         budgets = [
             o.size(f"--{name}-budget", context.params[f"{name}_budget"]) for name in ("kv", "prefix", "checkpoint")
         ]
-        provider = ProviderSpec.find(model).build(
+        provider = ProviderSpec.find(model, target).build(
             device=device,
             threads=threads,
             int8=quantization == "int8",
@@ -81,7 +83,9 @@ def drafter(
 def verifier(
     context: Context,
     model: o.Model,
-    drafter: Annotated[str | None, Option(help="HOST:PORT of a drafter, or several with commas between.")] = None,
+    drafter: Annotated[
+        str | None, Option(help="HOST:PORT of drafters, with commas between. A name stands for all its addresses.")
+    ] = None,
     plan: o.PlanOption = None,
     listen: o.Listen = "127.0.0.1:50051",
     http_listen: o.HttpListen = "127.0.0.1:8000",
@@ -94,6 +98,7 @@ def verifier(
     kv_dtype: Annotated[o.KVDtype, Option(help="The precision of the KV cache.")] = o.KVDtype.float16,
     kv_budget: o.KVBudget = "4GiB",
     prefix_budget: o.PrefixBudget = "1GiB",
+    tap_buffer: Annotated[str, Option(help="Hidden states that a row keeps for a tapped drafter.")] = "64MiB",
     max_context: Annotated[int | None, Option(min=2, help="Cap the model's context, in tokens.")] = None,
     max_rows: Annotated[int, Option(min=1, help="The most rows in a pass.")] = 64,
     max_waiting: Annotated[int, Option(min=0, help="Refuse requests when this many more are waiting.")] = 1024,
@@ -123,8 +128,9 @@ def verifier(
     from draftwire_cli import lifecycle, planning
     from draftwire_verifier import service
 
-    def load() -> "Verifier":
+    def load(ranks: Ranks, device: str, threads: int) -> "Verifier":
         kv_bytes, prefix_bytes = o.size("--kv-budget", kv_budget), o.size("--prefix-budget", prefix_budget)
+        tap_bytes = o.size("--tap-buffer", tap_buffer)
         timeout, adapters = o.timeout(draft_timeout), _adapters(adapter or [], model)
         chosen = planning.plan_from_flags(drafter, plan, max_draft_tokens, lookahead)
         review = planning.review(model, chosen, device, read_remote_model=False)
@@ -133,18 +139,16 @@ def verifier(
         link_tls = o.tls(drafter_tls_ca, drafter_tls_cert, drafter_tls_key)
         link = planning.open_link(chosen, review.draft, device, threads, link_token, link_tls)
 
-        from draftwire.runtime.backend import open_ops
-        from draftwire.runtime.loading import load_decoder
+        from draftwire_cli.target import load_target
         from draftwire_verifier.drafting import DraftSettings
         from draftwire_verifier.limits import Limits
         from draftwire_verifier.verifier import Settings, Verifier
 
         limits = Limits(max_rows=max_rows, max_waiting_requests=max_waiting, idle_row_seconds=idle_row_seconds)
         if_free = drafter is not None and lookahead is None and chosen.mode != "disabled"
-        drafting = DraftSettings(chosen, fixed_depth, timeout, Compute.here(device, threads), if_free)
+        drafting = DraftSettings(chosen, fixed_depth, timeout, Compute.here(device, threads), tap_bytes, if_free)
         settings = Settings(drafting, kv_bytes, prefix_bytes, max_context, adapters, limits)
-        decoder = load_decoder(files, open_ops(device, threads), kv_dtype=kv_dtype, progress=True)
-        loaded = Verifier(files, decoder, settings, link)
+        loaded = Verifier(files, load_target(files, ranks, device, threads, kv_dtype), settings, link)
         info = loaded.info()
         lifecycle.loaded(
             context.params,
@@ -152,7 +156,7 @@ def verifier(
             lookahead="where the drafter has compute of its own" if if_free else lookahead,
             max_draft_tokens=settings.drafting.depth,
             max_context=info.max_context,
-            threads=threads or usable_cores(),
+            threads=threads,
             backend=info.backend,
             exact=info.exact,
             token=security.token is not None,
@@ -160,10 +164,17 @@ def verifier(
         return loaded
 
     with lifecycle.service_process("verifier", context.params):
+        ranks = Ranks.from_environment()
+        place = ranks, ranks.device(device), ranks.threads(threads)
+        if ranks.rank:
+            from draftwire_cli.target import follow
+
+            follow(planning.review(model, Disabled(), device, read_remote_model=False).admitted(), *place)
+            return
         security = Security(o.token(token_file, "DRAFTWIRE_VERIFIER_TOKEN"), o.tls(tls_client_ca, tls_cert, tls_key))
         others = o.optional_address(metrics_listen), o.optional_address(http_listen)
         host: Host[Verifier] = Host(HostSettings(listen, *others, security, drain_seconds, stall_seconds))
-        lifecycle.run_host(host, lambda: service.serve(host, load))
+        lifecycle.run_host(host, lambda: service.serve(host, lambda: load(*place)))
 
 
 def _adapters(entries: list[str], model: str) -> dict[str, str]:
@@ -199,7 +210,7 @@ def serve(
     with Processes() as processes:
         status = serve_pair(
             processes,
-            {"model": draft_model, "checkpoint_dir": checkpoint_dir, "threads": threads},
+            {"model": draft_model, "target": model, "checkpoint_dir": checkpoint_dir, "threads": threads},
             {
                 "model": model,
                 "listen": listen,

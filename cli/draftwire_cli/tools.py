@@ -56,6 +56,7 @@ def health(
 
 def conform(
     address: Service,
+    model: Annotated[str | None, Option(help="The target, which a drafter that taps layers needs.")] = None,
     timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for each reply.")] = 10,
     token_file: o.TokenFile = None,
     tls: o.UseTLS = False,
@@ -64,11 +65,12 @@ def conform(
     tls_key: o.Key = None,
 ) -> None:
     """Check any drafter server against the protocol, and list what fails."""
+    from draftwire.model_files import ModelFiles
     from draftwire_cli.conformance import run_checks
 
     endpoint = Endpoint(address, o.token(token_file, "DRAFTWIRE_TOKEN"), o.tls(tls_ca, tls_cert, tls_key, tls))
     failures = 0
-    for rule, failure in run_checks(endpoint, timeout):
+    for rule, failure in run_checks(endpoint, ModelFiles.open(model).as_target() if model else None, timeout):
         print(f"FAIL  {rule}: {printable(failure)}" if failure else f"ok    {rule}", flush=True)
         failures += bool(failure)
     require(not failures, f"{address} fails {failures} of the checks", Code.FAILED_PRECONDITION)

@@ -142,7 +142,9 @@ class CheckpointFolder:
         with self._lock:
             if self._index.find((self._namespace, key), checkpoint.tokens)[0] == len(checkpoint.tokens):
                 return
-        tensors = {_STATE + name: tensor.contiguous() for name, tensor in checkpoint.tensors().items()}
+        if (state := checkpoint.tensors()) is None:
+            return
+        tensors = {_STATE + name: tensor.contiguous() for name, tensor in state.items()}
         tensors["tokens"] = torch.tensor(checkpoint.tokens, dtype=torch.int64)
         metadata = {"format": FORMAT, "version": VERSION, "namespace": self._namespace, "key": key}
         metadata["croppable"] = "true" if croppable(checkpoint) else "false"

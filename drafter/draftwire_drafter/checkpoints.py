@@ -1,6 +1,7 @@
 """A provider's checkpoints: in memory, and behind that on disk."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from draftwire.runtime.prefix_store import PrefixStore
 from draftwire_drafter.checkpoint_folder import CheckpointFolder
 
 
-def _key(salt: str) -> str:
-    return hashlib.sha256(salt.encode()).hexdigest()  # a salt can be a secret, and keys are written to disk
+def key_of(salt: str, *target: str) -> str:
+    """What rows must have in common to share state. A salt can be a secret, and keys are written to disk."""
+    return hashlib.sha256(json.dumps([salt, *target]).encode()).hexdigest()
 
 
 class Checkpoints:
@@ -21,16 +23,16 @@ class Checkpoints:
         self.memory = PrefixStore(memory_bytes)
         self.folder = CheckpointFolder(folder, disk_bytes, provider) if folder and self._kept else None
 
-    def find(self, salt: str, tokens: Sequence[int]) -> Checkpoint | None:
-        found = self.memory.get(_key(salt), tokens)
-        stored = self.folder.get(_key(salt), tokens, len(found.tokens) if found else 0) if self.folder else None
+    def find(self, key: str, tokens: Sequence[int]) -> Checkpoint | None:
+        found = self.memory.get(key, tokens)
+        stored = self.folder.get(key, tokens, len(found.tokens) if found else 0) if self.folder else None
         return stored or found
 
-    def keep(self, salt: str, checkpoint: Checkpoint) -> None:
+    def keep(self, key: str, checkpoint: Checkpoint) -> None:
         if self._kept and checkpoint.tokens:
-            self.memory.put(_key(salt), checkpoint)
+            self.memory.put(key, checkpoint)
             if self.folder:
-                self.folder.put(_key(salt), checkpoint)
+                self.folder.put(key, checkpoint)
 
     def close(self) -> None:
         if self.folder:

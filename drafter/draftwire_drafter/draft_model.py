@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from draftwire.errors import Code, require
 from draftwire.model_files import ModelFiles
 from draftwire.provider import (
     Checkpoint,
@@ -17,16 +18,15 @@ from draftwire.provider import (
     DraftGroup,
     DraftLimit,
     PrefillGroup,
-    Provider,
     Sampling,
     TargetView,
 )
-from draftwire.runtime.decoder import Decoder, Extension
-from draftwire.runtime.kv_cache import PAGE_TOKENS, KVCache
-from draftwire.runtime.loading import load_decoder
+from draftwire.runtime.loading import load_model
+from draftwire.runtime.model import Extension, Model
 from draftwire.runtime.ops import NO_TOKEN, Ops, Pick
-from draftwire.runtime.prefix_store import KVCheckpoint
+from draftwire.runtime.prefix_store import CacheCheckpoint
 from draftwire.runtime.weights import digest_files
+from draftwire_drafter.grouping import AppendingProvider
 from draftwire_drafter.model_row import Guess, ModelRow
 from draftwire_drafter.ngram import lookup
 
@@ -38,7 +38,7 @@ _RIVALS = 4  # to each guess, that a branch may start from
 _DOUBT = 0.1  # how far from certainty, either way, a confidence is moved when outcomes are ranked
 
 
-class DraftModelProvider(Provider):
+class DraftModelProvider(AppendingProvider):
     supports_external_tokens = True
     supports_target_adapters = True
 
@@ -52,59 +52,46 @@ class DraftModelProvider(Provider):
         with_lookup: bool = False,
         progress: bool = False,
     ) -> None:
-        self.decoder = load_decoder(files, ops, int8=int8, listed=vocabulary, progress=progress)
+        self.model = model = load_model(files, ops, int8=int8, listed=vocabulary, progress=progress)
+        require(not model.speculation_problem, str(model.speculation_problem), Code.FAILED_PRECONDITION)
         self.with_lookup = with_lookup
         self.listed = torch.tensor(vocabulary) if vocabulary else None
         self.tokenizer_fingerprint = files.tokenizer_fingerprint
-        self.max_context = self.decoder.config.max_context
-        self.bytes_per_token = self.decoder.layout.page_bytes // PAGE_TOKENS
-        stored_as = str(self.decoder.layers[0].matrices["qkv"].data.dtype)
-        identity = [files.config_digest, digest_files(files.weight_files()), stored_as, str(self.decoder.layout.dtype)]
+        self.max_context = model.max_context
+        self.bytes_per_token, self.bytes_per_row = model.footprint.token_bytes, model.footprint.row_bytes
+        weights = digest_files(files.weight_files())
+        identity = [files.config_digest, weights, model.stored_as, str(model.footprint.dtype)]
         self._namespace = f"draft-model-v1:{hashlib.sha256(json.dumps(identity).encode()).hexdigest()}"
 
     def checkpoint_namespace(self) -> str:
         return self._namespace
 
     def load_checkpoint(self, tokens: tuple[int, ...], tensors: Mapping[str, Tensor]) -> Checkpoint:
-        return KVCheckpoint.capture(
-            tokens, KVCache.from_tensors(self.decoder.layout, tensors["keys"], tensors["values"])
-        )
+        return CacheCheckpoint.capture(tokens, self.model.load_cache(tensors))
 
     def draft_vocabulary(self, target: TargetView) -> Sequence[int] | None:
         return None if self.listed is None else self.listed.tolist()
 
-    def open_prefill(self, checkpoints: Sequence[Checkpoint | None], target: Sequence[TargetView]) -> PrefillGroup:
-        group = _Prefill(self.decoder)
-        for row in zip(checkpoints, target, strict=True):
-            group.append(*row)
-        return group
+    def empty_prefill(self) -> PrefillGroup:
+        return _Prefill(self.model)
 
-    def open(
-        self,
-        checkpoints: Sequence[Checkpoint],
-        sampling: Sequence[Sampling],
-        constraints: Sequence[Constraints],
-        target: Sequence[TargetView],
-    ) -> DraftGroup:
-        group = _Drafts(self)
-        for row in zip(checkpoints, sampling, constraints, target, strict=True):
-            group.append(*row)
-        return group
+    def empty_drafts(self) -> DraftGroup:
+        return _Drafts(self)
 
 
 class _Rows:
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
+    def __init__(self, model: Model) -> None:
+        self.model = model
         self.rows: list[ModelRow] = []
 
     def _restore(self, checkpoint: Checkpoint | None) -> ModelRow:
-        cache = checkpoint.restore() if isinstance(checkpoint, KVCheckpoint) else self.decoder.new_cache()
+        cache = checkpoint.restore() if isinstance(checkpoint, CacheCheckpoint) else self.model.new_cache()
         self.rows.append(ModelRow(list(checkpoint.tokens) if checkpoint else [], cache))
         return self.rows[-1]
 
     def capture(self, row: int) -> Checkpoint:
         state = self.rows[row]
-        return KVCheckpoint.capture(state.tokens[: state.cache.length], state.cache)
+        return CacheCheckpoint.capture(state.tokens[: state.cache.length], state.cache)
 
     def drop(self, row: int) -> None:
         del self.rows[row]
@@ -119,12 +106,12 @@ class _Prefill(_Rows, PrefillGroup):
             row.tokens += chunk
         behind = [row for row in self.rows if row.cache.length < len(row.tokens)]
         if behind:
-            self.decoder.extend([Extension(row.cache, row.tokens[row.cache.length :], 0) for row in behind])
+            self.model.extend([Extension(row.cache, row.tokens[row.cache.length :], 0) for row in behind])
 
 
 class _Drafts(_Rows, DraftGroup):
     def __init__(self, provider: DraftModelProvider) -> None:
-        super().__init__(provider.decoder)
+        super().__init__(provider.model)
         self._provider = provider
 
     def append(self, checkpoint: Checkpoint, sampling: Sampling, constraints: Constraints, target: TargetView) -> None:
@@ -182,7 +169,7 @@ class _Drafts(_Rows, DraftGroup):
             for _ in range(min(_RIVALS, logits.shape[1] - 1)):
                 columns = torch.tensor(tokens) if listed is None else torch.searchsorted(listed, torch.tensor(tokens))
                 logits[torch.arange(len(tokens)), columns] = -math.inf
-                tokens, confidences = self.decoder.ops.sample(logits, picks, listed)
+                tokens, confidences = self.model.ops.sample(logits, picks, listed)
                 for index, (at, token, confidence) in enumerate(zip(open_at, tokens, confidences, strict=True)):
                     share = left[index] * (1 - 2 * _DOUBT) * confidence
                     left[index] -= share
@@ -193,9 +180,9 @@ class _Drafts(_Rows, DraftGroup):
     def _guess(self, asked: Sequence[tuple[ModelRow, DraftLimit]]) -> None:
         """One pass for each token, shared by all the rows that still want one."""
         while asked := [(row, limit) for row, limit in asked if row.wants_more(limit)]:
-            logits = self.decoder.extend([row.unread() for row, _ in asked])
+            logits = self.model.extend([row.unread() for row, _ in asked])
             picks = [Pick(row.sampling, row.cache.length) for row, _ in asked]
-            tokens, confidences = self.decoder.ops.sample(logits, picks, self._provider.listed)
+            tokens, confidences = self.model.ops.sample(logits, picks, self._provider.listed)
             for (row, _), guess in zip(asked, map(Guess, tokens, confidences, logits), strict=True):
                 if guess.token != NO_TOKEN:
                     row.guesses.append(guess)

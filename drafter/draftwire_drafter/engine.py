@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 
 from draftwire.admission import mismatches
 from draftwire.compute import Compute
-from draftwire.draft import Advance, Close, Command, DrafterInfo, Failure, Open, Path, Ready
+from draftwire.draft import Advance, Close, Command, DrafterInfo, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.provider import Draft, DraftLimit, Provider, TargetView
 from draftwire.runtime.compute_queue import ComputeQueue
 from draftwire.tokens import check_token_ids, common_prefix
-from draftwire_drafter.checkpoints import Checkpoints
+from draftwire_drafter.checkpoints import Checkpoints, key_of
+from draftwire_drafter.fairness import next_group, victim
 from draftwire_drafter.groups import Groups, Peer, Row
 from draftwire_drafter.metrics import DrafterMetrics
 
@@ -40,7 +41,7 @@ class DraftEngine:
         self.queue = ComputeQueue("drafter", self._step)
         self.metrics = metrics = DrafterMetrics()
         metrics.watch("rows_active", "Open rows.", lambda: self._rows)
-        metrics.watch("kv_bytes", "The state of open rows.", lambda: self._tokens * provider.bytes_per_token)
+        metrics.watch("kv_bytes", "The state of open rows.", lambda: self._bytes(self._rows, self._tokens))
         metrics.watch("kv_budget_bytes", "The most state that open rows may hold.", lambda: kv_bytes)
         metrics.watch("prefix_store_bytes", "Checkpoints in memory.", lambda: checkpoints.memory.nbytes)
         metrics.watch("engine_step_age_seconds", "How long the present step has lasted.", self.queue.busy_seconds)
@@ -64,6 +65,10 @@ class DraftEngine:
             problems = "; ".join(mismatches(info, target))
             require(not problems, problems, Code.FAILED_PRECONDITION)
         return info
+
+    def connect(self, target: TargetView, deliver: Callable[[Sequence[Reply]], None]) -> Peer:
+        """Raises unless it can draft for this target."""
+        return Peer(target, deliver, len(self.describe(target).target_tap_layers))
 
     def submit(self, peer: Peer, commands: Sequence[Command | Failure]) -> None:
         """A `Failure` stands for a command that could not be read."""
@@ -121,20 +126,31 @@ class DraftEngine:
                     raise DraftwireError(f"row {command.row} is not open", Code.NOT_FOUND)
                 case Advance():
                     self._advance(row, command, arrived)
+                case Taps():
+                    self._observe(row, command)
                 case Close():
                     self._close(row)
         except DraftwireError as error:
-            self.metrics.refusals.inc()
-            peer.outbox.append(Failure(command.row, error))
-            if row and error.code is not Code.ALREADY_EXISTS:
-                self._close(row)
+            self._refuse(peer, command.row, error)
+
+    def _refuse(self, peer: Peer, row: int, error: DraftwireError) -> None:
+        self.metrics.refusals.inc()
+        peer.outbox.append(Failure(row, error))
+        if row in peer.rows and error.code is not Code.ALREADY_EXISTS:
+            self._close(peer.rows[row])
+
+    def _bytes(self, rows: int, tokens: int) -> int:
+        return rows * self._provider.bytes_per_row + tokens * self._provider.bytes_per_token
 
     def _make_room(self, peer: Peer, length: int, tokens: Sequence[int]) -> None:
         check_token_ids("token_ids", tokens, peer.target.vocab_size)
         context = self._provider.max_context or math.inf
         require(length + len(tokens) <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
-        needed = (self._tokens + len(tokens)) * self._provider.bytes_per_token
-        require(needed <= self._kv_bytes, "the drafter's KV budget is spent", Code.RESOURCE_EXHAUSTED)
+        while self._bytes(self._rows + (not length), self._tokens + len(tokens)) > self._kv_bytes:
+            spent = DraftwireError("the drafter's KV budget is spent", Code.RESOURCE_EXHAUSTED)
+            if not (other := victim(self._peers, peer, len(tokens))):
+                raise spent
+            self._refuse(other.peer, other.id, spent)
         self._tokens += len(tokens)
 
     def _open(self, peer: Peer, command: Open) -> None:
@@ -145,11 +161,11 @@ class DraftEngine:
         room = len(peer.rows) < MAX_ROWS_PER_STREAM
         require(room, f"a stream holds at most {MAX_ROWS_PER_STREAM} rows", Code.RESOURCE_EXHAUSTED)
         self._make_room(peer, 0, command.token_ids)
-        row = peer.rows[command.row] = Row(
-            peer, command.row, list(command.token_ids), command.sampling, command.cache_salt
-        )
+        key = key_of(command.cache_salt, *((peer.target.identity, command.adapter) if peer.taps else ()))
+        row = peer.rows[command.row] = Row(peer, command.row, list(command.token_ids), command.sampling, key)
         self._rows += 1
-        self._groups.add(row, self._checkpoints.find(row.salt, row.tokens))
+        # A tapped row always reads its last token: a cropped checkpoint lacks the output that drafts start from.
+        self._groups.add(row, self._checkpoints.find(key, row.tokens[:-1] if peer.taps else row.tokens))
         row.cached = row.given
         self.metrics.restores["hit" if row.given else "miss"].inc()
         self.metrics.restored_tokens.inc(row.given)
@@ -169,7 +185,25 @@ class DraftEngine:
         row.unconfirmed = row.unconfirmed[right:] if right == len(command.token_ids) else ()
         self.metrics.confirmed.inc(right)
         row.ask, row.asked_at = command if command.depth else None, arrived
-        if row.ask and row in self._groups.drafting and not self._groups.commit(row):
+        self._catch_up(row)
+
+    def _observe(self, row: Row, command: Taps) -> None:
+        count, *shape = command.states.shape
+        require(row.peer.taps, "this drafter taps no layers", Code.FAILED_PRECONDITION)
+        expected = [row.peer.taps, row.peer.target.hidden_size]
+        require(shape == expected, f"each position's states must have the shape {expected}, not {shape}")
+        committed = command.position + count <= len(row.tokens)
+        require(committed, f"row {row.id} has only {len(row.tokens)} positions", Code.OUT_OF_RANGE)
+        gap = f"row {row.id} needs states from position {row.observed}, not from {command.position}"
+        require(command.position <= row.observed, gap, Code.DATA_LOSS)
+        if len(new := command.states[row.observed - command.position :]):
+            row.states.append(new)
+            row.observed += len(new)
+            self._catch_up(row)
+
+    def _catch_up(self, row: Row) -> None:
+        whole = row.readable == len(row.tokens)
+        if row.ask and whole and row in self._groups.drafting and not self._groups.commit(row):
             self._groups.add(row, self._groups.remove(row))
 
     def _close(self, row: Row) -> None:
@@ -178,16 +212,20 @@ class DraftEngine:
         self._tokens -= len(row.tokens)
         if row in self._groups.drafting:
             self._groups.commit(row)
-        self._checkpoints.keep(row.salt, self._groups.remove(row))
+        self._checkpoints.keep(row.key, self._groups.remove(row))
 
     def _step(self) -> float | None:
         """Drafts go first, and then prefill gets one slice, so neither can starve the other."""
         for work in (self._promote, self._draft, self._prefill):
             self._guarded(work)
             self._flush()
-        for peer in self._finishing - {row.peer for row in self._groups.prefilling}:
+        busy = self._groups.reading() | {row.peer for row in self._asking()}
+        for peer in self._finishing - busy:
             peer.deliver([])
-        return 0 if self._groups.prefilling else None
+        return 0 if busy else None
+
+    def _asking(self) -> list[Row]:
+        return [row for row in self._groups.drafting if row.ask and row.given == len(row.tokens)]
 
     def _flush(self) -> None:
         for peer in self._peers:
@@ -196,13 +234,13 @@ class DraftEngine:
                 peer.deliver(replies)
 
     def _prefill(self) -> None:
-        if self._groups.prefilling:
+        if self._groups.reading():
             self.metrics.prefill_tokens.inc(self._groups.prefill())
 
     def _promote(self) -> None:
         for row, checkpoint in self._groups.promote():
             if row.cached is not None:
-                self._checkpoints.keep(row.salt, checkpoint)
+                self._checkpoints.keep(row.key, checkpoint)
                 row.peer.outbox.append(Ready(row.id, row.cached))
                 row.cached = None
 
@@ -210,7 +248,7 @@ class DraftEngine:
         return self._provider.max_context - len(row.tokens) if self._provider.max_context else 2 * MAX_DRAFT_TOKENS + 1
 
     def _draft(self) -> None:
-        asks = {row: row.ask for row in self._groups.drafting if row.ask}
+        asks = {row: row.ask for row in next_group(self._asking()) if row.ask}
         if not asks:
             return
         started = time.perf_counter()

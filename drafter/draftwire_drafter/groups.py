@@ -4,8 +4,21 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from draftwire.draft import Advance, Reply
-from draftwire.provider import Checkpoint, Constraints, Draft, DraftLimit, Provider, Sampling, TargetView
+from draftwire.provider import (
+    Checkpoint,
+    Constraints,
+    Draft,
+    DraftGroup,
+    DraftLimit,
+    PrefillGroup,
+    Provider,
+    Sampling,
+    TargetView,
+)
 from draftwire.tokens import common_prefix
 
 _SLICE_SECONDS = 0.04  # the longest that a prompt should hold up other rows' drafts
@@ -19,6 +32,7 @@ class Peer:
 
     target: TargetView
     deliver: Callable[[Sequence[Reply]], None]
+    taps: int = 0  # layers
     rows: "dict[int, Row]" = field(default_factory=dict)
     outbox: list[Reply] = field(default_factory=list)
     submitted: int = 0  # messages
@@ -31,7 +45,7 @@ class Row:
     id: int
     tokens: list[int]  # committed
     sampling: Sampling
-    salt: str
+    key: str  # of its checkpoints
     constraints: Constraints = field(default_factory=Constraints)
     given: int = 0  # how many of the tokens the provider has
     guessed: Sequence[int] = ()  # the provider's last draft, which follows the given tokens
@@ -39,6 +53,25 @@ class Row:
     ask: Advance | None = None
     asked_at: float = 0.0
     unconfirmed: Sequence[int] = ()  # the part of the last answer that no commit has settled
+    observed: int = 0  # positions whose tapped states have come, or are in its checkpoint
+    states: list[NDArray[np.float32]] = field(default_factory=list)  # those that the provider has yet to get
+
+    @property
+    def readable(self) -> int:
+        """How many of the tokens the provider can be given. A tapped one needs the state before each."""
+        return min(len(self.tokens), self.observed + 1) if self.peer.taps else len(self.tokens)
+
+    def give(self, group: PrefillGroup | DraftGroup, index: int, most: int) -> list[int]:
+        """The next tokens for the provider, once it has observed their states."""
+        tokens = self.tokens[self.given : min(self.given + most, self.readable)]
+        if self.peer.taps and (count := len(tokens) - (self.given == 0)) > 0:
+            from torch import from_numpy  # the service binds its ports before torch loads
+
+            states = np.concatenate(self.states) if len(self.states) > 1 else self.states[0]
+            group.observe(index, from_numpy(states[:count].copy()))
+            self.states = [states[count:]] if count < len(states) else []
+        self.given += len(tokens)
+        return tokens
 
 
 class Groups:
@@ -56,6 +89,11 @@ class Groups:
         self._prefill.append(checkpoint, row.peer.target)
         self.prefilling.append(row)
         row.given, row.guessed = len(checkpoint.tokens) if checkpoint else 0, ()
+        row.observed = max(row.observed, row.given - 1)
+
+    def reading(self) -> set[Peer]:
+        """The verifiers with a prompt that can be read on now."""
+        return {row.peer for row in self.prefilling if row.given < row.readable or row.given == len(row.tokens)}
 
     def remove(self, row: Row) -> Checkpoint:
         group, rows = (self._drafts, self.drafting) if row in self.drafting else (self._prefill, self.prefilling)
@@ -67,24 +105,23 @@ class Groups:
 
     def commit(self, row: Row) -> bool:
         """Hands a drafting row's new tokens to the provider, if it can take them."""
-        new = row.tokens[row.given :]
+        new = row.tokens[row.given : row.readable]
         foreseen = common_prefix(new, row.guessed) + 1 if row.guessed else 0
         if len(new) > max(foreseen, _MAX_CATCH_UP if self._provider.supports_external_tokens else 0):
             return False
         if new:
-            self._drafts.commit(self.drafting.index(row), new)
-            row.given, row.guessed = len(row.tokens), ()
+            index, row.guessed = self.drafting.index(row), ()
+            self._drafts.commit(index, row.give(self._drafts, index, len(new)))
         return True
 
     def prefill(self) -> int:
         """Reads one slice, shared evenly among verifiers and oldest row first within each. Returns its size."""
-        peers = {row.peer for row in self.prefilling}
+        peers = self.reading()
         shares = dict.fromkeys(peers, max(1, self._slice // len(peers)))
         chunks = []
-        for row in self.prefilling:
-            chunks.append(row.tokens[row.given : row.given + shares[row.peer]])
-            shares[row.peer] -= len(chunks[-1])
-            row.given += len(chunks[-1])
+        for index, row in enumerate(self.prefilling):
+            chunks.append(row.give(self._prefill, index, shares.get(row.peer, 0)))
+            shares[row.peer] = shares.get(row.peer, 0) - len(chunks[-1])
         started = time.perf_counter()
         self._prefill.extend(chunks)
         size = sum(map(len, chunks))

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from draftwire.link import Connected, Event, Link, Replied, Session
 from draftwire.provider import TargetView
 from draftwire_drafter.engine import DraftEngine
-from draftwire_drafter.groups import Peer
 
 
 class LocalLink(Link):
@@ -14,7 +13,7 @@ class LocalLink(Link):
         self._engine, self._own_queue = engine, own_queue
 
     def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
-        peer = Peer(target, lambda replies: deliver(Replied(session, replies, time.perf_counter())))
+        peer = self._engine.connect(target, lambda replies: deliver(Replied(session, replies, time.perf_counter())))
         session = Session("local", self._engine.describe(target), lambda commands: self._engine.submit(peer, commands))
         if self._own_queue:
             self._engine.queue.start()

@@ -1,14 +1,12 @@
 """One row of a draft model: its committed tokens, and the guesses that it has made beyond them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from draftwire.provider import Constraints, Draft, DraftLimit, Sampling
-from draftwire.runtime.decoder import Extension
-from draftwire.runtime.kv_cache import KVCache
+from draftwire.runtime.model import Cache, Extension
 from draftwire.tokens import common_prefix
 
 
@@ -24,7 +22,7 @@ class ModelRow:
     """The cache holds some prefix of the tokens and guesses. A guess that comes true is never computed twice."""
 
     tokens: list[int]
-    cache: KVCache
+    cache: Cache
     sampling: Sampling = field(default_factory=Sampling)
     constraints: Constraints = field(default_factory=Constraints)
     guesses: list[Guess] = field(default_factory=list)
@@ -39,8 +37,7 @@ class ModelRow:
         return Draft(self.guessed[:length], [guess.confidence for guess in self.guesses[:length]])
 
     def wants_more(self, limit: DraftLimit) -> bool:
-        block = self.guesses[self.premise :]
-        return len(block) < limit.depth and math.prod(guess.confidence for guess in block) >= limit.min_confidence
+        return limit.allows_more([guess.confidence for guess in self.guesses[self.premise :]])
 
     def _keep_guesses(self, count: int) -> None:
         del self.guesses[count:]

@@ -63,8 +63,7 @@ class _Servicer:
                 return
             require(first.HasField("target"), "the first message must name the target", Code.FAILED_PRECONDITION)
             mailbox: Mailbox[Sequence[Reply]] = Mailbox()
-            peer = Peer(read_fields(TargetView, first.target), mailbox.put)
-            drafter.engine.describe(peer.target)
+            peer = drafter.engine.connect(read_fields(TargetView, first.target), mailbox.put)
             drafter.streams.add(mailbox)
             reader = asyncio.create_task(_read(drafter.engine, peer, first, requests, mailbox))
             try:

@@ -15,6 +15,7 @@ class Session:
     name: str
     info: DrafterInfo
     send: Callable[[Sequence[Command]], None]
+    unsent_bytes: Callable[[], int] = int
 
 
 @dataclass(frozen=True)

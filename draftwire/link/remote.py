@@ -1,4 +1,4 @@
-"""The link to drafter services. It keeps trying each address for as long as it lives."""
+"""The link to drafter services. It follows their names in DNS, and keeps trying each replica."""
 
 import logging
 import threading
@@ -11,6 +11,7 @@ from draftwire.channels import Endpoint, keepalive
 from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.link import Connected, Disconnected, Event, Link, Replied, Session
+from draftwire.link.discovery import replicas
 from draftwire.provider import TargetView
 from draftwire.streams import Call
 from draftwire.v1 import common_pb2, drafter_pb2
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.25
 _HANDSHAKE_SECONDS = 2.0
 _KEEPALIVE = keepalive(1, 2)
+_RESOLVE_SECONDS = 1.0
 
 
 def describe(
@@ -45,48 +47,88 @@ class RemoteLink(Link):
         self._endpoints = [replace(endpoint, options=_KEEPALIVE) for endpoint in endpoints]
         self._expected_model = expected_model
         self._closed = threading.Event()
-        self._calls: dict[str, Call] = {}
+        self._lock = threading.Lock()
+        self._listed: dict[str, list[Endpoint]] = {}  # by name
+        self._replicas: dict[str, _Replica] = {}
         for endpoint in self._endpoints:
             if endpoint.tls:
                 endpoint.tls.read()  # a bad file stops start-up instead of failing every handshake
 
     def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
         for endpoint in self._endpoints:
-            threading.Thread(target=self._keep, args=(endpoint, target, deliver), name="link", daemon=True).start()
+            threading.Thread(target=self._follow, args=(endpoint, target, deliver), name="dns", daemon=True).start()
 
-    def _keep(self, endpoint: Endpoint, target: TargetView, deliver: Callable[[Event], None]) -> None:
-        reported = None
+    def _follow(self, named: Endpoint, target: TargetView, deliver: Callable[[Event], None]) -> None:
+        """While a name does not resolve, the replicas that it last had stay."""
+        failing = False
         while not self._closed.is_set():
             try:
-                # A new channel for each attempt has no back-off to sit out, and reads DNS again.
-                with endpoint.channel() as channel:
+                found, failing = replicas(named), False
+            except OSError as error:
+                if not failing:
+                    log.warning("cannot resolve %s, and will keep trying: %s", named.address, error.strerror)
+                found, failing = self._listed.get(named.address, []), True
+            with self._lock:
+                self._listed[named.address] = found
+                wanted = {each.address: each for listed in self._listed.values() for each in listed}
+                for address in self._replicas.keys() - wanted.keys():
+                    self._replicas[address].leave()
+                self._replicas = {address: each for address, each in self._replicas.items() if each.is_alive()}
+                for address in () if self._closed.is_set() else wanted.keys() - self._replicas.keys():
+                    self._replicas[address] = _Replica(wanted[address], self._expected_model, target, deliver)
+                    self._replicas[address].start()
+            self._closed.wait(_RESOLVE_SECONDS)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            for replica in self._replicas.values():
+                replica.leave()
+
+
+class _Replica(threading.Thread):
+    def __init__(
+        self, endpoint: Endpoint, expected_model: str | None, target: TargetView, deliver: Callable[[Event], None]
+    ) -> None:
+        super().__init__(name="link", daemon=True)
+        self._endpoint, self._expected_model, self._view, self._deliver = endpoint, expected_model, target, deliver
+        self._left = threading.Event()
+        self._call: Call | None = None
+
+    def run(self) -> None:
+        endpoint, reported = self._endpoint, None
+        while not self._left.is_set():
+            try:
+                with endpoint.channel() as channel:  # a new channel for each attempt has no back-off to sit out
                     stub = DrafterServiceStub(channel)
-                    info = describe(endpoint, stub, target, _HANDSHAKE_SECONDS)
-                    problems = "; ".join(mismatches(info, target, self._expected_model))
+                    info = describe(endpoint, stub, self._view, _HANDSHAKE_SECONDS)
+                    problems = "; ".join(mismatches(info, self._view, self._expected_model))
                     require(not problems, problems, Code.FAILED_PRECONDITION)
                     log.info("drafting with %r at %s", info.model, endpoint.address)
                     reported = None
-                    self._carry(endpoint.address, info, open_draft_call(endpoint, stub, target), deliver)
+                    self._carry(info, open_draft_call(endpoint, stub, self._view))
             except DraftwireError as error:
-                if error.code != reported and not self._closed.is_set():
+                if error.code != reported and not self._left.is_set():
                     log.warning("no drafts from %s until it answers a handshake: %s", endpoint.address, error.message)
                 reported = error.code
-            self._closed.wait(_RETRY_SECONDS)
+            self._left.wait(_RETRY_SECONDS)
 
-    def _carry(self, address: str, info: DrafterInfo, call: Call, deliver: Callable[[Event], None]) -> None:
-        self._calls[address] = call
-        if self._closed.is_set():
+    def _carry(self, info: DrafterInfo, call: Call) -> None:
+        self._call = call
+        if self._left.is_set():
             call.cancel()
-        session = Session(address, info, lambda commands: call.write(write_commands(commands)))
-        deliver(Connected(session))
+        session = Session(
+            self._endpoint.address, info, lambda commands: call.write(write_commands(commands)), call.unsent_bytes
+        )
+        self._deliver(Connected(session))
         try:
             for response in call.responses():
                 arrived = time.perf_counter()
-                deliver(Replied(session, list(read_replies(response)), arrived))
+                self._deliver(Replied(session, list(read_replies(response)), arrived))
         finally:
-            deliver(Disconnected(session))
+            self._deliver(Disconnected(session))
 
-    def close(self) -> None:
-        self._closed.set()
-        for call in list(self._calls.values()):
-            call.cancel()
+    def leave(self) -> None:
+        self._left.set()
+        if self._call:
+            self._call.cancel()

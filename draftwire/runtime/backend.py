@@ -6,6 +6,7 @@ import torch
 
 from draftwire.compute import usable_cores
 from draftwire.errors import Code, DraftwireError, first_line
+from draftwire.runtime.cuda_ops import CudaOps
 from draftwire.runtime.ops import Ops
 from draftwire.runtime.torch_ops import TorchOps
 
@@ -35,4 +36,4 @@ def open_ops(device_name: str = "cpu", threads: int | None = None) -> Ops:
             torch.set_num_threads(1)  # torch's own pool would spin on the cores that the kernels need
             return NativeOps(threads)
     torch.set_num_threads(threads)
-    return TorchOps(device)
+    return CudaOps(device, threads) if device.type == "cuda" else TorchOps(device, threads)

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from draftwire.errors import DraftwireError
+
 log = logging.getLogger(__name__)
 
 Step = Callable[[], float | None]
@@ -48,6 +50,8 @@ class ComputeQueue:
         try:
             while not self._stopped:
                 wait = self.turn(wait)
+        except DraftwireError as error:
+            self._failure = error.message
         except BaseException as error:
             log.exception("the %s's engine failed", self._name)
             self._failure = f"the {self._name}'s engine failed with {type(error).__name__}"

@@ -42,7 +42,6 @@ class DecoderConfig:
         known = ", ".join(_FAMILIES)
         require(family in _FAMILIES, f"the model type {family!r} is not one of {known}", Code.UNIMPLEMENTED)
         config = _FAMILIES[family] | stored
-        require(not config.get("quantization_config"), "quantised checkpoints do not load", Code.UNIMPLEMENTED)
         activation = config.get("hidden_act", "silu")
         require(activation == "silu", f"the activation {activation!r} is not silu", Code.UNIMPLEMENTED)
         try:

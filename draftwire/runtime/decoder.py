@@ -1,29 +1,20 @@
-"""The decoder of the dense Llama family, with its one operation: extend rows by some tokens each."""
+"""The native decoder, for the dense Llama family. The rows of a pass are packed side by side."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from draftwire.runtime.config import DecoderConfig
-from draftwire.runtime.kv_cache import KVCache, KVLayout
+from draftwire.runtime.kv_cache import PAGE_TOKENS, KVCache, KVLayout
 from draftwire.runtime.lora import Adapter
+from draftwire.runtime.model import CacheSource, Extension, Footprint, Model
 from draftwire.runtime.ops import Attention, Matrix, Ops, Stack
 
-Adapted = dict[Adapter, list[int]]
+Adapted = dict[Adapter, Tensor]
 """The positions of a pass that run under each adapter."""
-
-
-class Extension(NamedTuple):
-    """One row's share of a pass. Prefill, decode and verify differ only in these numbers."""
-
-    cache: KVCache
-    tokens: Sequence[int]
-    logits: int  # for how many of the last tokens
-    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,59 +27,44 @@ class Layer:
     k_norm: Tensor | None
 
 
-@dataclass(frozen=True)
-class Decoder:
-    config: DecoderConfig
-    ops: Ops
-    layout: KVLayout
-    embeddings: Tensor  # as stored
-    layers: list[Layer]
-    final_norm: Tensor
-    head: Matrix
+class Layers(CacheSource):
+    """Decoder layers and their cache. A prediction head is one of them with other inputs."""
 
-    @property
-    def vocab_size(self) -> int:
-        return len(self.embeddings)
+    def __init__(self, config: DecoderConfig, ops: Ops, layout: KVLayout, layers: list[Layer]) -> None:
+        self.config, self.ops, self.layout, self.layers = config, ops, layout, layers
+        self.max_context = config.max_context
+        self.footprint = Footprint(layout.page_bytes // PAGE_TOKENS, 0, layout.dtype)
 
     def new_cache(self) -> KVCache:
         return KVCache(self.layout)
 
-    def extend(self, rows: Sequence[Extension]) -> Tensor:
-        """Appends the tokens to their caches and returns the wanted logits, row after row: [positions, vocabulary]."""
-        ops = self.ops
-        tokens: list[int] = []
+    def load_cache(self, tensors: Mapping[str, Tensor]) -> KVCache:
+        self.ops.activate()
+        return KVCache.from_tensors(self.layout, tensors["keys"], tensors["values"])
+
+    def begin(self, rows: Sequence[Extension]) -> Attention:
+        """Lengthens the caches by the rows' tokens. The attention that is returned fills the new slots."""
+        spans = []
         positions: list[int] = []
-        wanted: list[int] = []
-        for row in rows:
-            row.cache.make_room(len(row.tokens))
-            tokens += row.tokens
-            positions += range(row.cache.length, row.cache.length + len(row.tokens))
-            wanted += range(len(tokens) - row.logits, len(tokens))
-        rotary = torch.from_numpy(self.config.rotary(positions))
-        attend = ops.attention(self.config, [(row.cache, len(row.tokens)) for row in rows], rotary)
-        x = self.embeddings[tokens].float()  # [tokens, hidden]
-        adapted = _adapted(rows, [len(row.tokens) for row in rows])
-        x, mixed = self._fill_caches(x, attend, adapted) if adapted else self._replay(x, attend)
-        if len(wanted) < len(tokens):
-            x, mixed, adapted = x[wanted], mixed[wanted], _adapted(rows, [row.logits for row in rows])
-        x = self._after_attention(self.layers[-1], x, mixed, adapted)
-        logits = ops.linear(ops.norm(x, self.final_norm, self.config.norm_eps), self.head)
-        for row in rows:
-            row.cache.length += len(row.tokens)
-        return logits
+        for cache, tokens, *_ in rows:
+            assert isinstance(cache, KVCache)
+            cache.make_room(len(tokens))
+            spans.append((cache, len(tokens)))
+            positions += range(cache.length, cache.length + len(tokens))
+        attend = self.ops.attention(self.config, spans, torch.from_numpy(self.config.rotary(positions)))
+        for cache, count in spans:
+            cache.length += count
+        return attend
 
-    def _fill_caches(self, x: Tensor, attend: Attention, adapted: Adapted) -> tuple[Tensor, Tensor]:
-        """All up to the last layer's attention. What follows it matters only where logits are wanted."""
-        for layer in self.layers:
-            qkv = self._project(layer, "qkv", self.ops.norm(x, layer.attention_norm, self.config.norm_eps), adapted)
-            mixed = attend(layer.index, qkv, layer.q_norm, layer.k_norm)
-            if layer is not self.layers[-1]:
-                x = self._after_attention(layer, x, mixed, adapted)
-        return x, mixed
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.ops.norm(x, weight, self.config.norm_eps)
 
-    def _after_attention(self, layer: Layer, x: Tensor, mixed: Tensor, adapted: Adapted) -> Tensor:
+    def attend(self, layer: Layer, normed: Tensor, attend: Attention, adapted: Adapted) -> Tensor:
+        return attend(layer.index, self._project(layer, "qkv", normed, adapted), layer.q_norm, layer.k_norm)
+
+    def after_attention(self, layer: Layer, x: Tensor, mixed: Tensor, adapted: Adapted) -> Tensor:
         x = self._project(layer, "out", mixed, adapted, x)
-        both = self._project(layer, "up", self.ops.norm(x, layer.mlp_norm, self.config.norm_eps), adapted)
+        both = self._project(layer, "up", self.norm(x, layer.mlp_norm), adapted)
         return self._project(layer, "down", self.ops.gated_silu(both), adapted, x)
 
     def _project(self, layer: Layer, name: str, x: Tensor, adapted: Adapted, residual: Tensor | None = None) -> Tensor:
@@ -97,16 +73,79 @@ class Decoder:
             adapter.apply(self.ops, layer.index, name, x, y, positions)
         return y
 
-    @functools.cached_property
-    def _replay(self) -> Stack:
-        return self.ops.replayable(lambda x, attend: self._fill_caches(x, attend, {}))
+
+@dataclass(frozen=True)
+class Tables:
+    """The two ends of a model."""
+
+    embeddings: Tensor  # as stored
+    head: Matrix
+
+    def embed(self, ops: Ops, rows: Sequence[Extension]) -> Tensor:
+        return ops.take(self.embeddings, [token for row in rows for token in row.tokens]).float()
 
 
-def _adapted(rows: Sequence[Extension], counts: Sequence[int]) -> Adapted:
-    indices: Adapted = {}
-    first = 0
-    for row, count in zip(rows, counts, strict=True):
-        if row.adapter and count:
-            indices.setdefault(row.adapter, []).extend(range(first, first + count))
-        first += count
-    return indices
+class Decoder(Layers, Model):
+    def __init__(self, body: Layers, tables: Tables, final_norm: Tensor) -> None:
+        super().__init__(body.config, body.ops, body.layout, body.layers)
+        self.tables, self.final_norm = tables, final_norm
+        self.vocab_size, self.backend, self.exact = len(tables.embeddings), self.ops.name, self.ops.exact
+        self.stored_as = str(self.layers[0].matrices["qkv"].data.dtype)
+        self._replays: dict[tuple[int, ...], Stack] = {}
+
+    def reserve(self, nbytes: int) -> None:
+        self.layout.reserve(nbytes // self.layout.page_bytes)
+
+    def extend(self, rows: Sequence[Extension]) -> Tensor:
+        ops, last = self.ops, len(self.layers)
+        ops.activate()
+        taps = tuple(sorted({layer for row in rows for layer in row.cache.states.layers}))
+        counts, wanted = [len(row.tokens) for row in rows], wanted_positions(rows)
+        x, attend, adapted = self.tables.embed(ops, rows), self.begin(rows), self._adapted(rows, counts)
+        stack = functools.partial(self._fill_caches, taps, adapted)
+        if not adapted:
+            stack = self._replays.get(taps) or self._replays.setdefault(taps, ops.replayable(stack))  # type: ignore[assignment]
+        x, mixed, *tapped = stack(x, attend)
+        if last not in taps and len(wanted) < len(x):
+            x, mixed = ops.take(x, wanted), ops.take(mixed, wanted)
+            adapted = self._adapted(rows, [row.logits for row in rows])
+        x = self.norm(self.after_attention(self.layers[-1], x, mixed, adapted), self.final_norm)
+        if taps:
+            states = dict(zip(taps, [*tapped, x], strict=False))
+            for index, row in enumerate(rows):
+                own = slice(sum(counts[:index]), sum(counts[: index + 1]))
+                if row.cache.states.layers:
+                    row.cache.states.append(torch.stack([states[layer][own] for layer in row.cache.states.layers], 1))
+        if not wanted:
+            ops.wait()  # no readback will, and the pass is timed
+        return ops.linear(ops.take(x, wanted) if len(wanted) < len(x) else x, self.tables.head)
+
+    def _fill_caches(self, taps: Sequence[int], adapted: Adapted, x: Tensor, attend: Attention) -> tuple[Tensor, ...]:
+        """All up to the last layer's attention. What follows it matters only where logits are wanted."""
+        tapped = []
+        for layer in self.layers:
+            if layer.index in taps:
+                tapped.append(x)
+            mixed = self.attend(layer, self.norm(x, layer.attention_norm), attend, adapted)
+            if layer is not self.layers[-1]:
+                x = self.after_attention(layer, x, mixed, adapted)
+        return x, mixed, *tapped
+
+    def _adapted(self, rows: Sequence[Extension], counts: Sequence[int]) -> Adapted:
+        indices: dict[Adapter, list[int]] = {}
+        first = 0
+        for row, count in zip(rows, counts, strict=True):
+            if row.adapter and count:
+                indices.setdefault(row.adapter, []).extend(range(first, first + count))
+            first += count
+        return {adapter: self.ops.upload(torch.tensor(each)) for adapter, each in indices.items()}
+
+
+def wanted_positions(rows: Sequence[Extension]) -> list[int]:
+    """The positions of a packed pass whose logits are wanted."""
+    wanted: list[int] = []
+    end = 0
+    for row in rows:
+        end += len(row.tokens)
+        wanted += range(end - row.logits, end)
+    return wanted

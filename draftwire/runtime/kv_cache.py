@@ -1,12 +1,16 @@
 """A row's keys and values, in pages that copies of the row share."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from draftwire.errors import require
 from draftwire.runtime.memory import host_empty
+from draftwire.runtime.model import Cache
 
 PAGE_TOKENS = 32
 
@@ -30,14 +34,18 @@ class KVLayout:
         return pages_for(self.head_dim) * PAGE_TOKENS
 
     @property
+    def page_shape(self) -> tuple[int, ...]:
+        return self.layers, self.heads, 2, self.width * PAGE_TOKENS
+
+    @property
     def page_bytes(self) -> int:
-        return self.layers * self.heads * 2 * self.width * PAGE_TOKENS * self.dtype.itemsize
+        return math.prod(self.page_shape) * self.dtype.itemsize
 
     def new_page(self) -> Tensor:
-        shape = (self.layers, self.heads, 2, self.width * PAGE_TOKENS)
-        if self.device.type == "cpu":
-            return host_empty(shape, self.dtype)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return host_empty(self.page_shape, self.dtype)
+
+    def reserve(self, pages: int) -> None:
+        """Pages on the host are allocated one by one, so there is nothing to set aside."""
 
     def views(self, page: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values of a page or of some of its layers, each [..., heads, PAGE_TOKENS, head_dim]."""
@@ -46,32 +54,28 @@ class KVLayout:
         return keys[..., : self.head_dim], values[..., : self.head_dim]
 
 
-class KVCache:
-    """The state after `length` tokens. Rolling back is shortening; a page goes when no cache holds it."""
+class KVCache(Cache):
+    """A page goes when no cache holds it."""
 
     def __init__(self, layout: KVLayout) -> None:
+        super().__init__()
         self.layout = layout
-        self.length = 0
         self.pages: list[Tensor] = []
         self._shared = 0  # this many leading pages may be held by another cache too, and are never written
 
     @property
     def nbytes(self) -> int:
-        return len(self.pages) * self.layout.page_bytes
+        return super().nbytes + len(self.pages) * self.layout.page_bytes
 
     def truncate(self, length: int) -> None:
-        self.length = min(self.length, length)
+        super().truncate(length)
         del self.pages[pages_for(self.length) :]
         self._shared = min(self._shared, len(self.pages))
 
-    def fork(self, length: int) -> "KVCache":
-        """A cache of at most `length` tokens that costs no copy until one of the two grows."""
-        twin = KVCache(self.layout)
-        twin.length = min(self.length, length)
-        twin.pages = self.pages[: pages_for(twin.length)]
+    def _share(self, twin: Self, length: int) -> None:
+        twin.pages = self.pages[: pages_for(length)]
         twin._shared = len(twin.pages)
         self._shared = max(self._shared, twin._shared)
-        return twin
 
     def make_room(self, count: int) -> None:
         """Makes the next `count` slots writable."""
@@ -82,20 +86,11 @@ class KVCache:
         while len(self.pages) < pages_for(self.length + count):
             self.pages.append(self.layout.new_page())
 
-    def read(self, layers: int | slice, length: int) -> tuple[Tensor, Tensor]:
-        """Copies of the first keys and values, each [..., heads, length, head_dim]."""
-        keys, values = zip(*(self.layout.views(page[layers]) for page in self.pages[: pages_for(length)]), strict=True)
-        return torch.cat(keys, dim=-2)[..., :length, :], torch.cat(values, dim=-2)[..., :length, :]
-
-    def write(self, layers: int | slice, keys: Tensor, values: Tensor) -> None:
-        """Fills the slots after `length`, which `make_room` has prepared."""
-        done, count = 0, keys.shape[-2]
-        while done < count:
-            page, slot = divmod(self.length + done, PAGE_TOKENS)
-            step = min(PAGE_TOKENS - slot, count - done)
-            for view, new in zip(self.layout.views(self.pages[page][layers]), (keys, values), strict=True):
-                view[..., slot : slot + step, :] = new[..., done : done + step, :]
-            done += step
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Keys and values, each [layers, heads, length, head_dim]."""
+        halves = zip(*map(self.layout.views, self.pages), strict=True)
+        keys, values = (torch.cat(half, dim=-2)[..., : self.length, :].contiguous().cpu() for half in halves)
+        return {"keys": keys, "values": values}
 
     @classmethod
     def from_tensors(cls, layout: KVLayout, keys: Tensor, values: Tensor) -> "KVCache":
@@ -103,6 +98,8 @@ class KVCache:
         require(keys.shape == values.shape == shape and keys.dtype == layout.dtype, "the KV state has another shape")
         cache = cls(layout)
         cache.make_room(shape[2])
-        cache.write(slice(None), keys, values)
         cache.length = shape[2]
+        for page, *stored in zip(cache.pages, keys.split(PAGE_TOKENS, -2), values.split(PAGE_TOKENS, -2), strict=True):
+            for view, part in zip(layout.views(page), stored, strict=True):
+                view[..., : part.shape[-2], :] = part
         return cache

@@ -1,6 +1,6 @@
-"""Builds a decoder from a Hugging Face checkpoint."""
+"""Builds a model from a Hugging Face checkpoint: natively if it can, and otherwise through transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from rich.console import Console
@@ -10,14 +10,57 @@ from torch import Tensor
 
 from draftwire.model_files import ModelFiles
 from draftwire.runtime.config import DecoderConfig
-from draftwire.runtime.decoder import Decoder, Layer
-from draftwire.runtime.kv_cache import KVLayout
+from draftwire.runtime.decoder import Decoder, Layer, Layers, Tables
+from draftwire.runtime.families import native_config
+from draftwire.runtime.model import Model
 from draftwire.runtime.ops import Matrix, Ops
 from draftwire.runtime.projections import Projection, projections
 from draftwire.runtime.weights import Weights
 
 
-def load_decoder(
+class Reader:
+    """Reads a checkpoint's modules into the form that the ops want."""
+
+    def __init__(self, weights: Weights, ops: Ops, int8: bool = False) -> None:
+        self.weights, self.ops, self._int8 = weights, ops, int8
+
+    def vector(self, module: str, size: int) -> Tensor:
+        return self.weights.read(f"{module}.weight", size).to(self.ops.device, torch.float32, copy=True)
+
+    def matrix(self, prefix: str, projection: Projection) -> Matrix:
+        parts = {prefix + module: outputs for module, outputs in projection.parts.items()}
+        stored = [self.weights.read(f"{name}.weight", n, projection.inputs) for name, n in parts.items()]
+        bias = None
+        if any(f"{name}.bias" in self.weights for name in parts):
+            bias = torch.cat([self.weights.read(f"{name}.bias", n) for name, n in parts.items()])
+        return self.ops.pack(stored, bias, int8=self._int8)
+
+    def layers(
+        self,
+        config: DecoderConfig,
+        prefixes: Iterable[str],
+        kv_dtype: str,
+        shapes: Callable[[DecoderConfig], Mapping[str, Projection]] = projections,
+    ) -> Layers:
+        def layer(index: int, prefix: str) -> Layer:
+            return Layer(
+                index=index,
+                matrices={name: self.matrix(prefix, projection) for name, projection in shapes(config).items()},
+                attention_norm=self.vector(f"{prefix}input_layernorm", config.hidden_size),
+                mlp_norm=self.vector(f"{prefix}post_attention_layernorm", config.hidden_size),
+                q_norm=self.vector(f"{prefix}self_attn.q_norm", config.head_dim) if config.qk_norm else None,
+                k_norm=self.vector(f"{prefix}self_attn.k_norm", config.head_dim) if config.qk_norm else None,
+            )
+
+        layers = [layer(index, prefix) for index, prefix in enumerate(prefixes)]
+        return Layers(config, self.ops, self.ops.kv_layout(config, getattr(torch, kv_dtype)), layers)
+
+    def tables(self, embeddings: Tensor, head: Tensor, listed: Sequence[int] | None = None) -> Tables:
+        packed = self.ops.pack([head[list(listed)] if listed else head], int8=self._int8)
+        return Tables(self.ops.keep_table(embeddings), packed)
+
+
+def load_model(
     files: ModelFiles,
     ops: Ops,
     *,
@@ -25,50 +68,28 @@ def load_decoder(
     int8: bool = False,
     listed: Sequence[int] | None = None,
     progress: bool = False,
-) -> Decoder:
+) -> Model:
     """`int8` and `listed`, which keeps only those tokens' logits, are for drafters."""
-    config = DecoderConfig.parse(files.config)
+    config = native_config(files.config)
+    if config is None:
+        from draftwire.runtime.transformers_model import load_transformers_model
+
+        return load_transformers_model(files, ops, listed)
     weights = Weights(files.weight_files())
-    root = "model." if "model.norm.weight" in weights else ""
-
-    def vector(name: str, size: int) -> Tensor:
-        return weights.read(f"{root}{name}.weight", size).to(ops.device, torch.float32, copy=True)
-
-    def matrix(prefix: str, projection: Projection) -> Matrix:
-        parts = {f"{root}{prefix}.{module}": outputs for module, outputs in projection.parts.items()}
-        stored = [weights.read(f"{name}.weight", n, projection.inputs) for name, n in parts.items()]
-        bias = None
-        if any(f"{name}.bias" in weights for name in parts):
-            bias = torch.cat([weights.read(f"{name}.bias", n) for name, n in parts.items()])
-        return ops.pack(stored, bias, int8=int8)
-
-    def layer(index: int) -> Layer:
-        prefix = f"layers.{index}"
-        return Layer(
-            index=index,
-            matrices={name: matrix(prefix, projection) for name, projection in projections(config).items()},
-            attention_norm=vector(f"{prefix}.input_layernorm", config.hidden_size),
-            mlp_norm=vector(f"{prefix}.post_attention_layernorm", config.hidden_size),
-            q_norm=vector(f"{prefix}.self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-            k_norm=vector(f"{prefix}.self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-        )
+    reader, root = Reader(weights, ops, int8), "model." if "model.norm.weight" in weights else ""
 
     def table(name: str) -> Tensor:
         return weights.read(name, files.config.get("vocab_size"), config.hidden_size)[: files.vocab_size]
 
     # The tables go first, so that their temporary copies are gone before the layers fill memory.
-    embedding_name = f"{root}embed_tokens.weight"
-    embeddings = table(embedding_name).to(ops.device, copy=True)
-    unpacked = embeddings if config.tied_embeddings else table("lm_head.weight")
-    head = ops.pack([unpacked[list(listed)] if listed else unpacked], int8=int8)
-    del unpacked
+    embeddings = f"{root}embed_tokens.weight"
+    tables = reader.tables(table(embeddings), table(embeddings if config.tied_embeddings else "lm_head.weight"), listed)
     console = Console(stderr=True)
-    indices = track(
-        range(config.layers),
+    prefixes = track(
+        [f"{root}layers.{index}." for index in range(config.layers)],
         f"Loading {escape(files.name)}",
         console=console,
         transient=True,
         disable=not (progress and console.is_terminal),
     )
-    layout = KVLayout(config.layers, config.kv_heads, config.head_dim, getattr(torch, kv_dtype), ops.device)
-    return Decoder(config, ops, layout, embeddings, [*map(layer, indices)], vector("norm", config.hidden_size), head)
+    return Decoder(reader.layers(config, prefixes, kv_dtype), tables, reader.vector(f"{root}norm", config.hidden_size))

@@ -32,7 +32,7 @@ class Adapter:
     name: str
     updates: dict[tuple[int, str], list[_Update]]
 
-    def apply(self, ops: Ops, layer: int, projection: str, x: Tensor, y: Tensor, positions: list[int]) -> None:
+    def apply(self, ops: Ops, layer: int, projection: str, x: Tensor, y: Tensor, positions: Tensor) -> None:
         """Adds this adapter's part to `y` at the given positions of the pass."""
         for update in self.updates.get((layer, projection), ()):
             y[positions, update.columns] += ops.linear(ops.linear(x[positions], update.down), update.up) * update.scale

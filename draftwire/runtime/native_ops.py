@@ -12,14 +12,13 @@ from draftwire.runtime import _kernels
 from draftwire.runtime.config import DecoderConfig
 from draftwire.runtime.kv_cache import KVCache, pages_for
 from draftwire.runtime.memory import Arena
-from draftwire.runtime.ops import Attention, Matrix, Ops, Pick, Stack
+from draftwire.runtime.ops import GROUP, Attention, Matrix, Ops, Pick, Stack
 from draftwire.runtime.tape import WORDS, Op, Tape, encode, word
 
 # These mirror csrc/kernels.h.
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 4}  # bytes are DENSE
 _PAIRS = {torch.bfloat16: torch.int32, torch.int8: torch.int16}  # these keep two inputs' weights in one word
 _PANEL = 16
-_GROUP = 64
 _PICK = np.dtype("f8, f8, f8, i8, u8, u8, i8, i8")
 
 _KEPT_RECORDINGS = 32  # tokens; a longer pass takes so long that recording it again costs nothing
@@ -54,30 +53,31 @@ class NativeOps(Ops):
 
     def __init__(self, threads: int, level: str | None = None) -> None:
         level = level or _kernels.levels()[0]
-        self.name = f"native-{level}"
+        self.name, self.threads = f"native-{level}", threads
         self._queue = _kernels.open_queue(level, threads)
         self._tape: Tape | None = None
         self._weights = Arena()
         self._dense = level == "avx512"
 
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
+    def pack(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False, dense: bool = True
+    ) -> Matrix:
         outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
         stored = parts[0].dtype if all(part.dtype is parts[0].dtype for part in parts) else torch.float32
         bias = None if bias is None else bias.float().clone()
-        if self._dense and stored is torch.bfloat16 and not int8 and (dense := self._condense(parts)) is not None:
-            return Matrix(dense, outputs, inputs, None, bias)
+        dense = dense and self._dense and stored is torch.bfloat16 and not int8
+        if dense and (condensed := self._condense(parts)) is not None:
+            return Matrix(condensed, outputs, inputs, None, bias)
         dtype = torch.int8 if int8 else stored
         unit = _PAIRS.get(dtype, dtype)
         depth, together = inputs + inputs % 2, unit.itemsize // dtype.itemsize
-        data = self._weights.empty(
-            ((outputs + -outputs % _GROUP) // _PANEL, depth // together, _PANEL, together), dtype
-        )
+        data = self._weights.empty(((outputs + -outputs % GROUP) // _PANEL, depth // together, _PANEL, together), dtype)
         scale = self._output(outputs) if int8 else None
-        panels = data.view(unit).view(-1, _GROUP // _PANEL, depth // together, _PANEL)
-        for group, block in enumerate(_groups(parts, torch.zeros(_GROUP, depth, dtype=stored))):
+        panels = data.view(unit).view(-1, GROUP // _PANEL, depth // together, _PANEL)
+        for group, block in enumerate(_groups(parts, torch.zeros(GROUP, depth, dtype=stored))):
             if scale is not None:
                 step = block.float().abs().amax(dim=1).clamp_min(1e-30) / 127
-                scale[group * _GROUP : (group + 1) * _GROUP] = step[: outputs - group * _GROUP]
+                scale[group * GROUP : (group + 1) * GROUP] = step[: outputs - group * GROUP]
                 block = (block / step[:, None]).round().to(dtype)
             panels[group] = block.view(unit).unflatten(0, (-1, _PANEL)).transpose(1, 2)
         return Matrix(data, outputs, inputs, scale, bias)
@@ -86,9 +86,9 @@ class NativeOps(Ops):
         """The same weights in three quarters of the bytes, unless their sizes are spread too widely."""
         depth = parts[0].shape[1] + -parts[0].shape[1] % 8
         room = depth // 4 + 32
-        size = 64 + depth * _GROUP * 3 // 2 + (room * 8 + 63) // 64 * 64
-        data = self._weights.empty((-(-sum(map(len, parts)) // _GROUP), size), torch.uint8)
-        for group, block in zip(data, _groups(parts, torch.zeros(_GROUP, depth, dtype=torch.bfloat16)), strict=True):
+        size = 64 + depth * GROUP * 3 // 2 + (room * 8 + 63) // 64 * 64
+        data = self._weights.empty((-(-sum(map(len, parts)) // GROUP), size), torch.uint8)
+        for group, block in zip(data, _groups(parts, torch.zeros(GROUP, depth, dtype=torch.bfloat16)), strict=True):
             self._submit(Op.CONDENSE, block.data_ptr(), group.data_ptr(), depth)
         return data if data[:, :64].view(torch.int64)[:, 2].max() <= room else None
 

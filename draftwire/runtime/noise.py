@@ -1,5 +1,7 @@
 """The Gumbel noise of keyed sampling in torch ops. csrc/sample.h is the same function in C."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,12 @@ def uniform(bits: Tensor) -> Tensor:
     return (_shift(bits, 12).double() + 0.5) * 2.0**-52
 
 
-def gumbel(seed: int, position: int, ids: Tensor) -> Tensor:
-    key = _mix(_mix(torch.tensor(_signed(seed + _GOLDEN))) + _signed((position + 1) * _GOLDEN))
-    return -torch.log(-torch.log(uniform(_mix((ids + 1) * _signed(_GOLDEN) + key))))
+def keys(draws: Sequence[tuple[int, int]]) -> Tensor:
+    """One for each (seed, position)."""
+    seeds, steps = torch.tensor([(_signed(seed + _GOLDEN), _signed((at + 1) * _GOLDEN)) for seed, at in draws]).T
+    return _mix(_mix(seeds) + steps)
+
+
+def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
+    """[keys, ids]"""
+    return -torch.log(-torch.log(uniform(_mix((ids + 1) * _signed(_GOLDEN) + keys[:, None]))))

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from draftwire.runtime.config import DecoderConfig
-from draftwire.runtime.kv_cache import KVCache
+from draftwire.runtime.kv_cache import KVCache, KVLayout
 from draftwire.sampling import Sampling
 
 NO_TOKEN = -1
+GROUP = 64
+"""Outputs that are packed together."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +53,52 @@ class Ops(ABC):
 
     name: str
     device: torch.device
+    threads: int
     exact: bool
     """Whether a row's results are bit-identical whatever else is in the pass."""
+
+    def activate(self) -> None:
+        """Makes this the queue that the calling thread's work goes to."""
+
+    def wait(self) -> None:
+        """Returns when the work that was submitted has ended."""
+
+    def problem(self) -> str | None:
+        """Why it can do no more work, if so. Any thread may ask."""
+        return None
+
+    def close(self) -> None:
+        """After the last op."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts a copy to the host. The function that is returned waits for it."""
+        return tensor.cpu
+
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        return x.index_select(0, self.upload(torch.tensor(rows, dtype=torch.int64)))
+
+    def keep_table(self, table: Tensor) -> Tensor:
+        """A stored table of embeddings, where `take` can read it."""
+        return table.to(self.device, copy=True)
+
+    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
+        return KVLayout(config.layers, config.kv_heads, config.head_dim, dtype, self.device)
 
     def replayable(self, stack: Stack) -> Stack:
         """The same function with less overhead. Its results may be overwritten by its next call."""
         return stack
 
     @abstractmethod
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
-        """Stacks stored weights and lays them out for `linear`. Only `int8` may round them."""
+    def pack(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False, dense: bool = True
+    ) -> Matrix:
+        """Stacks stored weights and lays them out for `linear`. Only `int8` may round them.
+
+        `dense` allows a smaller layout in bytes, in which the order of a sum depends on the weights of its `GROUP`.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwire.provider import Checkpoint
-from draftwire.runtime.kv_cache import KVCache
+from draftwire.runtime.model import Cache
 
 T = TypeVar("T")
 
@@ -17,27 +17,26 @@ MAX_ENTRIES = 1024  # keeps a search, which visits every entry of a key, around 
 
 
 @dataclass(frozen=True, eq=False)
-class KVCheckpoint(Checkpoint):
-    """Attention state, which can be cropped to any length. The cache may trail the tokens."""
+class CacheCheckpoint(Checkpoint):
+    """A model's state. The cache may trail the tokens."""
 
-    cache: KVCache
+    cache: Cache
 
     @classmethod
-    def capture(cls, tokens: Sequence[int], cache: KVCache) -> "KVCheckpoint":
+    def capture(cls, tokens: Sequence[int], cache: Cache) -> "CacheCheckpoint":
         return cls(tuple(tokens), cache.fork(len(tokens)))
 
     @property
     def nbytes(self) -> int:
         return super().nbytes + self.cache.nbytes
 
-    def cropped(self, length: int) -> "KVCheckpoint":
-        return self.capture(self.tokens[:length], self.cache)
+    def cropped(self, length: int) -> "CacheCheckpoint | None":
+        return self.capture(self.tokens[:length], self.cache) if self.cache.croppable else None
 
-    def tensors(self) -> Mapping[str, Tensor]:
-        keys, values = self.cache.read(slice(None), self.cache.length)
-        return {"keys": keys.contiguous().cpu(), "values": values.contiguous().cpu()}
+    def tensors(self) -> Mapping[str, Tensor] | None:
+        return self.cache.tensors()
 
-    def restore(self) -> KVCache:
+    def restore(self) -> Cache:
         return self.cache.fork(len(self.tokens))
 
 

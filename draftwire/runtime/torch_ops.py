@@ -1,26 +1,34 @@
 """The ops in plain torch: for any device, and for a CPU without the kernels. Near-ties can differ."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from draftwire.runtime import noise
 from draftwire.runtime.config import DecoderConfig
-from draftwire.runtime.kv_cache import KVCache
-from draftwire.runtime.noise import gumbel
+from draftwire.runtime.kv_cache import KVCache, KVLayout
 from draftwire.runtime.ops import NO_TOKEN, Attention, Matrix, Ops, Pick
+from draftwire.runtime.page_pool import PooledLayout
+from draftwire.runtime.paged_attention import PagedAttention, plan
 
 
 class TorchOps(Ops):
     exact = False
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, threads: int = 1, round_up: Callable[[int], int] = int) -> None:
+        """`round_up` pads the sizes of attention, so that few shapes occur."""
+        self.device, self.threads, self._round_up = device, threads, round_up
         self.name = f"torch-{device.type}"
 
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
+    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
+        return PooledLayout(config.layers, config.kv_heads, config.head_dim, dtype, self.device)
+
+    def pack(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, *, int8: bool = False, dense: bool = True
+    ) -> Matrix:
         weight = torch.cat(list(parts))
         # On a CPU torch's 16-bit products round their sums and cost a full pass for each row.
         dtype = torch.float32 if self.device.type == "cpu" else weight.dtype
@@ -42,68 +50,50 @@ class TorchOps(Ops):
         return functional.silu(gates) * values
 
     def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
-        return _TorchAttention(config, rows, rotary.to(self.device))
+        layout = rows[0][0].layout
+        assert isinstance(layout, PooledLayout)
+        shape, indices = plan(layout, rows, self._round_up)
+        rotary = functional.pad(rotary, (0, 0, 0, 0, 0, shape.tokens - len(rotary)))
+        return PagedAttention(config, layout, shape, self.upload(indices), self.upload(rotary))
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(dim=-1)
 
     def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
-        ids = torch.arange(logits.shape[1], device=logits.device) if ids is None else ids.to(logits.device)
-        scores = torch.stack([_scores(row, pick, ids) for row, pick in zip(logits, picks, strict=True)])
-        usable = scores.amax(dim=1).isfinite()
-        tokens = torch.where(usable, ids[scores.argmax(dim=1)], NO_TOKEN)
-        return tokens.tolist(), scores.softmax(dim=1).amax(dim=1).nan_to_num(0).tolist()
+        def beside(values: Tensor) -> Tensor:
+            """Logits that were read back are sampled where they are."""
+            return values if logits.device.type == "cpu" else self.upload(values)
+
+        columns = torch.arange(logits.shape[1], device=logits.device)
+        ids = columns if ids is None else beside(ids)
+        scores = logits.double()
+        if any(pick.banned for pick in picks):
+            banned = beside(torch.tensor([(*pick.banned, -1, -1)[:2] for pick in picks]))
+            scores = scores.masked_fill((columns == banned[:, :1]) | (columns == banned[:, 1:]), -math.inf)
+        scores = scores - scores.amax(dim=1, keepdim=True)
+        if any(pick.sampling.temperature for pick in picks):
+            scores = _noisy(scores, picks, ids, beside)
+        tokens = torch.where(scores.amax(dim=1).isfinite(), ids[scores.argmax(dim=1)], NO_TOKEN)
+        both = torch.stack([tokens.double(), scores.softmax(dim=1).amax(dim=1).nan_to_num(0)])
+        picked, confidences = (both if both.device.type == "cpu" else self.fetch(both)()).tolist()
+        return [int(token) for token in picked], confidences
 
 
-def _scores(logits: Tensor, pick: Pick, ids: Tensor) -> Tensor:
-    sampling = pick.sampling
-    scores = logits.double()
-    scores[list(pick.banned)] = -math.inf
-    scores -= scores.max()
-    if sampling.temperature == 0:
-        return scores
-    if sampling.top_k or sampling.top_p < 1:
-        ranked, order = scores.sort(descending=True, stable=True)
-        if sampling.top_k:
-            ranked[sampling.top_k :] = -math.inf
-        if sampling.top_p < 1:
-            shares = (ranked / sampling.temperature).softmax(dim=0)
-            ranked = ranked.masked_fill(shares.cumsum(dim=0) - shares >= sampling.top_p, -math.inf)
-        scores[order] = ranked
-    if sampling.min_p:
-        scores = scores.masked_fill(scores < sampling.temperature * math.log(sampling.min_p), -math.inf)
-    return scores + sampling.temperature * gumbel(sampling.seed, pick.position, ids)
-
-
-class _TorchAttention(Attention):
-    def __init__(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> None:
-        self._config, self._rows = config, rows
-        self._cos, self._sin = rotary.unbind(dim=1)
-
-    def _rotate(self, x: Tensor, norm: Tensor | None) -> Tensor:
-        if norm is not None:
-            x = functional.rms_norm(x, norm.shape, norm, self._config.norm_eps)
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * self._cos - b * self._sin, b * self._cos + a * self._sin], dim=-1)
-
-    def __call__(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None) -> Tensor:
-        config = self._config
-        heads = qkv.unflatten(1, (-1, config.head_dim)).transpose(0, 1)  # [all heads, tokens, head_dim]
-        sizes = [config.heads, config.kv_heads, config.kv_heads]
-        queries, keys, values = heads.split_with_sizes(sizes)
-        queries, keys = self._rotate(queries, q_norm), self._rotate(keys, k_norm)
-        outputs, first = [], 0
-        for cache, count in self._rows:
-            new, end = slice(first, first + count), cache.length + count
-            cache.write(layer, keys[:, new], values[:, new])
-            positions = torch.arange(end, device=qkv.device)
-            distance = positions[cache.length :, None] - positions
-            visible = (distance >= 0) & (distance < (config.windows[layer] or end))
-            past_keys, past_values = cache.read(layer, end)
-            outputs.append(
-                functional.scaled_dot_product_attention(
-                    queries[:, new], past_keys.float(), past_values.float(), visible, enable_gqa=True
-                )
-            )
-            first += count
-        return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
+def _noisy(scores: Tensor, picks: Sequence[Pick], ids: Tensor, beside: Callable[[Tensor], Tensor]) -> Tensor:
+    """Truncates and adds noise. A greedy row passes through as one whose settings do nothing."""
+    width, each = scores.shape[1], [pick.sampling for pick in picks]
+    settings = [
+        (s.temperature, s.top_k or width, s.top_p if s.top_p < 1 else 2, math.log(s.min_p) if s.min_p else -math.inf)
+        if s.temperature
+        else (0, width, 2, -math.inf)
+        for s in each
+    ]
+    temperature, top_k, top_p, floor = beside(torch.tensor(settings, dtype=torch.float64))[:, :, None].unbind(dim=1)
+    divisor = torch.where(temperature > 0, temperature, 1)
+    if any(s.temperature and (s.top_k or s.top_p < 1) for s in each):
+        ranked, order = scores.sort(dim=1, descending=True, stable=True)
+        ranked = ranked.masked_fill(torch.arange(width, device=scores.device) >= top_k, -math.inf)
+        shares = (ranked / divisor).softmax(dim=1)
+        scores = scores.scatter(1, order, ranked.masked_fill(shares.cumsum(dim=1) - shares >= top_p, -math.inf))
+    keys = beside(noise.keys([(pick.sampling.seed, pick.position) for pick in picks]))
+    return scores.masked_fill(scores < divisor * floor, -math.inf) + temperature * noise.gumbel(keys, ids)

@@ -170,7 +170,7 @@ class Host(Generic[S]):
                 log.info("draining")
                 await self._set_health(name, "the server is shutting down")
                 deadline = clock() + self.settings.drain_seconds
-            if deadline is not None and (not service.busy() or clock() >= deadline):
+            if deadline is not None and not suspect and (not service.busy() or clock() >= deadline):
                 break
             await asyncio.sleep(_WATCH_SECONDS * (10 if suspect else 1))
         service.abort(DraftwireError("the server is shutting down", Code.UNAVAILABLE))

@@ -306,7 +306,9 @@ class DrafterInfo(google.protobuf.message.Message):
     """How many token ids rows select over. 0 is the whole vocabulary."""
     @property
     def target_tap_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The target layers whose hidden states each row needs, in capture order."""
+        """The target layers whose hidden states each row needs, in capture order. Layer i is what enters
+        decoder layer i, and the target's `num_layers` is the output of its final norm.
+        """
 
     @property
     def compute(self) -> global___Compute:

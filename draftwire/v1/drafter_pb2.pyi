@@ -221,7 +221,9 @@ global___CloseDraftRow = CloseDraftRow
 
 @typing.final
 class TapStates(google.protobuf.message.Message):
-    """The target's hidden states at committed positions."""
+    """The target's hidden states at committed positions. A row with n tokens drafts once it has those
+    of its first n - 1. States that it already has are skipped, and a gap is DATA_LOSS.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -231,7 +233,7 @@ class TapStates(google.protobuf.message.Message):
     """The position of the first state."""
     @property
     def states(self) -> draftwire.v1.common_pb2.Tensor:
-        """[positions, tapped layers, hidden size]."""
+        """[positions, tapped layers, hidden size], in one piece. A long run is cut into several commands."""
 
     def __init__(
         self,

@@ -91,6 +91,14 @@ def write_tensor(array: NDArray[np.float32]) -> Iterator[pb.Tensor]:
         yield pb.Tensor(dtype=pb.DATA_TYPE_FLOAT32, shape=array.shape, data=piece, offset=offset)
 
 
+def write_small_tensor(array: NDArray[np.float32]) -> pb.Tensor:
+    """In one piece, and as bf16 if that loses nothing."""
+    halves = np.ascontiguousarray(array, dtype="<f4").reshape(-1).view("<u2")
+    if halves[::2].any():
+        return pb.Tensor(dtype=pb.DATA_TYPE_FLOAT32, shape=array.shape, data=halves.tobytes())
+    return pb.Tensor(dtype=pb.DATA_TYPE_BFLOAT16, shape=array.shape, data=halves[1::2].tobytes())
+
+
 class TensorReader:
     """Joins the pieces of one tensor after another."""
 

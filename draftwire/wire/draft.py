@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready, Reply
-from draftwire.errors import Code, DraftwireError, require
+from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready, Reply, Taps
+from draftwire.errors import DraftwireError, require
 from draftwire.v1 import drafter_pb2 as pb
 from draftwire.wire.common import (
     PIECE_BYTES,
@@ -16,6 +16,7 @@ from draftwire.wire.common import (
     read_sampling,
     write_error,
     write_sampling,
+    write_small_tensor,
 )
 
 _PIECE_TOKENS = PIECE_BYTES // 5  # an id takes at most five bytes
@@ -37,7 +38,7 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def _pieces(commands: Iterable[Command]) -> Iterator[Command]:
-    """Cuts a long run of tokens into commits. The request for a draft stays with the last."""
+    """Cuts long runs of tokens or states into several commands. The request for a draft stays with the last."""
     for command in commands:
         if isinstance(command, Open) and len(command.token_ids) > _PIECE_TOKENS:
             yield replace(command, token_ids=command.token_ids[:_PIECE_TOKENS])
@@ -46,6 +47,10 @@ def _pieces(commands: Iterable[Command]) -> Iterator[Command]:
             yield Advance(command.row, command.position, command.token_ids[:_PIECE_TOKENS])
             rest = command.token_ids[_PIECE_TOKENS:]
             command = replace(command, position=command.position + _PIECE_TOKENS, token_ids=rest)
+        while isinstance(command, Taps) and command.states.nbytes > PIECE_BYTES and len(command.states) > 1:
+            count = max(1, PIECE_BYTES // command.states[0].nbytes)
+            yield replace(command, states=command.states[:count])
+            command = Taps(command.row, command.position + count, command.states[count:])
         yield command
 
 
@@ -58,6 +63,9 @@ def _write_command(command: Command) -> pb.DraftCommand:
             return pb.DraftCommand(row=row, open=pb.OpenDraftRow(**body))
         case Advance():
             return pb.DraftCommand(row=row, advance=pb.AdvanceDraftRow(**body))
+        case Taps():
+            body["states"] = write_small_tensor(command.states)
+            return pb.DraftCommand(row=row, taps=pb.TapStates(**body))
         case Close():
             return pb.DraftCommand(row=row, close=pb.CloseDraftRow())
 
@@ -77,8 +85,9 @@ def read_command(message: pb.DraftCommand) -> Command | Malformed:
                 return Close(message.row)
             case "taps":
                 require(len(message.taps.states.shape) == 3, "tap states must be [positions, layers, hidden size]")
-                TensorReader().add(message.taps.states)
-                raise DraftwireError("this drafter taps no layers", Code.FAILED_PRECONDITION)
+                if (states := TensorReader().add(message.taps.states)) is None:
+                    raise DraftwireError("tap states must come in one piece")
+                return Taps(message.row, message.taps.position, states)
         raise DraftwireError("the command is empty, or of a kind that this drafter does not know")
     except DraftwireError as error:
         return Malformed(message.row, error)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from draftwire.model_files import ModelFiles
-from draftwire.runtime.loading import load_decoder
+from draftwire.runtime.loading import load_model
 from draftwire.runtime.native_ops import NativeOps
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,7 +81,7 @@ def blur(tensors):
 
 
 def decoder_of(model, ops=None, **options):
-    return load_decoder(ModelFiles.open(model), ops or NativeOps(1), **options)
+    return load_model(ModelFiles.open(model), ops or NativeOps(1), **options)
 
 
 def reference_logits(model, tokens):

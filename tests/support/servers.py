@@ -103,12 +103,12 @@ class Hosted(Running):
 class Process(Running):
     """A `draftwire` service with JSON logs in a file. `wait` must be called before it is used."""
 
-    def __init__(self, log, arguments, environment=None):
+    def __init__(self, log, arguments, environment=None, launcher=()):
         self.log = log
         with log.open("w") as file:
             variables = {f"DRAFTWIRE_{name}_LOG_FORMAT": "json" for name in ("DRAFTER", "VERIFIER")}
             self.process = subprocess.Popen(
-                [DRAFTWIRE, *arguments], stderr=file, env=os.environ | variables | (environment or {})
+                [*launcher, DRAFTWIRE, *arguments], stderr=file, env=os.environ | variables | (environment or {})
             )
 
     def records(self):
@@ -164,15 +164,16 @@ class Servers(contextlib.ExitStack):
             more.pop("link_tls", None),
             more.pop("decoder", None),
         )
-        compute = more.pop("compute", CROWDED)
+        compute, tap_bytes = more.pop("compute", CROWDED), more.pop("tap_bytes", 64 << 20)
+        device = more.pop("device", "cpu")
         address = getattr(drafter, "address", drafter)
         chosen = planning.plan_from_flags(address, plan and json.dumps(plan), depth, None if plan else lookahead)
 
         def load():
-            review = planning.review(model, chosen, "cpu", read_remote_model=False)
+            review = planning.review(model, chosen, device, read_remote_model=False)
             review.admitted()
-            link = planning.open_link(chosen, review.draft, "cpu", 1, link_token, link_tls)
-            settings = Settings(DraftSettings(planning.effective(chosen), fixed, timeout, compute), **more)
+            link = planning.open_link(chosen, review.draft, device, 1, link_token, link_tls)
+            settings = Settings(DraftSettings(planning.effective(chosen), fixed, timeout, compute, tap_bytes), **more)
             return Verifier(ModelFiles.open(model), decoder or decoder_of(model), settings, link)
 
         server = self.own(Hosted(verifier_service.serve, load, host))
@@ -186,9 +187,9 @@ class Servers(contextlib.ExitStack):
         )
         return self.command([command, *ports, "--threads", "1", *map(str, arguments)], environment)
 
-    def command(self, arguments, environment=None):
+    def command(self, arguments, environment=None, launcher=()):
         self.count += 1
-        return self.own(Process(self.folder / f"{arguments[0]}-{self.count}.log", arguments, environment))
+        return self.own(Process(self.folder / f"{arguments[0]}-{self.count}.log", arguments, environment, launcher))
 
 
 def run(*arguments, environment=None, **options):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from draftwire.draft import Advance, Path
+from draftwire.draft import Advance, Path, Taps
 from draftwire_verifier.drafter_state import DrafterState
 from draftwire_verifier.generation import Generation
-from draftwire_verifier.policy import AdaptiveLookahead, Rate, remainder
+from draftwire_verifier.policy import AdaptiveLookahead, Rate
 
 _MAX_PATHS = 128
 
@@ -45,6 +45,7 @@ class Binding:
     drafter: DrafterState
     id: int
     told: int  # committed tokens that the drafter has been sent
+    observed: int = 0  # positions whose states it has been sent, or is hoped to have in a checkpoint
     ready: bool = False
     ask: Ask | None = None  # at most one is outstanding
     paths: list[Received] = field(default_factory=list)
@@ -63,6 +64,7 @@ class DraftRow:
     planned_at: int = -1  # the length at which this round's request was decided
     reason: str = "no_drafter"  # why this round is plain, should it be
     reopen_at: int = 0  # the length from which a row that its drafter refused may try again
+    gaps: list[DrafterState] = field(default_factory=list)  # drafters that lack states which the row no longer has
     acceptance: Rate = field(default_factory=lambda: Rate(memory=30))
     lookahead: AdaptiveLookahead = field(default_factory=AdaptiveLookahead)
     verifying: Offer | None = None
@@ -72,13 +74,29 @@ class DraftRow:
         """The most drafts that could be of use. The round's last token is always the target's own."""
         return min(self.cap, self.row.max_length - len(self.row.tokens) - 1)
 
+    def can_feed(self, drafter: DrafterState) -> bool:
+        wanted = drafter.session.info.target_tap_layers
+        return set(wanted) <= set(self.row.cache.states.layers) and drafter not in self.gaps
+
+    def next_states(self, max_bytes: int) -> Taps | None:
+        """The states of committed positions that its drafter has not been sent: about so many bytes of them."""
+        binding, log = self.binding, self.row.cache.states
+        if not binding or not (layers := binding.drafter.session.info.target_tap_layers):
+            return None
+        start, end = max(binding.observed, log.start), min(binding.told - 1, log.end)
+        if start >= end or max_bytes <= 0:
+            return None
+        binding.observed = min(end, start + 1 + max_bytes // log.position_bytes)
+        states = log.read(start, binding.observed).cpu()[:, [log.layers.index(layer) for layer in layers]]
+        return Taps(binding.id, start, states.float().numpy())
+
     def offer(self) -> Offer | None:
         """The longest path that matches what has been committed since it was drafted. The rest are forgotten."""
         if not self.binding:
             return None
         offers = []
         for received in self.binding.paths:
-            if rest := remainder(received.path, self.row.tokens):
+            if rest := received.path.remainder(self.row.tokens):
                 offers.append(Offer(rest, received.path.confidences[-len(rest) :], received))
         self.binding.paths = [offer.source for offer in offers]
         return max(offers, key=lambda offer: len(offer.tokens), default=None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from draftwire.draft import Command
 from draftwire.link import Session
+from draftwire_verifier.metrics import DrafterSeries
 from draftwire_verifier.policy import Rate
 
 _PRIOR_ACCEPTANCE = 0.65
@@ -19,7 +20,9 @@ _PROBE_SPACING = 50  # a drafter that keeps missing is waited for during at most
 class DrafterState:
     session: Session
     competes: bool  # for the target's own cores or GPU
+    series: DrafterSeries
     outbox: list[Command] = field(default_factory=list)
+    state_bytes: int = 0  # of tapped states in the outbox
     acceptance: Rate = field(default_factory=lambda: Rate(memory=200))
     handoff_seconds: float = 0.0  # what waiting for a draft costs: this much, and so much for each token
     token_seconds: float = 0.0

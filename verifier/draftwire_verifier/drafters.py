@@ -5,19 +5,17 @@ import time
 
 from draftwire.compute import Compute
 from draftwire.draft import Advance, Close, DrafterInfo, Failure, Open, Path, Ready, Reply
+from draftwire.errors import Code
 from draftwire.link import Connected, Disconnected, Event, Replied, Session
 from draftwire.runtime.prefix_store import PrefixIndex
 from draftwire_verifier.draft_row import Ask, Binding, DraftRow, believable, fault_of
 from draftwire_verifier.drafter_state import DrafterState
-from draftwire_verifier.metrics import VerifierMetrics
+from draftwire_verifier.metrics import DrafterSeries, VerifierMetrics
 
 log = logging.getLogger(__name__)
 
 _RETRY_TOKENS = 32  # a row that a drafter refused goes plain for this long
-
-
-def _labels(session: Session) -> tuple[str, str, str]:
-    return session.name, session.info.model[:200], session.info.checkpoint_namespace[:200]
+_STATE_BYTES = 16 << 20  # on their way to one drafter; more would hold up its other rows, and then end its stream
 
 
 class Drafters:
@@ -25,6 +23,7 @@ class Drafters:
         self._vocab_size, self._compute, self._metrics = vocab_size, compute, metrics
         self.pass_seconds = 0.0  # of the rounds now being planned
         self.connected: dict[Session, DrafterState] = {}
+        self.tap_layers: tuple[int, ...] = ()  # kept through an outage, so that rows which start in it can join later
         self._rows: dict[int, DraftRow] = {}
         self._next_id = 1  # ids are never reused, so a reply for a closed row cannot reach another
         self._homes: PrefixIndex[str] = PrefixIndex(16 << 20)  # which drafter has seen which prompt
@@ -42,12 +41,14 @@ class Drafters:
             return "adapter"
         if not (drafters := [d for d in drafters if not 0 < d.session.info.max_context <= len(row.tokens)]):
             return "drafter_context"
+        if not (drafters := [*filter(state.can_feed, drafters)]):
+            return "missing_states"
         if len(row.tokens) < state.reopen_at:
             return "drafter_error"
         if len(drafters) == 1:
             return drafters[0]
         # A conversation goes back to the drafter that has its checkpoint; anything else to the least loaded.
-        _, home = self._homes.find(row.prefix_key, row.tokens)
+        _, home = self._homes.find(row.tenant, row.tokens)
         now = time.perf_counter()
         loads = [each.binding.drafter for each in self._rows.values() if each.binding]
         return min(
@@ -67,8 +68,9 @@ class Drafters:
             drafter.outbox.append(Open(self._next_id, tuple(row.tokens), row.sampling, row.request.cache_salt, adapter))
             self._rows[self._next_id], drafter.last_id = state, self._next_id
             self._next_id += 1
+            drafter.series.rows.inc()
             if len(self.connected) > 1:
-                self._homes.add(row.prefix_key, row.tokens, 8 * len(row.tokens), False, drafter.session.name)
+                self._homes.add(row.tenant, row.tokens, 8 * len(row.tokens), False, drafter.session.name)
         return state.binding
 
     def unbind(self, state: DraftRow, *, tell: bool = True) -> None:
@@ -76,26 +78,38 @@ class Drafters:
             context = binding.drafter.session.info.max_context or None
             if tell and (news := state.row.tokens[binding.told : context]):
                 binding.drafter.outbox.append(Advance(binding.id, binding.told, news))  # for its checkpoint
+                binding.told += len(news)
             if tell:
+                self._send_states(state, binding.drafter)
                 binding.drafter.outbox.append(Close(binding.id))
             del self._rows[binding.id]
+            binding.drafter.series.rows.dec()
             state.binding, state.planned_at = None, -1
+
+    def _send_states(self, state: DraftRow, drafter: DrafterState) -> None:
+        if taps := state.next_states(_STATE_BYTES - drafter.state_bytes - drafter.session.unsent_bytes()):
+            drafter.outbox.append(taps)
+            drafter.state_bytes += taps.states.nbytes
 
     def flush(self) -> None:
         """One message for each drafter, so that its rows are drafted as one group."""
+        for state in self._rows.values() if self.tap_layers else ():
+            if state.binding:
+                self._send_states(state, state.binding.drafter)
         for session, drafter in self.connected.items():
             if drafter.outbox:
-                commands, drafter.outbox = drafter.outbox, []
+                commands, drafter.outbox, drafter.state_bytes = drafter.outbox, [], 0
                 session.send(commands)
 
     def handle(self, event: Event) -> None:
         match event:
             case Connected(session):
-                self.connected[session] = DrafterState(session, session.info.compute.competes_with(self._compute))
-                self._metrics.drafter_info.labels(*_labels(session)).set(1)
+                competes = session.info.compute.competes_with(self._compute)
+                self.connected[session] = DrafterState(session, competes, DrafterSeries(self._metrics, session))
+                self.tap_layers = tuple(sorted({tap for each in self.connected for tap in each.info.target_tap_layers}))
             case Disconnected(session):
                 drafter = self.connected.pop(session)
-                self._metrics.drafter_info.remove(*_labels(session))
+                drafter.series.remove()
                 for state in list(self._rows.values()):
                     if state.binding and state.binding.drafter is drafter:
                         self.unbind(state, tell=False)
@@ -120,7 +134,10 @@ class Drafters:
             case Failure():
                 log.debug("%s refused a row with %s", drafter.session.name, reply.error.code.name)
                 self.unbind(state, tell=False)
-                state.reopen_at = len(state.row.tokens) + _RETRY_TOKENS
+                if reply.error.code is Code.DATA_LOSS:
+                    state.gaps.append(drafter)
+                else:
+                    state.reopen_at = len(state.row.tokens) + _RETRY_TOKENS
             case Path():
                 self._receive_path(state, state.binding, reply, arrived, passes)
 
@@ -141,6 +158,7 @@ class Drafters:
 
     def _learn(self, drafter: DrafterState, ask: Ask, path: Path, round_trip: float, passes: int) -> None:
         self._metrics.draft_seconds.observe(path.compute_seconds)
+        drafter.series.time(round_trip)
         self._metrics.late.inc(ask.given_up)
         if round_trip <= ask.timeout:
             drafter.was_prompt()

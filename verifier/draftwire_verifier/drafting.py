@@ -4,9 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from draftwire.compute import Compute
 from draftwire.draft import Advance
 from draftwire.plan import Disabled, Plan
+from draftwire.runtime.model import Model
+from draftwire.runtime.state_log import StateLog
 from draftwire_verifier.cost import PassCost
 from draftwire_verifier.draft_row import Ask, DraftRow, Offer
 from draftwire_verifier.drafter_state import FIXED_BRANCHES, DrafterState
@@ -26,6 +30,7 @@ class DraftSettings:
     fixed_depth: bool = False
     timeout: float | None = None  # None waits for as long as waiting pays
     compute: Compute = field(default_factory=Compute.here)
+    tap_bytes: int = 64 << 20  # of hidden states that a row keeps, to rebuild a tapped drafter's state from
     lookahead_if_free: bool = False  # the plan's lookahead holds only for drafters that do not compete
 
     @property
@@ -40,10 +45,10 @@ class DraftSettings:
 class Drafting:
     """Each round calls `request`, then `deadline` until it has passed, then `take`, then `settle`."""
 
-    def __init__(self, settings: DraftSettings, vocab_size: int, cost: PassCost, metrics: VerifierMetrics) -> None:
-        self._settings, self._cost, self._metrics = settings, cost, metrics
-        self.drafters = Drafters(vocab_size, settings.compute, metrics)
-        self._states: dict[Generation, DraftRow] = {}
+    def __init__(self, settings: DraftSettings, model: Model, cost: PassCost, metrics: VerifierMetrics) -> None:
+        self._settings, self._cost, self._metrics, self._observable = settings, cost, metrics, model.observable
+        self.drafters = Drafters(model.vocab_size, settings.compute, metrics)
+        self._states: dict[Row, DraftRow] = {}
         self.patience = _SHORTEST_WAIT
         """How long a draft is worth at the present load: the plain rounds that it would save."""
 
@@ -53,7 +58,12 @@ class Drafting:
             self._states[row] = DraftRow(row, cap if asked is None else min(cap, asked), time.perf_counter())
         return self._states[row]
 
-    def release(self, row: Generation) -> None:
+    def prepare(self, row: Generation) -> None:
+        """Has the target capture, from a new row's first token on, what the drafters want to see."""
+        if self._observable and row.request.max_draft_tokens != 0:
+            row.cache.states = StateLog(self.drafters.tap_layers, self._settings.tap_bytes, torch.bfloat16)
+
+    def release(self, row: Row) -> None:
         if state := self._states.pop(row, None):
             self.drafters.unbind(state)
 
@@ -227,6 +237,7 @@ class Drafting:
         row.speculation.rounds += 1
         row.speculation.drafted += len(offer.tokens)
         row.speculation.accepted += accepted
+        state.binding.drafter.series.count(len(offer.tokens), accepted)
         metrics.drafts.inc()
         metrics.drafted.inc(len(offer.tokens))
         metrics.accepted.inc(accepted)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from draftwire.link import Link
 from draftwire.runtime.compute_queue import ComputeQueue
-from draftwire.runtime.decoder import Decoder, Extension
+from draftwire.runtime.model import Extension, Model
 from draftwire_verifier.cost import PassCost
 from draftwire_verifier.drafting import Drafting, DraftSettings
 from draftwire_verifier.generation import Generation
@@ -23,16 +23,17 @@ _SLICE_TOKENS = (8, 512)
 _EXPIRY_SECONDS = 0.5
 
 
-def warm_up(decoder: Decoder) -> PassCost:
+def warm_up(model: Model) -> PassCost:
     """Touches every weight, and takes a first measure of what a pass costs."""
 
     def timed(count: int) -> float:
         started = time.perf_counter()
-        decoder.extend([Extension(decoder.new_cache(), [0] * count, count)])
+        model.extend([Extension(model.new_cache(), [0] * count, count)])
+        model.ops.wait()
         return time.perf_counter() - started
 
-    floor = min(timed(1) for _ in range(3))
-    return PassCost(floor, max(min(timed(16), timed(16)) - floor / 2, floor / 10) / 16)
+    floor, block = min(timed(1) for _ in range(3)), min(16, model.max_context)
+    return PassCost(floor, max(min(timed(block), timed(block)) - floor / 2, floor / 10) / block)
 
 
 class Engine:
@@ -40,28 +41,30 @@ class Engine:
 
     def __init__(
         self,
-        decoder: Decoder,
+        model: Model,
         scheduler: Scheduler,
         settings: DraftSettings,
         link: Link | None,
         metrics: VerifierMetrics,
     ) -> None:
-        self._decoder, self._link, self._metrics = decoder, link, metrics
-        self._cost = warm_up(decoder)
+        self._model, self._link, self._metrics = model, link, metrics
+        self._cost = warm_up(model)
         self.scheduler = scheduler
-        self.drafting = Drafting(settings, decoder.vocab_size, self._cost, metrics)
+        self.drafting = Drafting(settings, model, self._cost, metrics)
         self.streams: set[VerifyStream] = set()
         self.queue = ComputeQueue("verifier", self._step)
         self._expired_at = 0.0
+
+    def start(self, row: Generation) -> None:
+        self.drafting.prepare(row)
+        self.scheduler.add(row)
 
     def _step(self) -> float | None:
         if (now := time.monotonic()) > self._expired_at + _EXPIRY_SECONDS:
             self._expired_at = now
             for stream in self.streams:
                 stream.expire(now)
-        for row in self.scheduler.retire():
-            if isinstance(row, Generation):
-                self.drafting.release(row)
+        self.scheduler.retire(self.drafting.release)
 
         running = self.scheduler.running()
         prefill = self._slice(running)
@@ -88,7 +91,7 @@ class Engine:
         if decoding and self._link:
             self._link.lend_queue()  # its guaranteed share, without which a long prompt would never be read
         batch = self.scheduler.divide(ready, prefill)
-        self._cost.observe(*run_round(self._decoder, batch, self.drafting, self._metrics))
+        self._cost.observe(*run_round(self._model, batch, self.drafting, self._metrics))
         for row, count, logits in batch:
             if logits and count > logits and not row.done:
                 self.scheduler.remember(row)  # a prompt is there for others as soon as it has been read

@@ -18,8 +18,8 @@ from draftwire.generation import (
     Timings,
     Usage,
 )
-from draftwire.runtime.decoder import Decoder
 from draftwire.runtime.lora import Adapter
+from draftwire.runtime.model import Model
 from draftwire.runtime.ops import Pick
 from draftwire.sampling import Sampling
 from draftwire.verify import Readback
@@ -43,10 +43,10 @@ class Generation(Row):
         max_length: int,
         processors: Processors,
         adapter: Adapter | None,
-        decoder: Decoder,
+        model: Model,
         codec: Codec,
     ) -> None:
-        super().__init__(list(prompt), decoder.new_cache(), request.cache_salt, adapter)
+        super().__init__(list(prompt), model.new_cache(), request.cache_salt, adapter)
         self.wanted = 1
         self.request, self.sampling, self.processors = request, sampling, processors
         self.prompt_length, self.max_length = len(prompt), max_length
@@ -55,7 +55,7 @@ class Generation(Row):
         self.first_token_at: float | None = None
         self.finish_reason: FinishReason | None = None
         self.deliver: Callable[[Completion | DraftwireError], None]
-        self._ops, self._codec = decoder.ops, codec
+        self._ops, self._codec = model.ops, codec
         self._ends = sorted({*request.stop_token_ids, *(() if request.ignore_eos else codec.eos_token_ids)})
         self._detokenizer = Detokenizer(codec, prompt[-_TEXT_CONTEXT:] if request.text is not None else ())
         self._held = ""

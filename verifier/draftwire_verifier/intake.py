@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.generation import Request
-from draftwire.runtime.decoder import Decoder
 from draftwire.runtime.lora import Adapter
+from draftwire.runtime.model import Model
 from draftwire.sampling import Sampling, new_seed
 from draftwire.tokens import check_token_ids
 from draftwire_verifier.generation import Generation
@@ -27,7 +27,7 @@ def _size(field: str, texts: Iterable[str]) -> int:
 
 @dataclass(frozen=True)
 class Intake:
-    decoder: Decoder
+    model: Model
     codec: Codec
     adapters: Mapping[str, Adapter]
     max_context: int
@@ -55,7 +55,7 @@ class Intake:
             self.codec.prepare_bytes()
         max_length = min(self.max_context, len(prompt) + (request.max_tokens or self.max_context))
         processors = Processors(request, prompt, grammar)
-        return Generation(request, prompt, sampling, max_length, processors, adapter, self.decoder, self.codec)
+        return Generation(request, prompt, sampling, max_length, processors, adapter, self.model, self.codec)
 
     def _check_fields(self, request: Request) -> None:
         limits = self.limits
@@ -102,8 +102,8 @@ class Intake:
             tokens = list(request.token_ids)
         elif messages:
             tokens = codec.encode_chat([{**message, "role": _ROLES[message["role"]]} for message in messages])
-        elif request.prompt and codec.has_template:
-            tokens = codec.encode_chat([{"role": "user", "content": request.prompt}])
+        elif request.prompt:
+            tokens = codec.encode_prompt(request.prompt)
         else:
             tokens = codec.encode(texts[0])
         require(tokens, "the prompt has no tokens")

@@ -1,5 +1,8 @@
 """The verifier's metrics. docs/metrics.md lists them."""
 
+from prometheus_client import Counter
+
+from draftwire.link import Session
 from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.serving.metrics import ROWS, SECONDS, Metrics
 from draftwire.verify import Readback
@@ -14,6 +17,7 @@ PLAIN_REASONS = (
     "drafter_context",
     "drafter_error",
     "adapter",
+    "missing_states",
     "empty_draft",
     "invalid_draft",
 )
@@ -47,6 +51,17 @@ class VerifierMetrics(Metrics):
             "lookahead_blocks", "Blocks drafted ahead, and their fate.", "result", ("drafted", "reused", "discarded")
         )
         self.drafter_info = self.gauge("drafter_info", "1 for each connected drafter.", "drafter", "model", "namespace")
+        self.pool_rows = self.gauge("pool_rows", "Rows that are open on each drafter.", "drafter", "model")
+        self.pool_counters = [
+            Counter(f"draftwire_pool_{name}", meaning, ("drafter", "model"), registry=self.registry)
+            for name, meaning in (
+                ("drafts", "Rounds of a row that verified a draft, by drafter."),
+                ("draft_tokens", "Draft tokens verified, by drafter."),
+                ("accepted_tokens", "Draft tokens accepted, by drafter."),
+                ("round_trips", "Requests for a draft that were answered, by drafter."),
+                ("round_trip_seconds", "The time from those requests to their answers, by drafter."),
+            )
+        ]
 
         self.handoff = self.histogram("queue_handoff_seconds", "Time of a round in which neither model works on it.")
         stages = self.histogram("queue_handoff_stage_seconds", "The stages of the queue handoff.", SECONDS, "stage")
@@ -67,3 +82,29 @@ class VerifierMetrics(Metrics):
         self.prefix = self.counters("prefix_lookups", "Searches of the prefix store.", "result", ("hit", "miss"))
         self.prefix_tokens = self.counter("prefix_hit_tokens", "Tokens that the prefix store spared from prefill.")
         self.preemptions = self.counter("preemptions", "Rows that gave up their KV state to an older row.")
+
+
+class DrafterSeries:
+    """The series of one connected drafter. They go with it, so that changing replicas cannot pile them up."""
+
+    def __init__(self, metrics: VerifierMetrics, session: Session) -> None:
+        self._metrics, self._labels = metrics, (session.name, session.info.model[:200])
+        self._namespace = session.info.checkpoint_namespace[:200]
+        metrics.drafter_info.labels(*self._labels, self._namespace).set(1)
+        self.rows = metrics.pool_rows.labels(*self._labels)
+        counters = (counter.labels(*self._labels) for counter in metrics.pool_counters)
+        self._drafts, self._drafted, self._accepted, self._trips, self._trip_seconds = counters
+
+    def count(self, drafted: int, accepted: int) -> None:
+        self._drafts.inc()
+        self._drafted.inc(drafted)
+        self._accepted.inc(accepted)
+
+    def time(self, round_trip: float) -> None:
+        self._trips.inc()
+        self._trip_seconds.inc(max(0.0, round_trip))
+
+    def remove(self) -> None:
+        self._metrics.drafter_info.remove(*self._labels, self._namespace)
+        for family in (self._metrics.pool_rows, *self._metrics.pool_counters):
+            family.remove(*self._labels)

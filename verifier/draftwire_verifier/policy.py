@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from draftwire.draft import Path
-
 
 def agree(draft: Sequence[int], picks: Iterable[int]) -> Iterator[tuple[int, bool]]:
     """The target's picks, each with whether the draft had it, up to the first that it did not have.
@@ -16,14 +14,6 @@ def agree(draft: Sequence[int], picks: Iterable[int]) -> Iterator[tuple[int, boo
         yield token, accepted
         if not accepted:
             return
-
-
-def remainder(path: Path, committed: Sequence[int]) -> Sequence[int] | None:
-    """What a path guesses beyond the committed tokens, or None if it has been contradicted."""
-    passed = len(committed) - path.position
-    if passed < 0 or list(path.token_ids[:passed]) != committed[path.position :]:
-        return None
-    return path.token_ids[passed:]
 
 
 def choose_depths(chances: Sequence[Sequence[float]], seconds: Callable[[int, int], float]) -> tuple[list[int], float]:

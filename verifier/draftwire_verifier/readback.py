@@ -37,10 +37,15 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[Reading]) -> list[Res
         if reading.mode is not Readback.HOST_LOGITS:
             on_device += range(start, end)
             picks += reading.picks
-    ids = iter(ops.sample(logits if len(picks) == end else logits[on_device], picks)[0] if picks else ())
-    return [
-        logits[start:end].cpu().numpy() if reading.mode is Readback.HOST_LOGITS else [next(ids) for _ in reading.picks]
+    # The copies are queued before the picks, so that the wait for those is the only one.
+    blocks = [
+        ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS else None
         for reading, (start, end) in zip(readings, spans, strict=True)
+    ]
+    ids = iter(ops.sample(logits if len(picks) == end else ops.take(logits, on_device), picks)[0] if picks else ())
+    return [
+        block().numpy() if block else [next(ids) for _ in reading.picks]
+        for reading, block in zip(readings, blocks, strict=True)
     ]
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from draftwire.errors import DraftwireError
-from draftwire.runtime.decoder import Decoder, Extension
+from draftwire.runtime.model import Extension, Model
 from draftwire_verifier.drafting import Drafting
 from draftwire_verifier.generation import Generation
 from draftwire_verifier.metrics import VerifierMetrics
@@ -14,9 +14,7 @@ from draftwire_verifier.scheduler import Work
 from draftwire_verifier.verify_stream import VerifyRow
 
 
-def run_round(
-    decoder: Decoder, batch: Sequence[Work], drafting: Drafting, metrics: VerifierMetrics
-) -> tuple[int, float]:
+def run_round(model: Model, batch: Sequence[Work], drafting: Drafting, metrics: VerifierMetrics) -> tuple[int, float]:
     """Returns the positions in the pass and the seconds that it took."""
     started = time.perf_counter()
     decoding = [row for row, count, logits in batch if isinstance(row, Generation) and row.decoding and logits]
@@ -31,7 +29,7 @@ def run_round(
     readings = {
         work.row: work.row.reading(each.logits) for work, each in zip(batch, extensions, strict=True) if each.logits
     }
-    results = read_back(decoder.ops, decoder.extend(extensions), list(readings.values()))
+    results = read_back(model.ops, model.extend(extensions), list(readings.values()))
     ended = time.perf_counter()
     metrics.verify_seconds.observe(ended - started)
     metrics.pass_rows.observe(len(batch))

@@ -1,24 +1,30 @@
 """What the scheduler knows of a request."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 
 from draftwire.errors import DraftwireError
-from draftwire.runtime.kv_cache import KVCache
 from draftwire.runtime.lora import Adapter
+from draftwire.runtime.model import Cache
 from draftwire_verifier.readback import Reading
 
 
 class Row(ABC):
     """The cache chases the tokens. There are no phases: prefill and recomputation are a cache that is far behind."""
 
-    def __init__(self, tokens: list[int], cache: KVCache, salt: str, adapter: Adapter | None) -> None:
+    def __init__(self, tokens: list[int], cache: Cache, salt: str, adapter: Adapter | None) -> None:
         self.tokens, self.cache, self.adapter = tokens, cache, adapter
-        self.prefix_key = (salt, adapter)
+        self.tenant = (salt, adapter)
         self.wanted = 0
         """For how many of the last tokens it needs logits. 0 is idle."""
         self.restored: int | None = None
         """How many tokens the prefix store supplied when it first ran."""
         self.done = False
+
+    @property
+    def prefix_key(self) -> Hashable:
+        """A prefix serves a tapped row only if it has the same layers' states."""
+        return self.tenant, self.cache.states.layers
 
     @property
     def unread(self) -> int:

@@ -1,14 +1,35 @@
 """Decides which rows run, within the KV budget, and how much of each."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from draftwire.runtime.kv_cache import pages_for
-from draftwire.runtime.prefix_store import KVCheckpoint, PrefixStore
+from draftwire.runtime.kv_cache import PAGE_TOKENS, pages_for
+from draftwire.runtime.model import Footprint
+from draftwire.runtime.prefix_store import CacheCheckpoint, PrefixStore
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.row import Row
 
 _MAX_WANTED = 1024  # positions with logits in one pass, beyond its first row
+
+
+class Budget(NamedTuple):
+    """The KV budget, counted in pages."""
+
+    pages: int
+    row_pages: int  # for the state that does not grow
+
+    @classmethod
+    def of(cls, nbytes: int, footprint: Footprint) -> "Budget":
+        page_bytes = footprint.token_bytes * PAGE_TOKENS
+        return cls(nbytes // page_bytes, math.ceil(footprint.row_bytes / page_bytes))
+
+    @property
+    def longest_row(self) -> int:
+        return (self.pages - self.row_pages) * PAGE_TOKENS
+
+    def cost(self, tokens: int) -> int:
+        return tokens and self.row_pages + pages_for(tokens)
 
 
 class Work(NamedTuple):
@@ -24,8 +45,8 @@ class Scheduler:
     and later recomputes what has not survived there. The context is capped so that any one row fits,
     so the oldest always finishes, and in turn every other."""
 
-    def __init__(self, pages: int, slack: int, max_rows: int, store: PrefixStore, metrics: VerifierMetrics) -> None:
-        self._pages, self._slack, self._max_rows = pages, slack, max_rows
+    def __init__(self, budget: Budget, slack: int, max_rows: int, store: PrefixStore, metrics: VerifierMetrics) -> None:
+        self._budget, self._slack, self._max_rows = budget, slack, max_rows
         self._store, self._metrics = store, metrics
         self.rows: list[Row] = []  # oldest first
         self.waiting = 0
@@ -34,28 +55,28 @@ class Scheduler:
         self.rows.append(row)
 
     def remember(self, row: Row) -> None:
-        self._store.put(row.prefix_key, KVCheckpoint.capture(row.tokens[: row.cache.length], row.cache))
+        self._store.put(row.prefix_key, CacheCheckpoint.capture(row.tokens[: row.cache.length], row.cache))
 
     def _evict(self, row: Row) -> None:
         self.remember(row)
         row.cache.truncate(0)
 
-    def retire(self) -> list[Row]:
-        """Removes the rows that are done."""
+    def retire(self, release: Callable[[Row], None]) -> None:
+        """Removes the rows that are done, each released while it still has its cache."""
         done = [row for row in self.rows if row.done]
         if done:
             self.rows = [row for row in self.rows if row not in done]
         for row in done:
+            release(row)
             self._evict(row)
-        return done
 
     def running(self) -> list[Row]:
         """The rows that have work and room for it."""
         running: list[Row] = []
-        free, waiting = self._pages, 0
+        free, waiting = self._budget.pages, 0
         for row in sorted(self.rows, key=lambda row: not row.wanted):  # idle rows are the first to give way
-            held = len(row.cache.pages)
-            need = pages_for(len(row.tokens) + self._slack) if row.wanted else held
+            held = self._budget.cost(row.cache.length)
+            need = self._budget.cost(len(row.tokens) + self._slack) if row.wanted else held
             # A newcomer does not overtake, and leaves the others a page each to grow into.
             welcome = need <= free if held else not waiting and need + len(running) <= free
             if row.wanted and welcome and len(running) < self._max_rows:
@@ -88,7 +109,7 @@ class Scheduler:
 
     def _restore(self, row: Row) -> None:
         found = self._store.get(row.prefix_key, row.tokens[: row.unread])
-        if isinstance(found, KVCheckpoint):
+        if isinstance(found, CacheCheckpoint):
             row.cache = found.restore()
         if row.restored is None:
             row.restored = row.cache.length

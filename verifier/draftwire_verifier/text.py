@@ -42,6 +42,10 @@ class Codec:
             raise DraftwireError(f"the chat template refused these messages: {first_line(error)}") from None
         return self.encode(str(text), special=False)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """What a user says: through the chat template if there is one."""
+        return self.encode_chat([{"role": "user", "content": text}]) if self.has_template else self.encode(text)
+
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
         return text

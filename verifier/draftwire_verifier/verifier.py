@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from typing import Any
 
-from draftwire.admission import AVAILABLE, Mechanism
+from draftwire.admission import Mechanism, available
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.generation import Info, Request
 from draftwire.link import Link
 from draftwire.model_files import ModelFiles
 from draftwire.runtime.decoder import Decoder
-from draftwire.runtime.kv_cache import PAGE_TOKENS
 from draftwire.runtime.lora import load_adapter
+from draftwire.runtime.model import Model
 from draftwire.runtime.prefix_store import PrefixStore
 from draftwire.serving.host import Service
 from draftwire.serving.mailbox import Mailbox
@@ -30,7 +30,7 @@ from draftwire_verifier.intake import Intake
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.order import Order
-from draftwire_verifier.scheduler import Scheduler
+from draftwire_verifier.scheduler import Budget, Scheduler
 from draftwire_verifier.text import Codec
 from draftwire_verifier.verify_stream import VerifyStream
 
@@ -50,26 +50,31 @@ class Settings:
 class Verifier(Service):
     metrics: VerifierMetrics
 
-    def __init__(self, files: ModelFiles, decoder: Decoder, settings: Settings, link: Link | None) -> None:
+    def __init__(self, files: ModelFiles, model: Model, settings: Settings, link: Link | None) -> None:
         self.target, self.limits = files.as_target(), settings.limits
-        self._decoder, self._settings, self._link = decoder, settings, link
+        self._model, self._settings, self._link = model, settings, link
         self.metrics = metrics = VerifierMetrics(files.name, settings.drafting.depth)
         self.mailboxes: set[Mailbox[Any]] = set()
         self._admitted = 0
 
-        pages, slack = settings.kv_bytes // decoder.layout.page_bytes, settings.drafting.depth
-        wanted = min(decoder.config.max_context, settings.max_context or decoder.config.max_context)
-        context = min(wanted, pages * PAGE_TOKENS - slack)
-        require(context > 1, f"the KV budget is too small: one page takes {decoder.layout.page_bytes} bytes")
+        budget, slack = Budget.of(settings.kv_bytes, model.footprint), settings.drafting.depth
+        refusal = f"{model.speculation_problem}; serve it without a drafter"
+        require(not (slack and model.speculation_problem), refusal, Code.FAILED_PRECONDITION)
+        wanted = min(model.max_context, settings.max_context or model.max_context)
+        context = min(wanted, budget.longest_row - slack)
+        require(context > 1, f"the KV budget is too small: a token takes {model.footprint.token_bytes} bytes")
+        model.reserve(settings.kv_bytes + settings.prefix_bytes)
         if context < wanted:
             log.warning("the KV budget caps the context at %d tokens; the model allows %d", context, wanted)
-        adapters = {
-            name: load_adapter(name, source, decoder.config, decoder.ops) for name, source in settings.adapters.items()
-        }
-        self.intake = Intake(decoder, Codec(files), adapters, context, settings.limits)
+        adapters = {}
+        for name, source in settings.adapters.items():
+            if not isinstance(model, Decoder):
+                raise DraftwireError("LoRA adapters need a target that runs natively", Code.UNIMPLEMENTED)
+            adapters[name] = load_adapter(name, source, model.config, model.ops)
+        self.intake = Intake(model, Codec(files), adapters, context, settings.limits)
         store = PrefixStore(settings.prefix_bytes)
-        scheduler = Scheduler(pages, slack, settings.limits.max_rows, store, metrics)
-        self.engine = engine = Engine(decoder, scheduler, settings.drafting, link, metrics)
+        scheduler = Scheduler(budget, slack, settings.limits.max_rows, store, metrics)
+        self.engine = engine = Engine(model, scheduler, settings.drafting, link, metrics)
 
         drafters = engine.drafting.drafters
         metrics.watch(
@@ -88,7 +93,7 @@ class Verifier(Service):
 
     def info(self) -> Info:
         drafting, drafters = self._settings.drafting, self.engine.drafting.drafters
-        plan = drafting.plan
+        plan, mechanisms = drafting.plan, available(isinstance(self._model, Decoder))
         if drafting.lookahead_if_free and not any(map(drafting.looks_ahead, list(drafters.connected.values()))):
             plan = plan.model_copy(update={"lookahead": False, "adaptive_lookahead": False})
         return Info(
@@ -96,12 +101,12 @@ class Verifier(Service):
             target=self.target,
             max_context=self.intake.max_context,
             eos_token_ids=sorted(self.intake.codec.eos_token_ids),
-            exact=self._decoder.ops.exact,
-            backend=self._decoder.ops.name,
-            kv_dtype=str(self._decoder.layout.dtype).removeprefix("torch."),
+            exact=self._model.exact,
+            backend=self._model.backend,
+            kv_dtype=str(self._model.footprint.dtype).removeprefix("torch."),
             plan=plan,
             drafters=drafters.infos(),
-            mechanisms=[mechanism.name for mechanism in Mechanism if mechanism in AVAILABLE],
+            mechanisms=[mechanism.name for mechanism in Mechanism if mechanism in mechanisms],
             adapters=list(self.intake.adapters),
             limits=asdict(self.limits),
         )
@@ -136,7 +141,7 @@ class Verifier(Service):
             if row.finish_reason:  # it was resumed at its very end
                 row.publish(time.perf_counter())
             else:
-                self.engine.scheduler.add(row)
+                self.engine.start(row)
 
     def _cancel(self, rows: Sequence[Generation]) -> None:
         for row in rows:
@@ -155,7 +160,7 @@ class Verifier(Service):
         self.engine.queue.post(lambda: self.engine.streams.discard(stream))
 
     def problem(self, stall_seconds: float) -> str | None:
-        return self.engine.queue.problem(stall_seconds)
+        return self._model.ops.problem() or self.engine.queue.problem(stall_seconds)
 
     def busy(self) -> bool:
         return self._admitted > 0 or any(not row.done for row in self.engine.scheduler.rows)
@@ -165,6 +170,7 @@ class Verifier(Service):
             mailbox.put(error)
 
     def close(self) -> None:
+        self.engine.queue.post(self._model.ops.close)
         self.engine.queue.stop()
         if self._link:
             self._link.close()

@@ -19,7 +19,7 @@ class VerifyRow(Row):
 
     def __init__(self, stream: "VerifyStream", command: Open, intake: Intake) -> None:
         adapter = intake.adapter(command.adapter)
-        super().__init__(list(command.token_ids), intake.decoder.new_cache(), command.cache_salt, adapter)
+        super().__init__(list(command.token_ids), intake.model.new_cache(), command.cache_salt, adapter)
         self._stream, self._sampling = stream, command.sampling
         self.committed = len(self.tokens)
         self.feed_cell: int | None = None

@@ -10,10 +10,11 @@ import typer
 from draftwire.compute import usable_cores
 from draftwire.model_files import ModelFiles
 from draftwire.provider import Constraints, DraftLimit, Sampling
-from draftwire.runtime.decoder import Decoder, Extension
+from draftwire.runtime.decoder import Decoder
 from draftwire.runtime.kv_cache import KVCache
-from draftwire.runtime.loading import load_decoder
+from draftwire.runtime.loading import load_model
 from draftwire.runtime.memory import host_empty
+from draftwire.runtime.model import Extension
 from draftwire.runtime.native_ops import NativeOps
 from draftwire_cli.options import DRAFTER, TARGET
 from draftwire_drafter.draft_model import DraftModelProvider
@@ -41,14 +42,16 @@ def threaded(action: Callable[[], object]) -> Callable[[], None]:
 
 
 def passes(decoder: Decoder) -> None:
-    matrices = [decoder.head, *(matrix for layer in decoder.layers for matrix in layer.matrices.values())]
+    matrices = [decoder.tables.head, *(matrix for layer in decoder.layers for matrix in layer.matrices.values())]
     weight_bytes, weights = sum(m.data.nbytes for m in matrices), sum(m.inputs * m.outputs for m in matrices)
     # The limits are the best of what torch's own libraries reach: two ways to read 1 GiB, and a large fp32 product.
     memory, square = host_empty((1 << 16, 1 << 12), torch.float32).fill_(1), torch.randn(1536, 1536)
     limits = [threaded(memory.sum), threaded(lambda: memory @ memory[0]), threaded(lambda: square @ square)]
     print("context positions      ms    GB/s  GFLOP/s  limit: GB/s  GFLOP/s  share of the limit")
     for context, positions in [*((64, count) for count in (1, 2, 3, 4, 5, 6, 8, 16, 64)), (4000, 1), (4000, 4)]:
-        state = torch.randn(decoder.layout.head_dim).half().expand(decoder.layout.layers, decoder.layout.heads, context, -1)
+        state = (
+            torch.randn(decoder.layout.head_dim).half().expand(decoder.layout.layers, decoder.layout.heads, context, -1)
+        )
         cache = KVCache.from_tensors(decoder.layout, state, state)
 
         def step(cache: KVCache = cache, context: int = context, positions: int = positions) -> None:
@@ -68,7 +71,9 @@ def groups(provider: DraftModelProvider, files: ModelFiles) -> None:
         targets = [files.as_target()] * rows
         prefill = provider.open_prefill([None] * rows, targets)
         prefill.extend([range(100 * row + 100, 100 * row + 164) for row in range(rows)])
-        group = provider.open([*map(prefill.capture, range(rows))], [Sampling()] * rows, [Constraints()] * rows, targets)
+        group = provider.open(
+            [*map(prefill.capture, range(rows))], [Sampling()] * rows, [Constraints()] * rows, targets
+        )
 
         def draft() -> None:
             for row in range(rows):
@@ -86,7 +91,9 @@ def main(level: str | None = None) -> None:
     ops, drafter = NativeOps(usable_cores(), level), ModelFiles.open(DRAFTER)
     print(f"{ops.name}, {usable_cores()} threads")
     groups(DraftModelProvider(drafter, ops), drafter)
-    passes(load_decoder(ModelFiles.open(TARGET), ops, progress=True))
+    target = load_model(ModelFiles.open(TARGET), ops, progress=True)
+    assert isinstance(target, Decoder)
+    passes(target)
 
 
 if __name__ == "__main__":

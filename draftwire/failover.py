@@ -1,0 +1,70 @@
+"""How a client moves a request from one verifier to the next. Private."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from draftwire.channels import TLS, Endpoint
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.generation import Completion
+from draftwire.v1.verifier_pb2 import GenerateRequest
+
+
+class Verifiers:
+    """A client's verifiers. It keeps to one, for the sake of its prefix store, until that one is unavailable."""
+
+    def __init__(self, addresses: str | Sequence[str], token: str | None, tls: TLS | None) -> None:
+        listed = addresses.split(",") if isinstance(addresses, str) else addresses
+        require(listed, "give at least one address")
+        self.endpoints = [Endpoint(address.strip(), token, tls) for address in listed]
+        self.current = 0
+
+
+class Attempts:
+    """One call's way through the verifiers. It gives up when all have failed since the last progress."""
+
+    def __init__(self, verifiers: Verifiers, timeout: float | None) -> None:
+        self._verifiers, self.index = verifiers, verifiers.current
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._failures: list[str] = []
+        self.finished = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        timeout = None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+        return {"timeout": timeout, "metadata": self._verifiers.endpoints[self.index].metadata}
+
+    @contextmanager
+    def guard(self, call: Any = None) -> Iterator[None]:
+        """One attempt. If its verifier is unavailable and there is another to try, the block just ends."""
+        endpoint = self._verifiers.endpoints[self.index]
+        try:
+            with endpoint.errors():
+                yield
+            unfinished = call is not None and not self.finished
+            require(not unfinished, f"{endpoint.address} ended the stream in mid-answer", Code.UNAVAILABLE)
+        except DraftwireError as error:
+            self._failed(error)
+        finally:
+            if call is not None:
+                call.cancel()
+
+    def received(self, piece: Completion, request: GenerateRequest) -> Completion:
+        """Makes `request` the one that goes on after this piece."""
+        request.resume_token_ids.extend(piece.token_ids)
+        if piece.seed is not None:
+            request.sampling.seed = piece.seed
+        self._failures, self.finished = [], piece.finish_reason is not None
+        return piece
+
+    def _failed(self, error: DraftwireError) -> None:
+        if self.finished:
+            return
+        if error.code is not Code.UNAVAILABLE:
+            raise error
+        self._failures.append(error.message)
+        count = len(self._verifiers.endpoints)
+        if len(self._failures) == count:
+            raise DraftwireError("; ".join(self._failures), Code.UNAVAILABLE) from None
+        self.index = self._verifiers.current = (self.index + 1) % count

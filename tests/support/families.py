@@ -1,0 +1,152 @@
+"""Tiny checkpoints of the families that transformers runs, and of every layout of prediction head."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from support.models import VOCAB, write_model
+
+HYBRID = {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+SETTINGS = {
+    "gemma3_text": {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {},
+    "qwen3_moe": EXPERTS | {"num_experts": 4},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8, "tie_word_embeddings": False},
+    "deepseek_v3": ROUTED
+    | {"num_key_value_heads": 6, "kv_lora_rank": 16, "q_lora_rank": 16}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "glm4_moe": ROUTED | {"head_dim": 16},
+    "deepseek_v4": EXPERTS
+    | {"n_routed_experts": 4, "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 16, "sliding_window": 8}
+    | {"o_groups": 2, "o_lora_rank": 8, "index_n_heads": 32, "index_head_dim": 16, "index_topk": 4}
+    | {"intermediate_size": 16, "hc_mult": 2, "hc_sinkhorn_iters": 2, "mlp_layer_types": ["moe", "moe"]}
+    | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]}
+    | {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
+}
+
+
+def write_family(folder, family, **changes):
+    return write_model(folder, family, **SETTINGS.get(family, {}) | changes)
+
+
+def write_with_head(folder, family, **changes):
+    """The head's layer is the last one of another model of the family, under the names that its publisher uses."""
+    model, donor = (
+        write_family(folder / name, family, seed=seed, **changes) for seed, name in enumerate(("model", "donor"))
+    )
+    tensors, spare = load_file(f"{model}/model.safetensors"), load_file(f"{donor}/model.safetensors")
+    width = json.loads((folder / "model/config.json").read_text())["hidden_size"]
+    if family in ("deepseek_v3", "glm4_moe"):
+        prefix = layer = "model.layers.2."
+        join, *norms = "eh_proj", "enorm", "hnorm", "shared_head.norm"
+    else:
+        prefix, layer = "mtp.", "mtp.layers.0."
+        join, *norms = "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    head = {layer + name.partition(".layers.1.")[2]: value for name, value in spare.items() if ".layers.1." in name}
+    head[f"{prefix}{join}.weight"] = 0.2 * torch.randn(width, 2 * width)
+    head |= {f"{prefix}{name}.weight": 1 + 0.3 * torch.randn(width) for name in norms}
+    head = {name: value.bfloat16() for name, value in head.items()}
+    save_file(tensors | head, f"{model}/model.safetensors", {"format": "pt"})
+    return model
+
+
+def greedy_reference(model, prompt, count):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    reference.generation_config.eos_token_id = None
+    return reference.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
+
+
+EAGLE_WIDTH, EAGLE_TAPS = 72, [0, 1, 2]
+EAGLE_LAYER = {
+    "model_type": "llama",
+    "vocab_size": VOCAB,
+    "hidden_size": EAGLE_WIDTH,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-6,
+}
+EAGLE_VARIANTS = {
+    "plain": {},
+    "normed": {"norm_before_residual": True, "norm_before_fc": True},
+    "chained": {"fc_norm": True, "norm_output": True},
+}
+EAGLE_IDS = list(range(1, VOCAB, 4))
+
+
+def eagle_tensors(variant):
+    """From numpy's frozen generator, since recorded logits depend on them. Also states and tokens to run on."""
+    rng, width = np.random.RandomState(0), EAGLE_WIDTH
+    matrices = {
+        "embed_tokens": (VOCAB, width),
+        "lm_head": (len(EAGLE_IDS), width),
+        "fc": (width, 3 * width),
+        "layers.0.self_attn.q_proj": (width, 2 * width),
+        "layers.0.self_attn.k_proj": (24, 2 * width),
+        "layers.0.self_attn.v_proj": (24, 2 * width),
+        "layers.0.self_attn.o_proj": (width, width),
+        "layers.0.mlp.gate_proj": (96, width),
+        "layers.0.mlp.up_proj": (96, width),
+        "layers.0.mlp.down_proj": (width, 96),
+    }
+    norms = dict.fromkeys(
+        ["norm", *(f"layers.0.{name}" for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm"))],
+        width,
+    )
+    norms |= {"input_norm": 3 * width} if EAGLE_VARIANTS[variant].get("norm_before_fc") else {}
+    norms |= {f"fc_norm.{tap}": width for tap in range(3) if EAGLE_VARIANTS[variant].get("fc_norm")}
+    values = {name: 0.15 * rng.randn(*shape) for name, shape in matrices.items()}
+    values |= {name: 1 + 0.3 * rng.randn(size) for name, size in norms.items()}
+    tensors = {f"{name}.weight": torch.tensor(value).float() for name, value in values.items()}
+    tensors["d2t"] = torch.tensor(EAGLE_IDS) - torch.arange(len(EAGLE_IDS))
+    return tensors, torch.tensor(rng.randn(9, 3, width)).float(), rng.randint(0, VOCAB, 10).tolist()
+
+
+def write_eagle(folder, variant, target=None):
+    """With a target, in the layout of `speculators`. Without, in the authors', which has no embeddings."""
+    tensors = eagle_tensors(variant)[0]
+    settings = {"draft_vocab_size": len(EAGLE_IDS), **EAGLE_VARIANTS[variant]}
+    taps = {"eagle_aux_hidden_state_layer_ids": EAGLE_TAPS}
+    if target:
+        settings |= {"speculators_model_type": "eagle3", "transformer_layer_config": EAGLE_LAYER, **taps}
+        settings["speculators_config"] = {"verifier": {"name_or_path": target}}
+    else:
+        settings |= EAGLE_LAYER | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": taps}
+        del tensors["embed_tokens.weight"]
+        tensors = {name.replace("layers.0.", "midlayer."): value for name, value in tensors.items()}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(settings))
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+def only_the_shards_with(model, folder, needed):
+    """A copy with one shard for each tensor, of which only the needed ones are there."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(Path(model) / "model.safetensors")
+    shards = {name: f"model-{index}.safetensors" for index, name in enumerate(tensors)}
+    for name in filter(needed, tensors):
+        save_file({name: tensors[name]}, folder / shards[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    return str(folder)

@@ -1,0 +1,72 @@
+"""A client with several verifiers."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from draftwire import AsyncClient, Client, Code, Completion, DraftwireError
+from draftwire_cli.pair import free_address
+from support.servers import on_loop
+
+LONG = {"max_tokens": 450, "ignore_eos": True}
+REQUESTS = [
+    LONG,
+    LONG | {"temperature": 0.9, "top_p": 0.9, "seed": 7, "logprobs": 2},
+    LONG | {"temperature": 1.0},  # the first verifier draws the seed
+    LONG | {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "stop": ["e" * 40, "t\N{SNOWMAN}"], "min_tokens": 400},
+    {"max_tokens": 450, "regex": "([a-f]{3}\N{GREEK SMALL LETTER ALPHA}-){70}", "temperature": 0.7, "seed": 2},
+]
+
+
+def test_answers_go_on_unchanged_when_their_verifier_is_killed(servers, plain, pair, tiny, drafter):
+    flags = ["--model", tiny, "--drafter", drafter.address, "--fixed-depth", "--max-draft-tokens", 1]
+    doomed = servers.process("verifier", *flags).wait().await_drafters()
+    addresses, before = [doomed.address, pair.address], pair.metric("requests_total")
+    begun = threading.Barrier(len(REQUESTS), action=doomed.stop)
+
+    def ask(options):
+        pieces = []
+        for piece in client.stream("Go on.", **options):
+            pieces.append(piece)
+            if len(pieces) == 5:
+                begun.wait(60)
+        return Completion.join(pieces)
+
+    with Client(addresses) as client, ThreadPoolExecutor(len(REQUESTS)) as pool:
+        answers = list(pool.map(ask, REQUESTS))
+        assert client.info().max_context == 512
+    assert pair.metric("requests_total") - before == len(REQUESTS)
+    for options, answer in zip(REQUESTS, answers, strict=True):
+        whole = plain.client.generate("Go on.", **options | {"seed": answer.seed})
+        assert (answer.text, answer.token_ids, answer.logprobs) == (whole.text, whole.token_ids, whole.logprobs)
+        assert (answer.finish_reason, answer.usage.completion_tokens) == (whole.finish_reason, len(whole.token_ids))
+        assert answer.speculation.drafted
+
+
+def test_the_async_client_moves_on_from_a_verifier_that_shuts_down(servers, plain, pair, tiny):
+    leaving, options = servers.verifier(tiny), REQUESTS[1]
+
+    async def ask():
+        async with AsyncClient(f"{free_address()}, {leaving.address}, {pair.address}") as client:
+            pieces = []
+            async for piece in client.stream("Go on.", **options):
+                pieces.append(piece)
+                leaving.service.abort(DraftwireError("the server is shutting down", Code.UNAVAILABLE))
+            return Completion.join(pieces)
+
+    answer = on_loop(ask()).result(60)
+    assert answer.text == plain.client.generate("Go on.", **options).text
+    assert answer.speculation.accepted > 0 and leaving.metric("generation_tokens_total")
+
+
+def test_only_an_unavailable_verifier_is_left(plain):
+    nowhere = [free_address(), free_address()]
+    with Client(nowhere) as client, pytest.raises(DraftwireError, match=f"{nowhere[0]}.*{nowhere[1]}") as failure:
+        client.generate("Anyone?")
+    assert failure.value.code is Code.UNAVAILABLE
+    with Client([plain.address, nowhere[0]]) as client, pytest.raises(DraftwireError, match="temperature") as failure:
+        client.generate("Hot.", temperature=-1)
+    assert failure.value.code is Code.INVALID_ARGUMENT
+    with pytest.raises(DraftwireError, match="at least one address"):
+        Client([])

@@ -16,7 +16,7 @@ import typer
 
 from draftwire.errors import DraftwireError
 from draftwire.serving.logs import printable
-from draftwire_cli import bench, generate, services, tools
+from draftwire_cli import bench, generate, services, tools, train_head
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)
@@ -24,6 +24,7 @@ app.command()(services.serve)
 app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_DRAFTER"})(services.drafter)
 app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_VERIFIER"})(services.verifier)
 app.command()(bench.bench)
+app.command()(train_head.train_head)
 app.command()(tools.check)
 app.command()(tools.health)
 app.command()(tools.conform)

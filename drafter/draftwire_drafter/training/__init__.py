@@ -1,0 +1,1 @@
+"""Distils a prediction head from a native target's own answers."""

@@ -1,0 +1,125 @@
+"""Fits a head to the target's states and next-token distributions. The target's own tables stay frozen."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from draftwire.model_files import ModelFiles
+from draftwire.runtime.transformers_layer import layer_config
+from draftwire.runtime.weights import Weights
+from draftwire_drafter.training.answers import Answer
+
+_BATCH_TOKENS = 768
+_TRAINED_TOKENS = 8192  # the loss looks only at the answers' most frequent tokens: the rest would cost most of the time
+_STATE_WEIGHT = 2.0  # an output that is like the target's state is what lets a head draft a second token
+_WARM_UP = 0.03
+
+
+class TrainedHead(nn.Module):
+    """Its parameters have the names that they get in the checkpoint, less `mtp.` and `body.`."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (nn.RMSNorm(width, config.rms_norm_eps) for _ in range(2))
+        self.fc = nn.Linear(2 * width, width, bias=False)
+        self.body = transformers.AutoModel.from_config(config, dtype=torch.float32)
+        self.body.embed_tokens = None
+
+    def forward(self, embedded: Tensor, states: Tensor) -> Tensor:
+        both = torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(states)], dim=-1)
+        output: Tensor = self.body(inputs_embeds=self.fc(both), use_cache=False).last_hidden_state
+        return output
+
+
+class Trainer:
+    def __init__(
+        self, files: ModelFiles, data: Sequence[Answer], epochs: int, rate: float, seed: int, device: torch.device
+    ) -> None:
+        torch.manual_seed(seed)
+        config, weights = layer_config(files), Weights(files.weight_files())
+        root = "model." if "model.norm.weight" in weights else ""
+        self._embeddings = weights.read_any(f"{root}embed_tokens.weight")[: files.vocab_size].to(device, torch.float32)
+        output = self._embeddings if config.tie_word_embeddings else weights.read_any("lm_head.weight")
+        self._output = output[: files.vocab_size].to(device, torch.float32)
+        counts = torch.cat([each.tokens[each.prompt_length :] for each in data]).bincount(minlength=files.vocab_size)
+        self._trained_output = self._output[counts.argsort(descending=True, stable=True)[:_TRAINED_TOKENS]]
+        self.head = TrainedHead(config).to(device)
+        self.head.body.norm.weight.data.copy_(weights.read_any(f"{root}norm.weight"))
+        self._optimizer = torch.optim.AdamW(self.head.parameters(), rate, (0.9, 0.95), weight_decay=0.05, fused=True)
+        self._batches, self._rate, self._seed, self._device = _batches(data), rate, seed, device
+        self.step, self.steps, self.epoch_steps = 0, epochs * len(self._batches), len(self._batches)
+
+    def _run(self, batch: Sequence[Answer]) -> tuple[Tensor, Tensor, Tensor]:
+        """Wherever a draft can be asked for: the head's output, the state that it should be, and the next token."""
+        tokens = pad_sequence([each.tokens for each in batch], batch_first=True).to(self._device)
+        states = pad_sequence([each.states for each in batch], batch_first=True).to(self._device, torch.float32)
+        asked = torch.zeros(len(batch), states.shape[1] - 1, dtype=torch.bool, device=self._device)
+        for row, each in zip(asked, batch, strict=True):
+            row[each.prompt_length - 1 : len(each.tokens) - 2] = True
+        outputs = self.head(self._embeddings[tokens[:, 1:-1]], states[:, :-1])
+        return outputs[asked], states[:, 1:][asked], tokens[:, 2:][asked]
+
+    def train(self) -> Iterator[float]:
+        """Yields each step's loss. The order depends only on the seed and the step, so a resumed run goes the same."""
+        while self.step < self.steps:
+            epoch, index = divmod(self.step, self.epoch_steps)
+            order = random.Random(f"{self._seed}/{epoch}").sample(self._batches, self.epoch_steps)
+            outputs, states, _ = self._run(order[index])
+            wanted = (states @ self._trained_output.T).softmax(dim=-1)
+            loss = functional.cross_entropy(outputs @ self._trained_output.T, wanted)
+            loss = loss + _STATE_WEIGHT * (outputs - states).square().mean() / states.square().mean()
+            self._optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
+            self.step += 1
+            done = self.step / (self.steps + 1)
+            self._optimizer.param_groups[0]["lr"] = self._rate * min(
+                done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2
+            )
+            self._optimizer.step()
+            yield loss.item()
+
+    @torch.no_grad()
+    def acceptance(self, data: Sequence[Answer]) -> float:
+        """How often the first draft is the answer's next token."""
+        hits = []
+        for batch in _batches(data):
+            outputs, _, tokens = self._run(batch)
+            hits.append((outputs @ self._output.T).argmax(dim=-1) == tokens)
+        return torch.cat(hits).float().mean().item()
+
+    def state(self) -> dict[str, Tensor]:
+        moments = self._optimizer.state_dict()["state"]
+        tensors = {f"adam.{index}.{name}": value for index, each in moments.items() for name, value in each.items()}
+        return tensors | dict(self.head.state_dict(prefix="head.")) | {"step": torch.tensor(self.step)}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.step = int(tensors["step"])
+        self.head.load_state_dict({name: tensors[f"head.{name}"] for name in self.head.state_dict()})
+        moments: dict[int, dict[str, Tensor]] = {}
+        for key, value in tensors.items():
+            if key.startswith("adam."):
+                _, index, name = key.split(".")
+                moments.setdefault(int(index), {})[name] = value
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"mtp.{name.removeprefix('body.')}": value for name, value in self.head.state_dict().items()}
+
+
+def _batches(data: Sequence[Answer]) -> list[list[Answer]]:
+    """Answers of like length go together, so that little is padding."""
+    batches: list[list[Answer]] = []
+    for each in sorted(data, key=lambda each: len(each.tokens)):
+        if not batches or (len(batches[-1]) + 1) * len(each.tokens) > _BATCH_TOKENS:
+            batches.append([])
+        batches[-1].append(each)
+    return batches

@@ -82,8 +82,13 @@ def groups(provider: DraftModelProvider, files: ModelFiles) -> None:
 
         return draft
 
-    one, eight = side_by_side(drafting(1), drafting(8), repeats=21)
-    print(f"drafter: {4 / one:.0f} tokens/s for one row, {32 / eight:.0f} for eight, {8 * one / eight:.1f}x")
+    sizes = (1, 8, 32)
+    times = side_by_side(*map(drafting, sizes), repeats=21)
+    for rows, seconds in zip(sizes, times, strict=True):
+        gain = rows * times[0] / seconds
+        print(
+            f"drafter, {rows:2} rows of 4 tokens: {1e3 * seconds:4.0f} ms, {4 * rows / seconds:4.0f} tokens/s, {gain:.1f}x"
+        )
 
 
 def main(level: str | None = None) -> None:

@@ -53,7 +53,7 @@ def read_config(name: str, folder: Path | None = None) -> dict[str, Any]:
 
 
 def _weight_map(name: str) -> dict[str, str]:
-    index = find_folder(name, [INDEX]) / INDEX
+    index = find_folder(name, [INDEX, "config.json"]) / INDEX  # the Hub client warns if nothing matches
     stored = read_json(index) if index.is_file() else {"weight_map": {}}
     shards = stored.get("weight_map") if isinstance(stored, dict) else None
     valid = isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())

@@ -1,6 +1,6 @@
 """Speculation with a checkpoint's own prediction head, for those who drive their own loop.
 
-docs/heads.md has a whole loop. Sequences are named by any integer; a call that names none means sequence 0.
+examples/mtp_loop.py is a whole loop. Sequences are named by any integer; a call that names none means sequence 0.
 """
 
 from collections.abc import Mapping, Sequence

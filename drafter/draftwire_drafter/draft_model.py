@@ -158,7 +158,7 @@ class _Drafts(_Rows, DraftGroup):
         """The likeliest (accepted count, next token), the first always being that every guess is right."""
         if len(row.guesses) <= drafted:
             return []
-        chances = [_DOUBT + (1 - 2 * _DOUBT) * guess.confidence for guess in row.guesses]
+        chances = [_DOUBT + (1 - 2 * _DOUBT) * row.record.chance(guess.confidence) for guess in row.guesses]
         open_at = {at: guess.logits for at, guess in enumerate(row.guesses[: drafted + 1]) if guess.logits is not None}
         rivals: list[tuple[float, int, Guess]] = []
         if count > 1 and open_at:

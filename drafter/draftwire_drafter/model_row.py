@@ -9,12 +9,33 @@ from draftwire.provider import Constraints, Draft, DraftLimit, Sampling
 from draftwire.runtime.model import Cache, Extension
 from draftwire.tokens import common_prefix
 
+_PRIOR = 4  # guesses' worth of trust that confidences start with
+
 
 @dataclass(frozen=True)
 class Guess:
     token: int
     confidence: float
     logits: Tensor | None = None  # that it was picked from, in which its rivals can be found
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a row's guesses have fared against their confidence. It is the row's own, so that its branches replay."""
+
+    tried: int = 0
+    right: int = 0
+    expected: float = 0.0
+
+    def chance(self, confidence: float) -> float:
+        """A model is as sure as its own logits make it, which can be far from how often it matches the target."""
+        if self.right < self.expected:
+            return confidence * (self.right + _PRIOR) / (self.expected + _PRIOR)
+        return 1 - (1 - confidence) * (self.tried - self.right + _PRIOR) / (self.tried - self.expected + _PRIOR)
+
+    def after(self, tried: Sequence[Guess], right: int) -> "Record":
+        expected = sum(guess.confidence for guess in tried)
+        return Record(self.tried + len(tried), self.right + right, self.expected + expected)
 
 
 @dataclass
@@ -26,6 +47,7 @@ class ModelRow:
     sampling: Sampling = field(default_factory=Sampling)
     constraints: Constraints = field(default_factory=Constraints)
     guesses: list[Guess] = field(default_factory=list)
+    record: Record = Record()
     premise: int = 0  # how many of the guesses a branch takes for granted
     branches: "list[ModelRow]" = field(default_factory=list)
 
@@ -59,6 +81,8 @@ class ModelRow:
 
     def commit(self, tokens: Sequence[int]) -> None:
         """Goes on from whichever line of guesses came nearest."""
+        foreseen = common_prefix(self.guessed, tokens)
+        self.record = self.record.after(self.guesses[: min(foreseen + 1, len(tokens))], foreseen)
         best = max([*self.branches, self], key=lambda each: common_prefix(each.guessed, tokens))
         self.cache, self.guesses, self.branches = best.cache, best.guesses, []
         if (right := common_prefix(self.guessed, tokens)) < len(tokens):

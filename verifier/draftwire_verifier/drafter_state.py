@@ -10,6 +10,7 @@ from draftwire_verifier.policy import Rate
 
 _PRIOR_ACCEPTANCE = 0.65
 _BINS = 10
+_READ_ADVANTAGE = 4  # a model reads about this many tokens of a prompt in the time that it drafts one
 FIXED_BRANCHES = 12
 _BRANCHES = (4, 24)
 _MISSES_ALLOWED = 2
@@ -26,6 +27,7 @@ class DrafterState:
     acceptance: Rate = field(default_factory=lambda: Rate(memory=200))
     handoff_seconds: float = 0.0  # what waiting for a draft costs: this much, and so much for each token
     token_seconds: float = 0.0
+    read_seconds: float = 0.0  # for each token of a prompt
     last_id: int = 0  # of the newest row that was opened on it
     transit_seconds: float = 0.0
     branches: float = FIXED_BRANCHES  # for all its rows together
@@ -56,6 +58,7 @@ class DrafterState:
         weight = max(0.1, 1 / (self._timed + 1))
         self.handoff_seconds += weight * (handoff_seconds - self.handoff_seconds)
         self.token_seconds += weight * (token_seconds - self.token_seconds)
+        self.read_seconds += weight * (token_seconds / _READ_ADVANTAGE - self.read_seconds)
 
     def observe_branches(self, seconds: float, pass_seconds: float) -> None:
         """Branches should be back when the pass that they prepare for ends. Half a pass is always allowed."""
@@ -71,6 +74,7 @@ class DrafterState:
             rate.fade(0.997)
         self.handoff_seconds *= 0.99
         self.token_seconds *= 0.99
+        self.read_seconds *= 0.999
 
     def worth_waiting_for(self, since: float) -> bool:
         return self._misses < _MISSES_ALLOWED or since >= self._probe_at

@@ -1,7 +1,7 @@
 """Speculation around the target's passes: which rows draft, how deep, and how long a draft is waited for."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +21,7 @@ from draftwire_verifier.policy import choose_depths
 from draftwire_verifier.row import Row
 
 _SHORTEST_WAIT = 0.02  # below this, the scheduling of threads would decide what is late
+_HORIZON = 256  # tokens that an answer is expected to have left, at most
 _EXTRA_DEPTH = 2  # beyond what pays for an average draft; the drafter uses it when it is confident
 
 
@@ -40,6 +41,20 @@ class DraftSettings:
     def looks_ahead(self, drafter: DrafterState) -> bool:
         planned = not isinstance(self.plan, Disabled) and self.plan.lookahead
         return planned and not (self.lookahead_if_free and drafter.competes)
+
+
+def _repaid(opening: Mapping[DraftRow, DrafterState], states: Sequence[DraftRow], saving: float) -> bool:
+    """Whether new rows win back the time that reading their prompts takes from the target.
+
+    `saving` is the seconds that drafts save while every row gains one token.
+    """
+    cost = sum(
+        (len(state.row.tokens) - (state.row.restored or 0)) * drafter.read_seconds
+        for state, drafter in opening.items()
+        if drafter.competes
+    )
+    tokens = sum(min(state.row.max_length - len(state.row.tokens), _HORIZON) for state in opening)
+    return not cost or saving * tokens / len(states) > cost
 
 
 class Drafting:
@@ -104,6 +119,10 @@ class Drafting:
         chances = [[s.acceptance.estimate(drafters[s].chance)] * s.room if s in drafters else [] for s in states]
         seconds = self._round_seconds(len(states), prefill, list(drafters.values()))
         depths, rate = choose_depths(chances, seconds)
+        opening = {state: drafters[state] for state, n in zip(states, depths, strict=True) if n and not state.binding}
+        if not (self._settings.fixed_depth or _repaid(opening, states, seconds(0, 0) - len(states) / rate)):
+            chances = [each if state.binding else [] for state, each in zip(states, chances, strict=True)]
+            depths, rate = choose_depths(chances, seconds)
         if self._settings.fixed_depth:
             depths = [len(each) for each in chances]
         elif not any(depths):

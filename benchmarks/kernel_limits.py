@@ -85,10 +85,8 @@ def groups(provider: DraftModelProvider, files: ModelFiles) -> None:
     sizes = (1, 8, 32)
     times = side_by_side(*map(drafting, sizes), repeats=21)
     for rows, seconds in zip(sizes, times, strict=True):
-        gain = rows * times[0] / seconds
-        print(
-            f"drafter, {rows:2} rows of 4 tokens: {1e3 * seconds:4.0f} ms, {4 * rows / seconds:4.0f} tokens/s, {gain:.1f}x"
-        )
+        rate, gain = 4 * rows / seconds, rows * times[0] / seconds
+        print(f"drafter, {rows:2} rows of 4 tokens: {1e3 * seconds:4.0f} ms, {rate:4.0f} tokens/s, {gain:.1f}x")
 
 
 def main(level: str | None = None) -> None:

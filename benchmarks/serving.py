@@ -98,7 +98,7 @@ def second_turn() -> None:
 
 
 @app.command()
-def drafter_loss(max_tokens: int = 64, rounds: int = 4) -> None:
+def drafter_loss(max_tokens: int = 64, repeats: int = 2) -> None:
     """Decoding with the drafter frozen or dead, against plain. The fault is fresh for each answer."""
     with Processes() as processes:
         drafter = start(processes, "drafter")
@@ -121,7 +121,7 @@ def drafter_loss(max_tokens: int = 64, rounds: int = 4) -> None:
             "drafter frozen": functools.partial(faulty, signal.SIGSTOP),
             "drafter dead": functools.partial(faulty, signal.SIGKILL),
         }
-        report(alternate(read_prompts(DEFAULT_PROMPTS)[:rounds], contenders), "plain")
+        report(alternate(read_prompts(DEFAULT_PROMPTS) * repeats, contenders), "plain")
 
 
 @app.command()

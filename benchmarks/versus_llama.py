@@ -77,7 +77,7 @@ def main(
         for contender in contenders.values():
             contender("Say hello.", max_tokens=8)
         runs = alternate(read_prompts(prompts), contenders)
-        prefills = [(prefill_rate(ours), prefill_rate(theirs)) for _ in range(7)]
+        prefills = [(prefill_rate(ours), prefill_rate(theirs)) for _ in range(3)]
 
     report(runs, "draftwire plain")
     report({name: runs[name] for name in ("llama.cpp plain", *settings)}, "llama.cpp plain")

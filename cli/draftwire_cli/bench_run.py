@@ -13,6 +13,8 @@ from draftwire import Client, Completion
 from draftwire.generation import Speculation
 from draftwire_cli.prompts import Prompt
 
+_FEWEST_WAVES = 4  # prompts are repeated to make so many: with fewer, drift decides the verdict
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -86,7 +88,7 @@ def measure(client: Client, drafter: str, workload: Workload, concurrency: int, 
     count = len(workload.prompts)
     waves = [
         [workload.prompts[i % count] for i in range(first, first + concurrency)]
-        for first in range(0, count, concurrency)
+        for first in range(0, max(count, _FEWEST_WAVES * concurrency), concurrency)
     ]
     task = progress.add_task(f"{concurrency} at once", total=2 * len(waves))
     progress.refresh()

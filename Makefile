@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 demo: export PROMPT := $(PROMPT)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

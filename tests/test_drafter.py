@@ -22,7 +22,7 @@ from draftwire_drafter.ngram import lookup
 from draftwire_drafter.providers import ProviderSpec
 from support.models import VOCAB
 from support.scripted import ScriptedDrafter, path
-from support.servers import ROOT, eventually, one_line_failure, run
+from support.servers import ROOT, deliver, held, one_line_failure, run
 
 PROMPT = [10, 20, 30, 40, 50]
 
@@ -124,9 +124,9 @@ def test_rows_of_two_verifiers_share_a_pass(servers, tiny, target):
         stream.send(Open(1, PROMPT), Open(2, PROMPT[::-1]))
         assert [type(stream.receive(30)) for _ in range(2)] == [Ready, Ready]
     engine = drafter.service.engine
-    engine.queue.post(lambda: eventually(lambda: all(peer.submitted == 2 for peer in engine._peers)))  # holds the queue
-    for stream in streams:
-        stream.send(Advance(1, 5, (), 3), Advance(2, 5, (), 3))
+    with held(engine):
+        for stream in streams:
+            deliver(engine, stream, Advance(1, 5, (), 3), Advance(2, 5, (), 3))
     first, second = ([stream.receive(30).token_ids for _ in range(2)] for stream in streams)
     assert first == second and first[0] != first[1]
     assert (drafter.metric("drafter_group_rows_count"), drafter.metric("drafter_group_rows_sum")) == (1, 4)

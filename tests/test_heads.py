@@ -34,7 +34,7 @@ from support.families import (
     write_with_head,
 )
 from support.models import VOCAB, decoder_of, write_model
-from support.servers import eventually, run
+from support.servers import LOOP, eventually, run
 
 TOKENS = random.Random(0).choices(range(3, VOCAB), k=12)
 EMBEDDED = {"mode": "embedded"}
@@ -214,7 +214,7 @@ def test_a_row_that_loses_its_drafter_resumes_from_its_buffer_or_stays_plain(ser
     while len(received) < 40:
         received += next(stream).token_ids
     used, other = sorted((first, spare), key=lambda each: -each.service.engine._rows)
-    used.host.service().abort(DraftwireError("gone", Code.UNAVAILABLE))
+    LOOP.call_soon_threadsafe(used.service.abort, DraftwireError("gone", Code.UNAVAILABLE))  # sooner than stop does
     used.stop()
     assert received + [token for piece in stream for token in piece.token_ids] == expected
     assert verifier.metric("spec_decode_num_accepted_tokens_total")

@@ -14,7 +14,7 @@ from draftwire.model_files import ModelFiles
 from draftwire.serving.security import Security
 from draftwire_cli.pair import free_address
 from draftwire_drafter.fairness import MAX_GROUP_ROWS
-from support.servers import eventually
+from support.servers import deliver, eventually, held
 
 NAME = "drafters.test"
 
@@ -149,14 +149,11 @@ def test_a_verifier_with_many_rows_holds_another_up_for_one_pass_at_most(servers
     for stream, rows in ((crowded, many), (lone, 1)):
         stream.send(*(Open(row, [5, 6, 5, 6]) for row in range(rows)))
         assert all(isinstance(stream.receive(30), Ready) for _ in range(rows))
-    engine, release, order = drafter.service.engine, threading.Event(), []
+    engine, order = drafter.service.engine, []
     for peer in engine._peers:
-        peer.deliver = lambda replies, peer=peer, deliver=peer.deliver: (order.append(len(replies)), deliver(replies))
-    engine.queue.post(release.wait)
-    for stream, rows in ((crowded, many), (lone, 1)):
-        before = sum(peer.submitted for peer in engine._peers)
-        stream.send(*(Advance(row, 4, (), 2) for row in range(rows)))
-        eventually(lambda before=before: sum(peer.submitted for peer in engine._peers) > before)
-    release.set()
+        peer.deliver = lambda replies, peer=peer, send=peer.deliver: (order.append(len(replies)), send(replies))
+    with held(engine):
+        for stream, rows in ((crowded, many), (lone, 1)):
+            deliver(engine, stream, *(Advance(row, 4, (), 2) for row in range(rows)))
     assert all(isinstance(reply, Path) for reply in [lone.receive(30), *(crowded.receive(30) for _ in range(many))])
     assert sorted(order[:2]) == [1, MAX_GROUP_ROWS - 1]

@@ -53,6 +53,25 @@ def eventually(condition, seconds=30):
     return result
 
 
+@contextlib.contextmanager
+def held(engine):
+    """Keeps an engine from its mail, so that all that comes meanwhile is read before its next step."""
+    entered, release = threading.Event(), threading.Event()
+    engine.queue.post(lambda: (entered.set(), release.wait(60)))
+    assert entered.wait(30)
+    try:
+        yield
+    finally:
+        release.set()
+
+
+def deliver(engine, stream, *commands):
+    """Returns once the commands are in a held engine's mail."""
+    before = engine.queue._inbox.qsize()
+    stream.send(*commands)
+    eventually(lambda: engine.queue._inbox.qsize() > before)
+
+
 class Running:
     """A service that is up, by its addresses."""
 

@@ -10,6 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
+from draftwire.model_files import ModelFiles  # noqa: E402
 from support.families import write_with_head  # noqa: E402
 from support.models import blur, decoder_of, edited_copy, write_model  # noqa: E402
 from support.scripted import ScriptedDrafter  # noqa: E402
@@ -18,6 +19,14 @@ from support.servers import Servers  # noqa: E402
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _models(request):
+    """Downloads come first, so that a slow network runs out no wait for a service."""
+    for marker in request.node.iter_markers("models"):
+        for name in marker.args:
+            ModelFiles.open(name).weight_files()
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,7 @@ def test_a_config_in_the_older_spelling_gives_the_same_logits(tmp_path):
     assert torch.equal(all_logits(decoder_of(model), TOKENS), expected)
 
 
-@pytest.mark.models
+@pytest.mark.models(SMOL_135M)
 def test_smollm2_agrees_with_transformers(record_property):
     from transformers import AutoTokenizer
 

@@ -111,7 +111,7 @@ def test_a_rope_that_depends_on_the_length_ends_the_context_at_its_switch(tmp_pa
     assert (dynamic.backend, dynamic.max_context) == ("transformers-cpu", 512)
 
 
-@pytest.mark.models
+@pytest.mark.models("openai-community/gpt2", "distilbert/distilgpt2")
 def test_gpt2_is_drafted_by_distilgpt2(servers):
     target = "openai-community/gpt2"
     prompt = transformers.AutoTokenizer.from_pretrained(target).encode("The best way to learn a language is")

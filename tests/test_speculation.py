@@ -42,7 +42,7 @@ def test_ids_equal_plain_at_every_depth(plain, pair, depth, sampling):
     assert counts.drafted > (depth - 1) * counts.rounds / 2
 
 
-@pytest.mark.models
+@pytest.mark.models(SMOL_135M, SMOL_360M)
 def test_real_models_agree_with_plain_and_accept_drafts(servers):
     client = servers.verifier(SMOL_360M, servers.drafter(SMOL_135M)).client
     for sampling in SAMPLINGS[:2]:

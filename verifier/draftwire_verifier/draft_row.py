@@ -35,7 +35,7 @@ class Offer(NamedTuple):
 
     tokens: Sequence[int]
     confidences: Sequence[float]
-    source: Received
+    first: Received  # the earliest path that matches, which is the one that the round waited for
 
 
 @dataclass
@@ -94,12 +94,12 @@ class DraftRow:
         """The longest path that matches what has been committed since it was drafted. The rest are forgotten."""
         if not self.binding:
             return None
-        offers = []
-        for received in self.binding.paths:
-            if rest := received.path.remainder(self.row.tokens):
-                offers.append(Offer(rest, received.path.confidences[-len(rest) :], received))
-        self.binding.paths = [offer.source for offer in offers]
-        return max(offers, key=lambda offer: len(offer.tokens), default=None)
+        rests = [(rest, each) for each in self.binding.paths if (rest := each.path.remainder(self.row.tokens))]
+        self.binding.paths = [each for _, each in rests]
+        if not rests:
+            return None
+        tokens, longest = max(rests, key=lambda pair: len(pair[0]))
+        return Offer(tokens, longest.path.confidences[-len(tokens) :], self.binding.paths[0])
 
 
 def fault_of(path: Path, ask: Ask | None, told: int, vocab_size: int, cap: int) -> str | None:

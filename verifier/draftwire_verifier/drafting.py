@@ -220,8 +220,8 @@ class Drafting:
         if not offer or not depth:
             self._metrics.plain[reason].inc()
             return
-        state.verifying = Offer(offer.tokens[:depth], offer.confidences[:depth], offer.source)
-        path, arrived, transit = offer.source
+        state.verifying = Offer(offer.tokens[:depth], offer.confidences[:depth], offer.first)
+        path, arrived, transit = offer.first
         stages = {"verifier_queue": max(0.0, now - max(arrived, state.free_at))}
         if transit is not None and arrived > state.free_at:  # otherwise it came while the row's last pass ran
             stages |= {"drafter_queue": path.queue_seconds, "transit": transit}

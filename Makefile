@@ -5,6 +5,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 
 # A change to the kernels or the dependencies installs again.
 INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard draftwire/runtime/csrc/*)
+INSTALL := $(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e
 
 .PHONY: demo test lint stubs
 
@@ -15,7 +16,7 @@ demo: export PROMPT := $(PROMPT)
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist loadfile
 
-lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,9 +31,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: $(INSTALL_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e .
+	$(INSTALL) .
 	touch $@
 
-$(VENV)/.installed-%: $(INSTALL_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[$*]'
+$(VENV)/.installed-test: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(INSTALL) '.[test]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-lint: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(INSTALL) '.[test,lint]'
+	touch $@ $(VENV)/.installed-test $(VENV)/.installed

@@ -47,13 +47,19 @@ class Service:
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
-def start(processes: Processes, command: str, cpu: int | None = None, **flags: object) -> Service:
+def start(
+    processes: Processes,
+    command: str,
+    cpu: int | None = None,
+    environment: Mapping[str, str] | None = None,
+    **flags: object,
+) -> Service:
     """Returns once it serves. With `cpu` it runs on that core alone."""
     ports = {"listen": free_address(), "metrics_listen": free_address()}
     ports |= {"http_listen": free_address()} if command == "verifier" else {}
     defaults = {"model": TARGET if command == "verifier" else DRAFTER, "log_level": "error"}
     settings = {**ports, **defaults, **flags}
-    process = processes.start(command, settings)
+    process = processes.start(command, settings, environment)
     if cpu is not None:
         os.sched_setaffinity(process.pid, {cpu})
     service = Service(process, str(settings["listen"]), ports["metrics_listen"], f"http://{ports.get('http_listen')}")

@@ -1,6 +1,7 @@
 """Benchmarks of the running services. Each command starts its own processes."""
 
 import functools
+import os
 import random
 import shutil
 import signal
@@ -17,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from draftwire import Client
 from draftwire.model_files import ModelFiles
 from draftwire_cli.options import DRAFTER, TARGET
-from draftwire_cli.pair import Processes
+from draftwire_cli.pair import Processes, free_address
 from draftwire_cli.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
 from harness import DIRECT, Run, Service, alternate, over_grpc, report, start, wait_until
 from proxy import Proxy
@@ -141,6 +142,25 @@ def branches(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 48) -> None:
             proxy.delay = round_trip / 2
             print(f"round trip {1e3 * round_trip:.0f} ms")
             report(alternate(read_prompts(prompts), asks), "no lookahead")
+
+
+@app.command()
+def sharded(max_tokens: int = 48) -> None:
+    """Plain decoding on two ranks that share this machine's cores, against one process."""
+    host, port = free_address().split(":")
+    place = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    first, second = ({**os.environ, **place, "GLOO_SOCKET_IFNAME": "lo", "RANK": rank} for rank in "01")
+    with Processes() as processes:
+        processes.start("verifier", {"model": TARGET, "log_level": "error"}, second)
+        verifiers = {
+            "two ranks": start(processes, "verifier", environment=first),
+            "one process": start(processes, "verifier"),
+        }
+        asks = {
+            name: functools.partial(over_grpc, Client(v.address), max_tokens=max_tokens)
+            for name, v in verifiers.items()
+        }
+        report(alternate(read_prompts(DEFAULT_PROMPTS), asks), "one process")
 
 
 @app.command()

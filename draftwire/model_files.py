@@ -81,7 +81,8 @@ class ModelFiles:
     token_count: int
 
     @classmethod
-    def open(cls, name: str) -> "ModelFiles":
+    def open(cls, model: str | Path) -> "ModelFiles":
+        name = str(model)
         folder = find_folder(name, DESCRIPTIONS)
         config = read_config(name, folder)
         require((folder / "tokenizer.json").is_file(), f"model {name!r} has no tokenizer.json", Code.NOT_FOUND)

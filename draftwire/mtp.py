@@ -5,6 +5,7 @@ examples/mtp_loop.py is a whole loop. Sequences are named by any integer; a call
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 from torch import Tensor
@@ -96,7 +97,7 @@ class MtpSpeculative:
 
     def __init__(
         self,
-        model: str,
+        model: str | Path,
         *,
         n_max: int = 3,
         n_min: int = 0,

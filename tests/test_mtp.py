@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -187,3 +188,8 @@ def test_training_overwrites_nothing(training, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     assert "not an empty folder" in one_line_failure(run(*training, "--output", tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_model_may_be_given_as_a_path(trained):
+    with MtpSpeculative(trained[0]) as by_name, MtpSpeculative(Path(trained[0])) as by_path:
+        assert generate(by_path, PROMPTS, 8) == generate(by_name, PROMPTS, 8)

@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernels = Extension(
-    "draftwire.runtime._kernels",
-    sources=sorted(glob("draftwire/runtime/csrc/*.c")),
-    depends=sorted(glob("draftwire/runtime/csrc/*.h")),
+    "draftwire.runtime.backends.cpu._kernels",
+    sources=sorted(glob("draftwire/runtime/backends/cpu/csrc/*.c")),
+    depends=sorted(glob("draftwire/runtime/backends/cpu/csrc/*.h")),
     # Contraction would let the compiler round the same sum differently in two tile shapes.
     extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-pthread"],
     extra_link_args=["-pthread"],

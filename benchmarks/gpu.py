@@ -10,15 +10,15 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
 from draftwire.errors import DraftwireError
-from draftwire.model_files import ModelFiles
-from draftwire.runtime.backend import open_ops
-from draftwire.runtime.config import DecoderConfig
-from draftwire.runtime.loading import load_model
-from draftwire.runtime.model import Extension, Model
-from draftwire.runtime.ops import Pick
-from draftwire.runtime.projections import projections
-from draftwire.runtime.torch_ops import TorchOps
+from draftwire.runtime.backends.devices import open_ops
+from draftwire.runtime.backends.ops import Pick
+from draftwire.runtime.backends.torch_ops import TorchOps
+from draftwire.runtime.models.loading import load_model
+from draftwire.runtime.models.model import Extension, Model
+from draftwire.runtime.models.projections import projections
 from draftwire.sampling import Sampling
+from draftwire.sources.config import DecoderConfig
+from draftwire.sources.files import ModelFiles
 from kernel_limits import side_by_side
 
 VOCAB_SIZE = 49152

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
+from draftwire_cli.bench.prompts import Prompt
 from draftwire_cli.options import DRAFTER, TARGET
 from draftwire_cli.pair import Processes, free_address
-from draftwire_cli.prompts import Prompt
 
 T = TypeVar("T")
 

@@ -8,16 +8,16 @@ import torch
 import typer
 
 from draftwire.compute import usable_cores
-from draftwire.model_files import ModelFiles
 from draftwire.provider import Constraints, DraftLimit, Sampling
-from draftwire.runtime.decoder import Decoder
-from draftwire.runtime.kv_cache import KVCache
-from draftwire.runtime.loading import load_model
+from draftwire.runtime.backends.cpu.ops import NativeOps
+from draftwire.runtime.cache.paged import KVCache
 from draftwire.runtime.memory import host_empty
-from draftwire.runtime.model import Extension
-from draftwire.runtime.native_ops import NativeOps
+from draftwire.runtime.models.decoder import Decoder
+from draftwire.runtime.models.loading import load_model
+from draftwire.runtime.models.model import Extension
+from draftwire.sources.files import ModelFiles
 from draftwire_cli.options import DRAFTER, TARGET
-from draftwire_drafter.draft_model import DraftModelProvider
+from draftwire_drafter.providers.draft_model import DraftModelProvider
 
 
 def side_by_side(*actions: Callable[[], object], repeats: int = 5) -> list[float]:
@@ -42,7 +42,7 @@ def threaded(action: Callable[[], object]) -> Callable[[], None]:
 
 
 def passes(decoder: Decoder) -> None:
-    matrices = [decoder.tables.head, *(matrix for layer in decoder.layers for matrix in layer.matrices.values())]
+    matrices = [decoder.tables.lm_head, *(matrix for layer in decoder.layers for matrix in layer.matrices.values())]
     weight_bytes, weights = sum(m.data.nbytes for m in matrices), sum(m.inputs * m.outputs for m in matrices)
     # The limits are the best of what torch's own libraries reach: two ways to read 1 GiB, and a large fp32 product.
     memory, square = host_empty((1 << 16, 1 << 12), torch.float32).fill_(1), torch.randn(1536, 1536)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 
-from draftwire.address import Address
+from draftwire.inputs.address import Address
 
 
 class Proxy:

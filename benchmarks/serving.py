@@ -16,10 +16,10 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
-from draftwire.model_files import ModelFiles
+from draftwire.sources.files import ModelFiles
+from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
 from draftwire_cli.options import DRAFTER, TARGET
 from draftwire_cli.pair import Processes, free_address
-from draftwire_cli.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
 from harness import DIRECT, Run, Service, alternate, over_grpc, report, start, wait_until
 from proxy import Proxy
 

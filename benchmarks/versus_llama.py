@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from draftwire.compute import usable_cores
+from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, read_prompts
 from draftwire_cli.pair import Processes, free_address
-from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
 from harness import DIRECT, alternate, over_http, rate, report, start, wait_until
 
 SPECULATIVE = ["--spec-draft-n-max 3 --spec-draft-p-min 0.3", "--spec-draft-n-max 5 --spec-draft-p-min 0.4"]

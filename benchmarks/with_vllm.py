@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
+from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, read_prompts
 from draftwire_cli.pair import Processes, free_address
-from draftwire_cli.prompts import DEFAULT_PROMPTS, read_prompts
 from harness import DIRECT, Service, over_http, start, wait_until
 
 SPECULATION = {"method": "custom_class", "model": "draftwire.vllm.Proposer", "num_speculative_tokens": 3}

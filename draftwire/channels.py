@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 
-from draftwire.address import Address
 from draftwire.errors import Code, DraftwireError, first_line, require
+from draftwire.inputs.address import Address
 
 Options = Sequence[tuple[str, Any]]
 

@@ -7,7 +7,6 @@ from typing import Any, Self, TypedDict, Unpack
 from draftwire import draft, verify
 from draftwire.channels import TLS, Endpoint
 from draftwire.errors import DraftwireError
-from draftwire.failover import Attempts, Verifiers
 from draftwire.generation import Completion, Info, Request
 from draftwire.link.remote import describe, open_draft_call
 from draftwire.provider import TargetView
@@ -16,6 +15,7 @@ from draftwire.v1 import verifier_pb2, verifier_pb2_grpc
 from draftwire.v1.drafter_pb2_grpc import DrafterServiceStub
 from draftwire.wire import draft as draft_wire
 from draftwire.wire import verify as verify_wire
+from draftwire.wire.failover import Attempts, Verifiers
 from draftwire.wire.generate import read_completion, read_info, write_request
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]

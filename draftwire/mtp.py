@@ -11,17 +11,19 @@ from typing import Self
 from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.model_files import ModelFiles
+from draftwire.inputs.tokens import check_token_ids
 from draftwire.plan import MAX_DRAFT_TOKENS
-from draftwire.runtime import head_rows
-from draftwire.runtime.backend import open_ops
-from draftwire.runtime.head_loading import load_head
-from draftwire.runtime.head_source import find_mtp
-from draftwire.runtime.heads import Head
-from draftwire.runtime.loading import load_model
-from draftwire.runtime.model import Cache, Extension, Model
-from draftwire.runtime.state_log import StateLog
-from draftwire.tokens import check_token_ids
+from draftwire.runtime.backends.devices import open_ops
+from draftwire.runtime.cache.state import Cache
+from draftwire.runtime.cache.tap_log import TapLog
+from draftwire.runtime.heads import drafting as head_rows
+from draftwire.runtime.heads.head import Head
+from draftwire.runtime.heads.loading import load_head
+from draftwire.runtime.models.loading import load_model
+from draftwire.runtime.models.model import Extension, Model
+from draftwire.runtime.weights.formats import FORMATS
+from draftwire.sources.files import ModelFiles
+from draftwire.sources.heads import find_mtp
 
 __all__ = [
     "AcceptOutOfRange",
@@ -114,7 +116,7 @@ class MtpSpeculative:
         target = load_model(source.target, ops)
         require(not target.speculation_problem, str(target.speculation_problem), Code.FAILED_PRECONDITION)
         self._taps = source.tap_layers
-        self._models: tuple[Model, Head] | None = target, load_head(source, ops, int8=True)[0]
+        self._models: tuple[Model, Head] | None = target, load_head(source, ops, quantization=FORMATS["Q8_0"])[0]
         self._sequences: dict[int, _Sequence] = {}
 
     def __enter__(self) -> Self:
@@ -154,7 +156,7 @@ class MtpSpeculative:
         """Starts a sequence, or starts it again. Its prompt is decoded next, whole or in chunks."""
         (target, head), tokens = self._open(), self._tokens("the prompt", prompt, 0)
         cache = target.new_cache()
-        cache.states = StateLog(self._taps)
+        cache.states = TapLog(self._taps)
         self._sequences[seq] = _Sequence(tokens, cache, head_rows.HeadRow(tokens[:1], head.new_cache()))
 
     def end(self, seq: int = 0) -> None:
@@ -225,8 +227,10 @@ class MtpSpeculative:
             state.pending = [state.head.tokens[-1], *drafts[seq]] if drafts[seq] else None
         return drafts
 
-    def _wish(self, row: head_rows.HeadRow, depth: int) -> head_rows.Wish:
-        return head_rows.Wish(row, lambda chances: len(chances) < depth and min(chances, default=1) >= self._p_min)
+    def _wish(self, row: head_rows.HeadRow, depth: int) -> head_rows.HeadRequest:
+        return head_rows.HeadRequest(
+            row, lambda chances: len(chances) < depth and min(chances, default=1) >= self._p_min
+        )
 
     def accept(self, n: int, seq: int = 0) -> None:
         """Keeps `id_last` and the first `n` tokens of the verified draft, and rolls both caches back to them."""

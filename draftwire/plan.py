@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from draftwire.address import Address
 from draftwire.errors import DraftwireError
-from draftwire.textfile import parse_json, read_json
+from draftwire.inputs.address import Address
+from draftwire.inputs.textfile import parse_json, read_json
 
 __all__ = ["Device", "Disabled", "Embedded", "External", "OnDevice", "OnTarget", "Plan", "Remote", "load", "parse"]
 

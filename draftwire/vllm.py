@@ -11,7 +11,7 @@ from draftwire.channels import TLS, Endpoint
 from draftwire.errors import DraftwireError, require
 from draftwire.link.remote import RemoteLink
 from draftwire.link.sequences import SequenceDrafter
-from draftwire.model_files import ModelFiles
+from draftwire.sources.files import ModelFiles
 
 __all__ = ["Proposer"]
 

@@ -10,7 +10,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-from draftwire.model_files import ModelFiles  # noqa: E402
+from draftwire.sources.files import ModelFiles  # noqa: E402
 from support.families import write_with_head  # noqa: E402
 from support.models import blur, decoder_of, edited_copy, write_model  # noqa: E402
 from support.scripted import ScriptedDrafter  # noqa: E402

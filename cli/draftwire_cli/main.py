@@ -16,7 +16,8 @@ import typer
 
 from draftwire.errors import DraftwireError
 from draftwire.serving.logs import printable
-from draftwire_cli import bench, generate, services, tools, train_head
+from draftwire_cli import generate, services, tools, train_head
+from draftwire_cli.bench import command as bench
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)

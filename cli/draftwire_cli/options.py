@@ -11,8 +11,8 @@ from typer import Option
 
 from draftwire.channels import TLS
 from draftwire.errors import DraftwireError, require
+from draftwire.inputs.textfile import read_text
 from draftwire.plan import MAX_DRAFT_TOKENS
-from draftwire.textfile import read_text
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"

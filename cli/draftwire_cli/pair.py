@@ -14,8 +14,8 @@ from typing import Self
 import typer
 
 from draftwire import Client, Code, DraftwireError
-from draftwire.address import Address
-from draftwire.model_files import ModelFiles
+from draftwire.inputs.address import Address
+from draftwire.sources.files import ModelFiles
 from draftwire_cli import planning
 
 Flags = Mapping[str, object]

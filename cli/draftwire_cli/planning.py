@@ -5,19 +5,18 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from draftwire import admission
 from draftwire import plan as plans
 from draftwire.channels import TLS, Endpoint
 from draftwire.compute import Compute, Ranks
 from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.link import Link
+from draftwire.link import Link, admission
 from draftwire.link.remote import RemoteLink
-from draftwire.model_files import ModelFiles
 from draftwire.plan import Disabled, Embedded, External, OnDevice, OnTarget, Plan, Remote
-from draftwire.runtime.families import native_config
-from draftwire.runtime.head_source import HeadSource, find_mtp
-from draftwire_drafter.providers import HEAD_OF, ProviderSpec
+from draftwire.sources.families import native_config
+from draftwire.sources.files import ModelFiles
+from draftwire.sources.heads import HeadSource, find_mtp
+from draftwire_drafter.providers.spec import HEAD_OF, ProviderSpec
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +126,7 @@ def open_link(
         return None
     if isinstance(plan, External) and isinstance(plan.placement, Remote):
         return RemoteLink([Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model)
-    from draftwire_drafter.checkpoints import Checkpoints
+    from draftwire_drafter.checkpoints.store import Checkpoints
     from draftwire_drafter.engine import DraftEngine
     from draftwire_drafter.local_link import LocalLink
 

@@ -13,7 +13,7 @@ from draftwire_cli import options as o
 
 if TYPE_CHECKING:
     from draftwire_drafter.engine import DraftEngine
-    from draftwire_verifier.verifier import Verifier
+    from draftwire_verifier.api.verifier import Verifier
 
 
 def drafter(
@@ -46,7 +46,7 @@ def drafter(
     from draftwire.serving.security import Security
     from draftwire_cli import lifecycle
     from draftwire_drafter import service
-    from draftwire_drafter.providers import ProviderSpec
+    from draftwire_drafter.providers.spec import ProviderSpec
 
     def load() -> "DraftEngine":
         budgets = [
@@ -59,7 +59,7 @@ def drafter(
             vocabulary_file=draft_vocabulary,
             progress=not supervised,
         )
-        from draftwire_drafter.checkpoints import Checkpoints
+        from draftwire_drafter.checkpoints.store import Checkpoints
         from draftwire_drafter.engine import DraftEngine
 
         engine = DraftEngine(
@@ -126,7 +126,7 @@ def verifier(
     from draftwire.serving.host import Host, HostSettings
     from draftwire.serving.security import Security
     from draftwire_cli import lifecycle, planning
-    from draftwire_verifier import service
+    from draftwire_verifier.api import service
 
     def load(ranks: Ranks, device: str, threads: int) -> "Verifier":
         kv_bytes, prefix_bytes = o.size("--kv-budget", kv_budget), o.size("--prefix-budget", prefix_budget)
@@ -140,9 +140,9 @@ def verifier(
         link = planning.open_link(chosen, review.draft, device, threads, link_token, link_tls)
 
         from draftwire_cli.target import load_target
-        from draftwire_verifier.drafting import DraftSettings
+        from draftwire_verifier.api.verifier import Settings, Verifier
         from draftwire_verifier.limits import Limits
-        from draftwire_verifier.verifier import Settings, Verifier
+        from draftwire_verifier.speculation.drafting import DraftSettings
 
         limits = Limits(max_rows=max_rows, max_waiting_requests=max_waiting, idle_row_seconds=idle_row_seconds)
         if_free = drafter is not None and lookahead is None and chosen.mode != "disabled"

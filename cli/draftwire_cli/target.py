@@ -4,11 +4,11 @@ import logging
 import signal
 
 from draftwire.compute import Ranks
-from draftwire.model_files import ModelFiles
-from draftwire.runtime.backend import open_ops
-from draftwire.runtime.loading import load_model
-from draftwire.runtime.model import Model
-from draftwire.runtime.sharding import ShardedOps
+from draftwire.runtime.backends.devices import open_ops
+from draftwire.runtime.backends.sharded import ShardedOps
+from draftwire.runtime.models.loading import load_model
+from draftwire.runtime.models.model import Model
+from draftwire.sources.files import ModelFiles
 
 log = logging.getLogger(__name__)
 

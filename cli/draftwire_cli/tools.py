@@ -10,8 +10,8 @@ from typer import Argument, Exit, Option
 
 from draftwire.channels import Endpoint
 from draftwire.errors import Code, require
+from draftwire.inputs.textfile import read_text
 from draftwire.serving.logs import printable
-from draftwire.textfile import read_text
 from draftwire_cli import options as o
 
 Service = Annotated[str, Argument(metavar="HOST:PORT", help="The service's gRPC address.")]
@@ -65,7 +65,7 @@ def conform(
     tls_key: o.Key = None,
 ) -> None:
     """Check any drafter server against the protocol, and list what fails."""
-    from draftwire.model_files import ModelFiles
+    from draftwire.sources.files import ModelFiles
     from draftwire_cli.conformance import run_checks
 
     endpoint = Endpoint(address, o.token(token_file, "DRAFTWIRE_TOKEN"), o.tls(tls_ca, tls_cert, tls_key, tls))
@@ -82,8 +82,8 @@ def rank_vocabulary(
     size: Annotated[int, Option(min=1, help="How many token ids to keep.")] = 16384,
 ) -> None:
     """Print the most frequent token ids of a corpus as JSON, for the drafter's --draft-vocabulary."""
-    from draftwire.model_files import ModelFiles
-    from draftwire_drafter import vocabulary
+    from draftwire.sources.files import ModelFiles
+    from draftwire_drafter.providers import vocabulary
 
     paragraphs = (paragraph for path in corpus for paragraph in read_text(path).split("\n\n"))
     ids, coverage = vocabulary.rank_vocabulary(ModelFiles.open(model), paragraphs, size)

@@ -12,7 +12,7 @@ from typer import Option
 
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire_cli import options as o
-from draftwire_cli.prompts import read_prompts
+from draftwire_cli.bench.prompts import read_prompts
 
 
 def train_head(
@@ -29,8 +29,8 @@ def train_head(
     as_json: o.Json = False,
 ) -> None:
     """Train a prediction head on the target's own answers. If it is interrupted, the same command resumes."""
-    from draftwire.model_files import ModelFiles
-    from draftwire.runtime.families import native_config
+    from draftwire.sources.families import native_config
+    from draftwire.sources.files import ModelFiles
 
     asked, files = read_prompts(prompts), ModelFiles.open(model)
     if (config := native_config(files.config)) is None:
@@ -39,12 +39,14 @@ def train_head(
 
     from safetensors import SafetensorError
 
-    from draftwire.runtime.backend import open_ops
+    from draftwire.runtime.backends.devices import open_ops
     from draftwire_drafter.training.distil import Recipe, distil
-    from draftwire_verifier.text import Codec
+    from draftwire_verifier.output.text import TargetTokenizer
 
-    codec = Codec(files)
-    encoded = [codec.encode_prompt(each) if isinstance(each, str) else codec.encode_chat(each) for each in asked]
+    tokenizer = TargetTokenizer(files)
+    encoded = [
+        tokenizer.encode_prompt(each) if isinstance(each, str) else tokenizer.encode_chat(each) for each in asked
+    ]
     for number, tokens in enumerate(encoded, start=1):
         fits = 0 < len(tokens) < config.max_context - 1
         require(fits, f"{prompts}: prompt {number} has {len(tokens)} tokens; the context holds {config.max_context}")
@@ -52,7 +54,9 @@ def train_head(
     console = Console(stderr=True, highlight=False)
     with Progress(console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal) as progress:
         try:
-            outcome = distil(files, encoded, codec.eos_token_ids, recipe, open_ops(device, threads), output, progress)
+            outcome = distil(
+                files, encoded, tokenizer.eos_token_ids, recipe, open_ops(device, threads), output, progress
+            )
         except (OSError, SafetensorError) as error:
             raise DraftwireError(f"cannot write in {output}: {first_line(error)}", Code.FAILED_PRECONDITION) from None
     if as_json:

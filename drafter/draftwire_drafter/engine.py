@@ -6,15 +6,15 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from draftwire.admission import mismatches
 from draftwire.compute import Compute
 from draftwire.draft import Advance, Close, Command, DrafterInfo, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import Code, DraftwireError, require
+from draftwire.inputs.tokens import check_token_ids, common_prefix
+from draftwire.link.admission import mismatches
 from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.provider import Draft, DraftLimit, Provider, TargetView
 from draftwire.runtime.compute_queue import ComputeQueue
-from draftwire.tokens import check_token_ids, common_prefix
-from draftwire_drafter.checkpoints import Checkpoints, key_of
+from draftwire_drafter.checkpoints.store import Checkpoints, key_of
 from draftwire_drafter.fairness import next_group, victim
 from draftwire_drafter.groups import Groups, Peer, Row
 from draftwire_drafter.metrics import DrafterMetrics

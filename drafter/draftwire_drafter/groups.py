@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftwire.draft import Advance, Reply
+from draftwire.inputs.tokens import common_prefix
 from draftwire.provider import (
     Checkpoint,
     Constraints,
@@ -19,7 +20,6 @@ from draftwire.provider import (
     Sampling,
     TargetView,
 )
-from draftwire.tokens import common_prefix
 
 _SLICE_SECONDS = 0.04  # the longest that a prompt should hold up other rows' drafts
 _SLICE_TOKENS = (16, 2048)

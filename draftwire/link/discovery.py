@@ -4,8 +4,8 @@ import ipaddress
 import socket
 from dataclasses import replace
 
-from draftwire.address import Address
 from draftwire.channels import Endpoint
+from draftwire.inputs.address import Address
 
 
 def replicas(endpoint: Endpoint) -> list[Endpoint]:

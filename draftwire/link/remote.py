@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from draftwire.admission import mismatches
 from draftwire.channels import Endpoint, keepalive
 from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.link import Connected, Disconnected, Event, Link, Replied, Session
+from draftwire.link.admission import mismatches
 from draftwire.link.discovery import replicas
 from draftwire.provider import TargetView
 from draftwire.streams import Call

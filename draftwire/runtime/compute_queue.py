@@ -10,12 +10,12 @@ from draftwire.errors import DraftwireError
 
 log = logging.getLogger(__name__)
 
-Step = Callable[[], float | None]
+Work = Callable[[], float | None]
 """Does a bounded amount of work and returns how long to wait for mail before the next: None is for ever."""
 
 
 class ComputeQueue:
-    def __init__(self, name: str, step: Step) -> None:
+    def __init__(self, name: str, step: Work) -> None:
         self._name, self._step = name, step
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)

@@ -9,9 +9,9 @@ import grpc
 import uvicorn
 from starlette.types import ASGIApp
 
-from draftwire.address import Address
 from draftwire.channels import keepalive
 from draftwire.errors import Code, DraftwireError
+from draftwire.inputs.address import Address
 from draftwire.serving.security import Security, TokenInterceptor
 
 _GRPC_OPTIONS = (

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from draftwire.admission import Mechanism
 from draftwire.errors import require
 from draftwire.generation import (
     Completion,
@@ -15,6 +14,7 @@ from draftwire.generation import (
     Timings,
     Usage,
 )
+from draftwire.link.admission import Mechanism
 from draftwire.provider import TargetView
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.wire.common import DTYPES, read_drafter_info, read_fields, read_plan, write_drafter_info, write_plan

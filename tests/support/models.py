@@ -7,9 +7,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from draftwire.model_files import ModelFiles
-from draftwire.runtime.loading import load_model
-from draftwire.runtime.native_ops import NativeOps
+from draftwire.runtime.backends.cpu.ops import NativeOps
+from draftwire.runtime.models.loading import load_model
+from draftwire.sources.files import ModelFiles
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -18,17 +18,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
 from draftwire.compute import Compute
-from draftwire.model_files import ModelFiles
 from draftwire.serving.host import Host, HostSettings
 from draftwire.serving.security import Security
+from draftwire.sources.files import ModelFiles
 from draftwire_cli import planning
 from draftwire_drafter import service as drafter_service
-from draftwire_drafter.checkpoints import Checkpoints
+from draftwire_drafter.checkpoints.store import Checkpoints
 from draftwire_drafter.engine import DraftEngine
-from draftwire_drafter.providers import ProviderSpec
-from draftwire_verifier import service as verifier_service
-from draftwire_verifier.drafting import DraftSettings
-from draftwire_verifier.verifier import Settings, Verifier
+from draftwire_drafter.providers.spec import ProviderSpec
+from draftwire_verifier.api import service as verifier_service
+from draftwire_verifier.api.verifier import Settings, Verifier
+from draftwire_verifier.speculation.drafting import DraftSettings
 from support.models import decoder_of
 
 ROOT = Path(__file__).parents[2]

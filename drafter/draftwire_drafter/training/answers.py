@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import Code, require
-from draftwire.runtime.model import Extension, Model
-from draftwire.runtime.ops import NO_TOKEN, Pick
-from draftwire.runtime.state_log import StateLog
+from draftwire.runtime.backends.ops import NO_TOKEN, Pick
+from draftwire.runtime.cache.tap_log import TapLog
+from draftwire.runtime.models.model import Extension, Model
 from draftwire.sampling import Sampling
 from draftwire_drafter.training.work_folder import WorkFolder
 
@@ -38,7 +38,7 @@ class Teacher(NamedTuple):
         model, rows = self.model, [list(question.prompt) for question in questions]
         caches = [model.new_cache() for _ in rows]
         for cache, tokens in zip(caches, rows, strict=True):
-            cache.states = StateLog([self.last_layer], dtype=torch.bfloat16)
+            cache.states = TapLog([self.last_layer], dtype=torch.bfloat16)
             while chunk := tokens[cache.length : -1][:_PREFILL_TOKENS]:
                 model.extend([Extension(cache, chunk, 0)])
         limits = [min(len(tokens) + self.max_tokens, model.max_context) for tokens in rows]

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from draftwire.model_files import DESCRIPTIONS, INDEX, ModelFiles
-from draftwire.runtime.head_source import FORMAT, VERSION
-from draftwire.runtime.weights import Weights
+from draftwire.runtime.weights.reading import Weights
+from draftwire.sources.files import DESCRIPTIONS, INDEX, ModelFiles
+from draftwire.sources.heads import FORMAT, VERSION
 
 SHARD = "model-mtp.safetensors"
 

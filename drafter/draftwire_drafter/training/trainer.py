@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from draftwire.model_files import ModelFiles
-from draftwire.runtime.transformers_layer import layer_config
-from draftwire.runtime.weights import Weights
+from draftwire.runtime.heads.fallback_layer import layer_config
+from draftwire.runtime.weights.reading import Weights
+from draftwire.sources.files import ModelFiles
 from draftwire_drafter.training.answers import Answer
 
 _BATCH_TOKENS = 768

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from draftwire.errors import Code, require
-from draftwire.textfile import read_json
+from draftwire.inputs.textfile import read_json
 
 _NAME = "unfinished-training"
 

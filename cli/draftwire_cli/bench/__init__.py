@@ -1,0 +1,1 @@
+"""`draftwire bench`."""

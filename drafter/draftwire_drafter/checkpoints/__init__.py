@@ -1,0 +1,1 @@
+"""Saved draft state, in memory and on disk."""

@@ -1,0 +1,1 @@
+"""Reading and checking what users type or save: addresses, text files, token ids."""

@@ -1,0 +1,1 @@
+"""The ops that models are written over, for each kind of device."""

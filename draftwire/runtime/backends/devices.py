@@ -1,0 +1,39 @@
+"""Chooses the ops for a device."""
+
+import logging
+
+import torch
+
+from draftwire.compute import usable_cores
+from draftwire.errors import Code, DraftwireError, first_line
+from draftwire.runtime.backends.cuda.ops import CudaOps
+from draftwire.runtime.backends.ops import Ops
+from draftwire.runtime.backends.torch_ops import TorchOps
+
+log = logging.getLogger(__name__)
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # each torch backend has its own way to say that it is missing
+        raise DraftwireError(f"cannot use the device {name!r}: {first_line(error)}", Code.FAILED_PRECONDITION) from None
+    return device
+
+
+def open_ops(device_name: str = "cpu", threads: int | None = None) -> Ops:
+    device, threads = find_device(device_name), threads or usable_cores()
+    if device.type == "cpu":
+        try:
+            from draftwire.runtime.backends.cpu.ops import NativeOps
+        except ImportError:
+            log.warning(
+                "the CPU kernels are not built, so torch ops serve: slower, and not exact at near-ties. "
+                "Reinstall with a C compiler on PATH to get them"
+            )
+        else:
+            torch.set_num_threads(1)  # torch's own pool would spin on the cores that the kernels need
+            return NativeOps(threads)
+    torch.set_num_threads(threads)
+    return CudaOps(device, threads) if device.type == "cuda" else TorchOps(device, threads)

@@ -1,0 +1,134 @@
+"""The handful of ops that the decoder is written over. Activations are contiguous fp32."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftwire.runtime.cache.paged import KVCache, KVLayout
+from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.sampling import Sampling
+from draftwire.sources.config import DecoderConfig
+
+NO_TOKEN = -1
+GROUP = 64
+"""Outputs that are packed together."""
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight of shape [outputs, inputs], in the layout of the ops that packed it."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class Pick(NamedTuple):
+    """How to pick the token that will stand at `position`."""
+
+    sampling: Sampling
+    position: int
+    banned: Sequence[int] = ()  # at most two columns of the logits
+
+
+class Attention(ABC):
+    """Attention for the rows of one pass."""
+
+    @abstractmethod
+    def __call__(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None) -> Tensor:
+        """Norms and rotates, stores the new keys and values, and attends. It may overwrite `qkv`."""
+
+
+Stack = Callable[[Tensor, Attention], tuple[Tensor, ...]]
+"""Layers as a function of their input, written in nothing but ops."""
+
+
+class Ops(ABC):
+    """One compute queue. Only one thread at a time may use it."""
+
+    name: str
+    device: torch.device
+    threads: int
+    exact: bool
+    """Whether a row's results are bit-identical whatever else is in the pass."""
+
+    def activate(self) -> None:
+        """Makes this the queue that the calling thread's work goes to."""
+
+    def wait(self) -> None:
+        """Returns when the work that was submitted has ended."""
+
+    def problem(self) -> str | None:
+        """Why it can do no more work, if so. Any thread may ask."""
+        return None
+
+    def close(self) -> None:
+        """After the last op."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts a copy to the host. The function that is returned waits for it."""
+        return tensor.cpu
+
+    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        return x.index_select(0, self.upload(torch.tensor(rows, dtype=torch.int64)))
+
+    def keep_table(self, table: Stored) -> Stored:
+        """A stored table of embeddings, where `embed` can read it."""
+        return Stored(table.format, table.data.to("cpu" if table.format.quantised else self.device, copy=True))
+
+    def embed(self, table: Stored, tokens: Sequence[int]) -> Tensor:
+        return self.upload(table[tokens].floats()) if table.format.quantised else self.take(table.data, tokens).float()
+
+    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
+        return KVLayout(config.layers, config.kv_heads, config.head_dim, dtype, self.device)
+
+    def replayable(self, stack: Stack) -> Stack:
+        """The same function with less overhead. Its results may be overwritten by its next call."""
+        return stack
+
+    @abstractmethod
+    def pack(
+        self,
+        parts: Sequence[Stored],
+        bias: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+        dense: bool = True,
+    ) -> Matrix:
+        """Stacks stored weights and lays them out for `linear`. Only `quantization` may round them.
+
+        `dense` allows a smaller layout in bytes, in which the order of a sum depends on the weights of its `GROUP`.
+        """
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def gated_silu(self, x: Tensor) -> Tensor:
+        """silu(first half of a row) * second half."""
+
+    @abstractmethod
+    def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
+        """Prepares a pass that adds so many tokens to each cache."""
+
+    @abstractmethod
+    def logsumexp(self, logits: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
+        """Each row's token, or NO_TOKEN if its logits are unusable, and how clearly it won, in [0, 1].
+
+        `ids` gives the token of each column when the logits cover only part of the vocabulary.
+        """

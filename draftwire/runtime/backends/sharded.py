@@ -1,0 +1,175 @@
+"""A native target over several processes, each holding a slice of every linear layer's outputs.
+
+Rank 0 runs the decoder and keeps the KV cache. For each linear it sends the input to all ranks and gathers their
+slices. An output is summed by one rank in the usual order, so its bits are those of an unsharded target.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from draftwire.compute import Ranks
+from draftwire.errors import Code, DraftwireError, first_line, require
+from draftwire.runtime.backends.ops import GROUP, Attention, Matrix, Ops, Pick
+from draftwire.runtime.cache.paged import KVCache, KVLayout
+from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.sources.config import DecoderConfig
+
+_FOREVER = timedelta(days=3650)  # a follower waits for as long as the server is idle
+_STOP = -1
+
+
+@dataclass(frozen=True, slots=True)
+class _Shard(Matrix):
+    index: int = 0
+
+
+class ShardedOps(Ops):
+    """Every rank loads the model through one of these and calls `join`. Then all but rank 0 call `follow`."""
+
+    def __init__(self, local: Ops, ranks: Ranks, model_identity: str) -> None:
+        self._local, self._ranks = local, ranks
+        self.device, self.threads, self.exact = local.device, local.threads, local.exact
+        self.name = f"{local.name}-x{ranks.count}"
+        self.slices: list[Matrix] = []
+        self._joined = False
+        self._lost: str | None = None
+        local.activate()
+        try:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if local.device.type == "cuda" else "gloo")
+            self._group, self._pulse = (dist.new_group(timeout=_FOREVER) for _ in range(2))
+        except (RuntimeError, ValueError) as error:
+            message = f"cannot reach the target's other ranks; start them all with torchrun: {first_line(error)}"
+            raise DraftwireError(message, Code.UNAVAILABLE) from None
+        all_ranks: list[tuple[str, str] | None] = [None] * ranks.count
+        self._together(lambda: dist.all_gather_object(all_ranks, (model_identity, local.name), self._group))
+        require(len(set(all_ranks)) == 1, f"the ranks differ in their model or their kernels: {all_ranks}")
+
+    def join(self) -> None:
+        """Ends the loading. Matrices that are packed later, such as an adapter's, stay whole."""
+        self._joined = True
+        for rank in range(1, self._ranks.count) if self._ranks.rank == 0 else ():
+            threading.Thread(target=self._watch, args=(rank,), name="rank", daemon=True).start()
+
+    def _watch(self, rank: int) -> None:
+        """Nothing is ever sent here, so this returns only when the rank's connection breaks."""
+        try:
+            dist.recv(torch.zeros(1), rank, self._pulse)
+        except RuntimeError:
+            self._lost = f"rank {rank} of the sharded target is lost; start all {self._ranks.count} ranks again"
+
+    def problem(self) -> str | None:
+        return self._lost
+
+    def _together(self, collective: Callable[[], object]) -> None:
+        try:
+            collective()
+        except RuntimeError as error:
+            message = self._lost or f"a rank of the sharded target is lost: {first_line(error)}"
+            raise DraftwireError(message, Code.UNAVAILABLE) from None
+
+    def _order(self, index: int = 0, rows: int = 0) -> list[int]:
+        order = torch.tensor([index, rows])
+        self._together(lambda: dist.broadcast(order, 0, self._group))
+        return order.tolist()
+
+    def _compute(self, x: Tensor, own: Matrix) -> list[Tensor]:
+        self._together(lambda: dist.broadcast(x, 0, self._group))
+        part = self._local.linear(x, own)
+        parts = [torch.empty_like(part) for _ in range(self._ranks.count)] if self._ranks.rank == 0 else []
+        self._together(lambda: dist.gather(part, parts or None, 0, self._group))
+        return parts
+
+    def follow(self) -> None:
+        """Computes this rank's slices until rank 0 closes."""
+        self.activate()
+        while (order := self._order())[0] != _STOP:
+            own = self.slices[order[0]]
+            self._compute(torch.empty(order[1], own.inputs, dtype=torch.float32, device=self.device), own)
+
+    def close(self) -> None:
+        if not self._lost:
+            self._order(_STOP)
+
+    def pack(
+        self,
+        parts: Sequence[Stored],
+        bias: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+        dense: bool = True,
+    ) -> Matrix:
+        if self._joined:
+            return self._local.pack(parts, bias, quantization=quantization, dense=dense)
+        outputs = sum(map(len, parts))
+        size = math.ceil(outputs / self._ranks.count / GROUP) * GROUP
+        parts, bias = (
+            [*map(Stored.of, self._slice([part.floats() for part in parts], size))],
+            None if bias is None else torch.cat(self._slice([bias], size)),
+        )
+        own = self._local.pack(parts, bias)
+        # Unsharded, a matrix is dense only if all of it can be.
+        everywhere = torch.tensor([int(own.data.dtype is torch.uint8)])
+        self._together(lambda: dist.all_reduce(everywhere, dist.ReduceOp.MIN, self._group))
+        if own.data.dtype is torch.uint8 and not everywhere.item():
+            own = self._local.pack(parts, bias, dense=False)
+        self.slices.append(own)
+        return _Shard(own.data, outputs, own.inputs, index=len(self.slices) - 1)
+
+    def _slice(self, parts: Sequence[Tensor], size: int) -> list[Tensor]:
+        """This rank's rows of the stacked parts, with zeros to make all ranks' slices alike."""
+        taken, start = [], self._ranks.rank * size
+        for part in parts:
+            taken.append(part[max(0, start) : max(0, start + size)])
+            start -= len(part)
+        return [*taken, parts[0].new_zeros(size - sum(map(len, taken)), *parts[0].shape[1:])]
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if not isinstance(matrix, _Shard):
+            return self._local.linear(x, matrix, residual)
+        if not len(x):
+            return x.new_empty(0, matrix.outputs)
+        self._order(matrix.index, len(x))
+        out = torch.cat(self._compute(x, self.slices[matrix.index]), dim=1)[:, : matrix.outputs]
+        return out.contiguous() if residual is None else out + residual
+
+    def keep_table(self, table: Stored) -> Stored:
+        return self._local.keep_table(table if self._ranks.rank == 0 else table[:0])
+
+    # Everything else is rank 0's own work.
+
+    def activate(self) -> None:
+        self._local.activate()
+
+    def wait(self) -> None:
+        self._local.wait()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return self._local.upload(tensor)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return self._local.fetch(tensor)
+
+    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
+        return self._local.kv_layout(config, dtype)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._local.norm(x, weight, eps)
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        return self._local.gated_silu(x)
+
+    def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
+        return self._local.attention(config, rows, rotary)
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        return self._local.logsumexp(logits)
+
+    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
+        return self._local.sample(logits, picks, ids)

@@ -1,0 +1,105 @@
+"""The ops in plain torch: for any device, and for a CPU without the kernels. Near-ties can differ."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwire.runtime.backends import noise
+from draftwire.runtime.backends.ops import NO_TOKEN, Attention, Matrix, Ops, Pick
+from draftwire.runtime.backends.paged_attention import PagedAttention, plan
+from draftwire.runtime.cache.page_pool import PooledLayout
+from draftwire.runtime.cache.paged import KVCache, KVLayout
+from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.sources.config import DecoderConfig
+
+
+class TorchOps(Ops):
+    exact = False
+
+    def __init__(self, device: torch.device, threads: int = 1, round_up: Callable[[int], int] = int) -> None:
+        """`round_up` pads the sizes of attention, so that few shapes occur."""
+        self.device, self.threads, self._round_up = device, threads, round_up
+        self.name = f"torch-{device.type}"
+
+    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
+        return PooledLayout(config.layers, config.kv_heads, config.head_dim, dtype, self.device)
+
+    def pack(
+        self,
+        parts: Sequence[Stored],
+        bias: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+        dense: bool = True,
+    ) -> Matrix:
+        weight = torch.cat([part.floats() for part in parts])
+        # On a CPU torch's 16-bit products round their sums and cost a full pass for each row.
+        dtype = torch.float32 if self.device.type == "cpu" else weight.dtype
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        return Matrix(weight.to(self.device, dtype), weight.shape[0], weight.shape[1], bias=bias)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        out = functional.linear(x.to(matrix.data.dtype), matrix.data).float()
+        for term in (matrix.bias, residual):
+            if term is not None:
+                out += term
+        return out
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        gates, values = x.chunk(2, dim=-1)
+        return functional.silu(gates) * values
+
+    def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
+        layout = rows[0][0].layout
+        assert isinstance(layout, PooledLayout)
+        shape, indices = plan(layout, rows, self._round_up)
+        rotary = functional.pad(rotary, (0, 0, 0, 0, 0, shape.tokens - len(rotary)))
+        return PagedAttention(config, layout, shape, self.upload(indices), self.upload(rotary))
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(dim=-1)
+
+    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
+        def beside(values: Tensor) -> Tensor:
+            """Logits that were read back are sampled where they are."""
+            return values if logits.device.type == "cpu" else self.upload(values)
+
+        columns = torch.arange(logits.shape[1], device=logits.device)
+        ids = columns if ids is None else beside(ids)
+        scores = logits.double()
+        if any(pick.banned for pick in picks):
+            banned = beside(torch.tensor([(*pick.banned, -1, -1)[:2] for pick in picks]))
+            scores = scores.masked_fill((columns == banned[:, :1]) | (columns == banned[:, 1:]), -math.inf)
+        scores = scores - scores.amax(dim=1, keepdim=True)
+        if any(pick.sampling.temperature for pick in picks):
+            scores = _noisy(scores, picks, ids, beside)
+        tokens = torch.where(scores.amax(dim=1).isfinite(), ids[scores.argmax(dim=1)], NO_TOKEN)
+        both = torch.stack([tokens.double(), scores.softmax(dim=1).amax(dim=1).nan_to_num(0)])
+        picked, confidences = (both if both.device.type == "cpu" else self.fetch(both)()).tolist()
+        return [int(token) for token in picked], confidences
+
+
+def _noisy(scores: Tensor, picks: Sequence[Pick], ids: Tensor, beside: Callable[[Tensor], Tensor]) -> Tensor:
+    """Truncates and adds noise. A greedy row passes through as one whose settings do nothing."""
+    width, each = scores.shape[1], [pick.sampling for pick in picks]
+    settings = [
+        (s.temperature, s.top_k or width, s.top_p if s.top_p < 1 else 2, math.log(s.min_p) if s.min_p else -math.inf)
+        if s.temperature
+        else (0, width, 2, -math.inf)
+        for s in each
+    ]
+    temperature, top_k, top_p, floor = beside(torch.tensor(settings, dtype=torch.float64))[:, :, None].unbind(dim=1)
+    divisor = torch.where(temperature > 0, temperature, 1)
+    if any(s.temperature and (s.top_k or s.top_p < 1) for s in each):
+        ranked, order = scores.sort(dim=1, descending=True, stable=True)
+        ranked = ranked.masked_fill(torch.arange(width, device=scores.device) >= top_k, -math.inf)
+        shares = (ranked / divisor).softmax(dim=1)
+        scores = scores.scatter(1, order, ranked.masked_fill(shares.cumsum(dim=1) - shares >= top_p, -math.inf))
+    keys = beside(noise.keys([(pick.sampling.seed, pick.position) for pick in picks]))
+    return scores.masked_fill(scores < divisor * floor, -math.inf) + temperature * noise.gumbel(keys, ids)

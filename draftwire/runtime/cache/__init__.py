@@ -1,0 +1,1 @@
+"""The state of rows, and the store of finished ones."""

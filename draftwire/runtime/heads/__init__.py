@@ -1,0 +1,1 @@
+"""Prediction heads: MTP and EAGLE-3."""

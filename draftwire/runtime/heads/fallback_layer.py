@@ -1,0 +1,53 @@
+"""One decoder layer and the final norm of a model's family, as transformers implements them: the body of a head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from draftwire.runtime.backends.ops import Ops
+from draftwire.runtime.cache.snapshots import SnapshotCache
+from draftwire.runtime.models.fallback import Runner, build, dtype_for
+from draftwire.runtime.models.model import Extension
+from draftwire.sources.files import ModelFiles
+
+
+def layer_config(files: ModelFiles) -> Any:
+    """A head's layer attends to its whole row, and has experts if the model's last layer does."""
+    config: Any = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False).get_text_config()
+    values = config.to_dict()
+    changes = {
+        "num_hidden_layers": 1,
+        "layer_types": ["full_attention"],
+        "mlp_layer_types": (values.get("mlp_layer_types") or [])[-1:] or None,
+        "first_k_dense_replace": 0,
+        "sliding_window": None,
+        "vocab_size": 1,  # it is given embeddings, so it needs no table
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+    }
+    return type(config).from_dict(values | {key: value for key, value in changes.items() if key in values})
+
+
+class TransformersLayer(Runner):
+    @classmethod
+    def load(cls, files: ModelFiles, tensors: dict[str, Tensor], ops: Ops) -> "TransformersLayer":
+        config = layer_config(files)
+        tensors = tensors | {"embed_tokens.weight": tensors["norm.weight"].new_zeros(1, config.hidden_size)}
+        kind = transformers.MODEL_MAPPING[type(config)]
+        layer = cls(build(files.name, kind, None, config=config, state_dict=tensors, dtype=dtype_for(ops)), ops)
+        blank = torch.zeros(1, 2, config.hidden_size, dtype=layer.module.dtype, device=ops.device)
+        layer.footprint = layer.measure(inputs_embeds=blank)
+        return layer
+
+    def __call__(self, rows: Sequence[Extension], x: Tensor) -> Tensor:
+        outputs = []
+        for (cache, tokens, wanted, _), own in zip(rows, x.split([len(row.tokens) for row in rows]), strict=True):
+            assert isinstance(cache, SnapshotCache)
+            state, _ = cache.checkout()  # attention state is cropped, so nothing is left to read again
+            positions = range(cache.length, cache.length + len(tokens))
+            output, state = self.call(state, positions, inputs_embeds=own[None].to(self.module.dtype))
+            cache.save(state, tokens)
+            outputs.append(output.last_hidden_state[0, len(tokens) - wanted :])
+        return torch.cat(outputs).float()

@@ -1,0 +1,1 @@
+"""Targets and draft models: the native decoder, and the fall-back on transformers."""

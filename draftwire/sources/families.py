@@ -1,0 +1,40 @@
+"""Which implementation runs a checkpoint, judged from its config alone."""
+
+from typing import Any
+
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.sources.config import DecoderConfig
+
+
+def native_config(config: dict[str, Any]) -> DecoderConfig | None:
+    """The native decoder's shape, or None for a model that transformers runs. Raises if neither can."""
+    require(not config.get("quantization_config"), "quantised checkpoints do not load", Code.UNIMPLEMENTED)
+    try:
+        return DecoderConfig.parse(config)
+    except DraftwireError as error:
+        if error.code is not Code.UNIMPLEMENTED:
+            raise
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow, so only now
+
+    family = str(config.get("model_type"))
+    require(
+        family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.get("is_encoder_decoder"),
+        f"the model type {family!r} is not a causal language model that this version of transformers has, "
+        "and code that comes with a model is never run",
+        Code.UNIMPLEMENTED,
+    )
+    return None
+
+
+def context_of(config: dict[str, Any]) -> int:
+    """The longest row that a transformers model serves.
+
+    A rope that depends on the length would change earlier logits when a pass crosses its switch, so rows end there.
+    """
+    longest = int(config.get("max_position_embeddings") or 1 << 20)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    for each in [value for value in rope.values() if isinstance(value, dict)] or [rope]:  # by layer type, or one
+        if (each.get("rope_type") or each.get("type")) == "longrope":
+            switch = each.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
+            longest = min(longest, int(switch or longest))
+    return longest

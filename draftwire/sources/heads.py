@@ -1,0 +1,87 @@
+"""Finds a prediction head and names its layout, without reading its weights. No torch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.provider import TargetView
+from draftwire.sources.config import DecoderConfig
+from draftwire.sources.families import native_config
+from draftwire.sources.files import ModelFiles
+
+FORMAT, VERSION = "draftwire-head", "1"
+"""In the metadata of a shard that `train-head` wrote."""
+
+_QWEN = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+_EXTRA_LAYER = ("deepseek_v3", "glm4_moe")
+
+
+class Layout(Enum):
+    NATIVE = "the mtp.* tensors of a model that runs natively"
+    QWEN = "the mtp.* tensors of Qwen3.5"
+    EXTRA_LAYER = "one more layer after the last, as in DeepSeek-V3 and GLM-4-MoE"
+    EAGLE3 = "an EAGLE-3 checkpoint of its own"
+
+
+@dataclass(frozen=True)
+class HeadSource:
+    name: str  # of the checkpoint that holds the head
+    target: ModelFiles
+    layout: Layout
+    config: dict[str, Any]
+    tap_layers: tuple[int, ...]
+
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        return self.target.tokenizer_fingerprint
+
+    def mismatches(self, served: TargetView) -> Iterator[str]:
+        ours = self.target.as_target()
+        if (served.num_layers, served.hidden_size) != (ours.num_layers, ours.hidden_size):
+            yield (
+                f"the head of {self.name!r} is for {ours.num_layers} layers of width {ours.hidden_size}, "
+                f"but {served.model!r} has {served.num_layers} of width {served.hidden_size}"
+            )
+
+
+def find_mtp(files: ModelFiles) -> HeadSource:
+    """The multi-token-prediction head in a target's own checkpoint."""
+    names, family, depth = files.tensor_names(), files.config.get("model_type"), files.as_target().num_layers
+    native = native_config(files.config) is not None
+    if "mtp.fc.weight" in names and (native or family in _QWEN):
+        layout = Layout.NATIVE if native else Layout.QWEN
+    elif f"model.layers.{depth}.eh_proj.weight" in names and family in _EXTRA_LAYER:
+        layout = Layout.EXTRA_LAYER
+    else:
+        train = "train one with `draftwire train-head` and serve the folder that it writes, or " * native
+        raise DraftwireError(
+            f"{files.name!r} holds no prediction head in a known layout; {train}draft with an external plan",
+            Code.FAILED_PRECONDITION,
+        )
+    return HeadSource(files.name, files, layout, files.text_config, (depth,))
+
+
+def is_eagle3(config: dict[str, Any]) -> bool:
+    kind = config.get("speculators_model_type")
+    return bool(kind == "eagle3" if kind else "draft_vocab_size" in config)
+
+
+def find_eagle3(name: str, config: dict[str, Any], target_name: str | None) -> HeadSource:
+    """Reads both published configs: the flat one of the EAGLE authors and SpecForge, and that of `speculators`."""
+    named = ((config.get("speculators_config") or {}).get("verifier") or {}).get("name_or_path")
+    require(target_name or named, f"the EAGLE-3 head {name!r} does not name its target; give it with --target")
+    target = ModelFiles.open(str(target_name or named))
+    flat = {**(config.get("eagle_config") or {}), **config, **(config.get("transformer_layer_config") or {})}
+    layer, view = DecoderConfig.parse(flat), target.as_target()
+    require(layer.layers == 1, f"the EAGLE-3 head {name!r} has {layer.layers} layers, not one", Code.UNIMPLEMENTED)
+    depth, width = view.num_layers, flat.get("target_hidden_size") or layer.hidden_size
+    taps = tuple(flat.get("eagle_aux_hidden_state_layer_ids") or (2, depth // 2, depth - 3))
+    require(
+        width == view.hidden_size and all(type(tap) is int and 0 <= tap <= depth for tap in taps),
+        f"{name!r} reads the layers {list(taps)} at a width of {width}, "
+        f"but {target.name!r} has {depth} layers of width {view.hidden_size}",
+        Code.FAILED_PRECONDITION,
+    )
+    return HeadSource(name, target, Layout.EAGLE3, flat | {"target_hidden_size": width}, taps)

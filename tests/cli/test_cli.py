@@ -1,0 +1,189 @@
+"""The `draftwire` command, as a user runs it."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from draftwire_cli.pair import free_address
+from support.servers import DRAFTWIRE, eventually, one_line_failure, run, tool
+
+
+def test_generate_starts_a_pair_and_prints_one_json_object(plain, tiny, tiny_draft):
+    sampled = ["--temperature", 0.7, "--seed", 3, "--max-tokens", 40]
+    result = run(
+        "generate", "Hello [bold]", "--model", tiny, "--draft-model", tiny_draft, "--fixed-depth", "--json", *sampled
+    )
+    answer, expected = (
+        json.loads(result.stdout),
+        plain.client.generate("Hello [bold]", temperature=0.7, seed=3, max_tokens=40),
+    )
+    assert [answer[name] for name in ("text", "token_ids", "finish_reason", "seed")] == [
+        expected.text,
+        expected.token_ids,
+        expected.finish_reason,
+        3,
+    ]
+    assert set(answer["speculation"]) == {"rounds", "drafted", "accepted"} and answer["speculation"]["accepted"] > 0
+    assert result.stderr == ""
+
+
+def test_a_pipe_gets_plain_text_and_a_terminal_gets_colour_and_no_control_codes(pair):
+    command = [DRAFTWIRE, "generate", "Hello", "--address", pair.address, "--max-tokens", "200"]
+    expected = pair.client.generate("Hello", max_tokens=200).text
+    piped = subprocess.run(command, capture_output=True)
+    assert piped.stdout.decode() == expected + "\n"
+    assert re.search(r"tokens/s \| accepted length \d\.\d+ .* handoff \d+\.\d+ ms", piped.stderr.decode())
+
+    ours, theirs = pty.openpty()
+    with subprocess.Popen(command, stdout=theirs, env={"TERM": "xterm"}):
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while data := terminal.read(4096):
+                shown += data
+    assert b"\x1b[32m" in shown
+    assert re.search("[\x00-\x08]", expected)
+    assert not re.search("[\x00-\x08\x1b]", re.sub(r"\x1b\[(32|0)m", "", shown.decode()))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_generate(tiny, number):
+    command = [DRAFTWIRE, "generate", "x", "--model", tiny, "--draft-model", "ngram"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as parent:
+        eventually(lambda: len(parent.children()) == 2)
+        children = parent.children()
+        parent.send_signal(number)
+        assert "Traceback" not in parent.communicate()[1]
+
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    eventually(lambda: not any(map(running, children)))
+
+
+def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both(servers, tiny):
+    variables = {f"DRAFTWIRE_{name}_METRICS_LISTEN": "127.0.0.1:0" for name in ("DRAFTER", "VERIFIER")}
+    flags = ["--model", tiny, "--draft-model", "ngram", "--listen", "127.0.0.1:0", "--http-listen", "off"]
+    served = servers.command(["serve", *flags], variables | {"DRAFTWIRE_DRAFTER_LISTEN": free_address()})
+
+    def starts(service):
+        return [record for record in served.records() if (record["service"], record["message"]) == (service, "serving")]
+
+    address = eventually(lambda: starts("verifier") and starts("drafter") and starts("verifier"), 120)[0]["grpc"]
+    assert run("health", address).stdout == "SERVING\n"
+    (drafter,) = (child for child in psutil.Process(served.process.pid).children() if "drafter" in child.cmdline())
+    drafter.kill()
+    eventually(lambda: len(starts("drafter")) == 2, 120)
+    children = psutil.Process(served.process.pid).children()
+    served.process.send_signal(signal.SIGINT)
+    assert served.process.wait(60) == 0
+    assert len(children) == 2 and not any(child.is_running() for child in children)
+
+
+def test_mistakes_get_one_clear_line(pair, tiny, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert "'nobody/no-such-model'" in one_line_failure(
+        run("generate", "x", "--model", "nobody/no-such-model", environment=offline)
+    )
+    assert "no config.json" in one_line_failure(
+        run(
+            "verifier",
+            "--model",
+            tmp_path,
+            "--listen",
+            "127.0.0.1:0",
+            "--http-listen",
+            "off",
+            "--metrics-listen",
+            "off",
+        )
+    )
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        for flags in (
+            ["--listen", address, "--metrics-listen", "off"],
+            ["--listen", "127.0.0.1:0", "--metrics-listen", address],
+        ):
+            assert f"cannot listen on {address}: address already in use" in one_line_failure(
+                run("drafter", "--model", tiny, *flags)
+            )
+    assert "already in use" in one_line_failure(
+        run("drafter", "--model", tiny, "--listen", pair.address, "--metrics-listen", "off")
+    )
+    for command in (["generate", "x", "--address"], ["health"], ["conform"]):
+        assert f"{address} is unavailable" in one_line_failure(run(*command, address))
+    assert "not an address" in one_line_failure(run("health", "localhost"))
+    assert "the context holds 512" in one_line_failure(
+        run("generate", "-", "--address", pair.address, input="word " * 999)
+    )
+    assert "mode: must be one of" in one_line_failure(
+        run("generate", "x", "--model", tiny, "--plan", '{"mode": "fast"}')
+    )
+
+
+def test_without_the_kernels_the_torch_ops_serve_and_say_so(servers, tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.modules['draftwire.runtime.backends.cpu._kernels'] = None\n"
+    )
+    verifier = servers.process("verifier", "--model", tiny, environment={"PYTHONPATH": str(tmp_path)}).wait()
+    assert "the CPU kernels are not built" in verifier.log.read_text()
+    assert not verifier.client.info().exact and verifier.client.generate("x", max_tokens=2).token_ids
+
+
+def test_the_package_and_help_load_no_torch():
+    check = "import sys, draftwire.provider, draftwire_cli.main as m; m.app(['--help'], standalone_mode=False)"
+    subprocess.run(
+        [sys.executable, "-c", f"{check}; assert 'torch' not in sys.modules"], check=True, capture_output=True
+    )
+
+
+def test_bench_compares_both_ways_and_reports_three_ways(pair, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("One.\nTwo <b>.\nThree.\n")
+    outputs = ["--output", tmp_path / "bench.json", "--plot", tmp_path / "bench.svg"]
+    result = run(
+        "bench",
+        "--address",
+        pair.address,
+        "--prompts",
+        prompts,
+        "--max-tokens",
+        24,
+        "--concurrency",
+        1,
+        "--concurrency",
+        2,
+        *outputs,
+    )
+    assert result.returncode == 0, result.stderr
+    cases = json.loads((tmp_path / "bench.json").read_text())["cases"]
+    assert [(case["concurrency"], case["identical"], case["accepted"] > 0) for case in cases] == [
+        (1, True, True),
+        (2, True, True),
+    ]
+    assert all(case["speedup"] == pytest.approx(case["speculative_rate"] / case["plain_rate"]) for case in cases)
+    assert f"{cases[0]['speedup']:.2f}x" in result.stdout and "Does speculation pay with 2 at once?" in result.stdout
+    assert len(ElementTree.parse(tmp_path / "bench.svg").findall("{*}rect")) == 5
+
+
+def test_grpcurl_lists_and_calls_by_reflection(pair, drafter):
+    def grpcurl(*arguments):
+        return subprocess.check_output([tool("grpcurl"), "-plaintext", *arguments], text=True)
+
+    assert "draftwire.v1.DrafterService" in grpcurl(drafter.address, "list")
+    assert "draftwire.v1.VerifierService.Generate" in grpcurl(pair.address, "list", "draftwire.v1.VerifierService")
+    output = grpcurl("-d", '{"prompt": "Hi", "max_tokens": 9}', pair.address, "draftwire.v1.VerifierService/Generate")
+    replies = json.loads("[" + output.replace("}\n{", "},{") + "]")
+    assert [
+        token for reply in replies for token in reply.get("tokenIds") or reply["token_ids"]
+    ] == pair.client.generate("Hi", max_tokens=9).token_ids

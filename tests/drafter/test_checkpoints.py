@@ -1,0 +1,134 @@
+"""Checkpoints, their namespaces, and the prefix store under both services."""
+
+import shutil
+import stat
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from draftwire import DrafterClient, DraftwireError
+from draftwire.draft import Advance, Open
+from draftwire.inputs.tokens import common_prefix
+from draftwire.runtime.cache.prefix_store import PrefixIndex
+from draftwire.sources.files import ModelFiles
+from draftwire_drafter.providers.spec import ProviderSpec
+from support.models import edited_copy
+from support.servers import eventually
+
+LONG = [5 + i * 7 % 300 for i in range(400)]
+
+
+def visit(drafter, model, tokens=LONG, salt=""):
+    """Opens a row and drafts once. Returns the cached tokens and the draft."""
+    with DrafterClient(drafter.address) as client, client.draft(ModelFiles.open(model).as_target()) as stream:
+        stream.send(Open(1, tokens, cache_salt=salt), Advance(1, len(tokens), (), 8))
+        ready, path = stream.receive(30), stream.receive(30)
+    return ready.cached_tokens, (path.token_ids, path.confidences)
+
+
+def test_the_namespace_follows_the_weights_and_not_the_folder(tiny, tmp_path):
+    def namespace(model, **options):
+        return ProviderSpec.find(str(model)).build(threads=1, **options).checkpoint_namespace()
+
+    changed = edited_copy(tiny, tmp_path / "changed", lambda tensors: tensors["model.norm.weight"][3].add_(0.5))
+    assert namespace(tiny).startswith("draft-model-v1:")
+    assert namespace(tiny) == namespace(shutil.copytree(tiny, tmp_path / "moved"))
+    assert len({namespace(tiny), namespace(changed), namespace(tiny, int8=False)}) == 3
+
+
+def test_a_checkpoint_survives_kill_9_and_drafts_as_cold(servers, tiny, tmp_path):
+    folder = tmp_path / "state"
+    first = servers.process("drafter", "--model", tiny, "--checkpoint-dir", folder).wait()
+    cached, cold = visit(first, tiny, salt="a secret salt")
+    assert cached == 0
+    (file,) = eventually(lambda: list(folder.glob("*.safetensors")))
+    first.process.kill()
+    assert (stat.S_IMODE(folder.stat().st_mode), stat.S_IMODE(file.stat().st_mode)) == (0o700, 0o600)
+    assert b"secret" not in file.read_bytes()
+    second = servers.process("drafter", "--model", tiny, "--checkpoint-dir", folder).wait()
+    assert visit(second, tiny, salt="a secret salt") == (len(LONG), cold)
+    assert visit(second, tiny, salt="another") == (0, cold)
+    assert [second.metric("checkpoint_restores_total", result=result) for result in ("hit", "miss")] == [1, 1]
+
+
+def rewritten(file, **metadata):
+    with safe_open(file, "pt") as stored:
+        metadata = stored.metadata() | metadata
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file, metadata)
+
+
+DAMAGE = {
+    "torn": lambda file: file.write_bytes(file.read_bytes()[:-999]),
+    "empty": lambda file: file.write_bytes(b""),
+    "one flipped bit": lambda file: file.write_bytes((data := file.read_bytes())[:-1] + bytes([data[-1] ^ 1])),
+    "foreign": lambda file: save_file({"weight": torch.ones(3)}, file),
+    "a later version": lambda file: rewritten(file, version="2"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_file_is_a_logged_miss(servers, tiny, tmp_path, caplog, damage):
+    first = servers.drafter(tiny, folder=tmp_path / "state")
+    _, cold = visit(first, tiny)
+    first.stop()
+    (file,) = (tmp_path / "state").iterdir()
+    DAMAGE[damage](file)
+    assert visit(servers.drafter(tiny, folder=tmp_path / "state"), tiny) == (0, cold)
+    assert f"ignoring the checkpoint {file}" in caplog.text
+
+
+def test_the_folder_is_bounded_and_holds_namespaces_apart(servers, tiny, tiny_draft, tmp_path):
+    (folder := tmp_path / "state").mkdir()
+    shutil.copy(f"{tiny}/model.safetensors", folder)
+    for model in (tiny, tiny_draft):
+        drafter = servers.drafter(model, folder=folder, disk_bytes=200_000)
+        assert [visit(drafter, tiny, salt=salt)[0] for salt in "abc"[:: 1 if model == tiny else -1]] == [0, 0, 0]
+        drafter.stop()
+        ours = [file.stat().st_size for file in folder.iterdir() if file.name != "model.safetensors"]
+        assert len(ours) == 2 and sum(ours) <= 200_000
+    assert (folder / "model.safetensors").exists()
+    assert visit(servers.drafter(tiny_draft, folder=folder), tiny, LONG[:300] + [6] * 9, "a")[0] == 300
+    with pytest.raises(DraftwireError, match="cannot keep checkpoints"):
+        servers.drafter(tiny, folder=folder / "model.safetensors")
+
+
+def test_a_second_turn_prefills_only_what_is_new_on_both_services(servers, plain, tiny, tiny_draft):
+    drafter = servers.drafter(tiny_draft)
+    client = servers.verifier(tiny, drafter).client
+    options = {"max_tokens": 30, "ignore_eos": True, "logprobs": 1}
+    first = client.generate(LONG, **options)
+    drafter.await_no_rows()
+    history = LONG + first.token_ids + [11, 12, 13]
+    warm, other = client.generate(history, **options), client.generate(history, cache_salt="tenant", **options)
+    assert (first.usage.cached_tokens, warm.usage.cached_tokens, other.usage.cached_tokens) == (0, 429, 0)
+    assert 427 <= drafter.metric("checkpoint_restored_tokens_total") <= 430
+    assert warm.logprobs == other.logprobs == plain.client.generate(history, **options).logprobs
+    assert warm.speculation == other.speculation and warm.speculation.accepted > 0
+    assert client.generate(LONG[:77] + [6] * 5, **options).usage.cached_tokens == 77  # a template rewrote history
+
+
+sequences = st.lists(st.integers(0, 2), min_size=1, max_size=6)
+
+
+@given(
+    entries=st.lists(st.tuples(st.sampled_from("ab"), sequences, st.booleans()), max_size=12),
+    query=sequences,
+    budget=st.integers(0, 40),
+)
+def test_the_index_finds_the_longest_usable_prefix_within_its_budget(entries, query, budget):
+    index, held = PrefixIndex(budget), set()
+    for number, (key, tokens, croppable) in enumerate(entries):
+        held = (held | {number}) - set(index.add(key, tokens, len(tokens), croppable, number))
+        assert index.nbytes == sum(len(entries[each][1]) for each in held) <= budget
+
+    def best(candidates):
+        shared = [
+            (common_prefix(tokens, query), tokens, croppable) for key, tokens, croppable in candidates if key == "a"
+        ]
+        return max((length for length, tokens, croppable in shared if croppable or length == len(tokens)), default=0)
+
+    assert index.find("a", query)[0] == best(entries[each] for each in held)

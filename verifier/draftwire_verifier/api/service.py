@@ -1,0 +1,25 @@
+"""Puts the verifier's fronts on a host."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from draftwire.serving.host import Host
+from draftwire.v1 import verifier_pb2, verifier_pb2_grpc
+from draftwire_verifier.api.grpc_front import Servicer
+from draftwire_verifier.api.http_front import create_app
+
+if TYPE_CHECKING:
+    from draftwire_verifier.api.verifier import Verifier
+
+SERVICE_NAME = verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"].full_name
+
+
+async def serve(host: "Host[Verifier]", load: Callable[[], "Verifier"]) -> None:
+    """Nothing here imports torch, so the ports are bound, or refused, before the slow imports begin."""
+    servicer: Any = Servicer(host)
+    await host.run(
+        SERVICE_NAME,
+        lambda server: verifier_pb2_grpc.add_VerifierServiceServicer_to_server(servicer, server),
+        load,
+        create_app(host),
+    )

@@ -1,0 +1,1 @@
+"""The compute thread: scheduler, round, rows and readback."""

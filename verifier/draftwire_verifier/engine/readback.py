@@ -1,0 +1,55 @@
+"""Brings a pass's logits back from the device, for Generate and Verify alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from draftwire.errors import Code, DraftwireError
+from draftwire.runtime.backends.ops import NO_TOKEN, Ops, Pick
+from draftwire.verify import Readback
+
+MAX_BANNED = 2
+
+
+class ReadbackRequest(NamedTuple):
+    """What a row wants from a pass: one pick for each of its positions."""
+
+    mode: Readback
+    picks: Sequence[Pick]
+
+
+Result = list[int] | NDArray[np.float32]
+"""Ids from the argmax modes, or [positions, vocabulary] of logits."""
+
+
+def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> list[Result]:
+    """All the argmax positions of a pass are picked in one call, with their noise and masks, on the device."""
+    spans = []
+    on_device: list[int] = []
+    picks: list[Pick] = []
+    end = 0
+    for reading in readings:
+        start, end = end, end + len(reading.picks)
+        spans.append((start, end))
+        if reading.mode is not Readback.HOST_LOGITS:
+            on_device += range(start, end)
+            picks += reading.picks
+    # The copies are queued before the picks, so that the wait for those is the only one.
+    blocks = [
+        ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS else None
+        for reading, (start, end) in zip(readings, spans, strict=True)
+    ]
+    ids = iter(ops.sample(logits if len(picks) == end else ops.take(logits, on_device), picks)[0] if picks else ())
+    return [
+        block().numpy() if block else [next(ids) for _ in reading.picks]
+        for reading, block in zip(readings, blocks, strict=True)
+    ]
+
+
+def checked(token: int) -> int:
+    if token == NO_TOKEN:
+        raise DraftwireError("the target's logits allow no token: they are NaN, infinite or all banned", Code.INTERNAL)
+    return token

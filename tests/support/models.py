@@ -5,7 +5,7 @@ import shutil
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.models.loading import load_model
@@ -37,6 +37,31 @@ def write_tokenizer(folder, swap=False, template=TEMPLATE):
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
     wrapped.chat_template = template
     wrapped.save_pretrained(folder)
+
+
+def write_spm_tokenizer(folder, template=TEMPLATE):
+    """Like Llama 2's: a space is "▁", one goes before the text, and what has no piece is spelled in byte tokens."""
+    special = ["<|pad|>", "<|start|>", "<|end|>"]
+    merges = [*(("▁", letter) for letter in "etaoinsAB"), *((a, b) for a in "eta" for b in "ns"), ("▁t", "o")]
+    letters = '▁abcdefghijklmnopqrstuvwxyzABP01234{}",:'
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *(a + b for a, b in merges), *letters]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = processors.TemplateProcessing("<|start|> $A", special_tokens=[("<|start|>", 1)])
+    tokenizer.add_special_tokens(special)
+    named = {"bos_token": "<|start|>", "eos_token": "<|end|>"}
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named)
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+
+
+def write_spm_model(folder, **options):
+    write_model(folder, **options)
+    write_spm_tokenizer(folder)
+    return str(folder)
 
 
 def write_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard="1GB", **changes):

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
 from draftwire.runtime.cache.paged import KVCache, KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.sampling import Sampling
+from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 from draftwire.sources.config import DecoderConfig
 
 NO_TOKEN = -1
@@ -29,6 +31,16 @@ class Matrix:
     bias: Tensor | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """One layer's experts. A backend that lays them out in its own way extends this."""
+
+    spec: ExpertsSpec
+    up: Sequence[Matrix]  # each expert's gate above its up projection
+    down: Sequence[Matrix]
+    scales: Tensor | None  # [experts], a factor of each one's weight
+
+
 class Pick(NamedTuple):
     """How to pick the token that will stand at `position`."""
 
@@ -45,8 +57,8 @@ class Attention(ABC):
         """Norms and rotates, stores the new keys and values, and attends. It may overwrite `qkv`."""
 
 
-Stack = Callable[[Tensor, Attention], tuple[Tensor, ...]]
-"""Layers as a function of their input, written in nothing but ops."""
+Stack = Callable[..., tuple[Tensor, ...]]
+"""Layers as `stack(x, mixers, *more)`, written in nothing but ops. Every tensor in and out is [tokens, some width]."""
 
 
 class Ops(ABC):
@@ -91,6 +103,9 @@ class Ops(ABC):
     def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
         return KVLayout(config.layers, config.kv_heads, config.head_dim, dtype, self.device)
 
+    def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
+        return KVLayout(layers, spec.kv_heads, spec.head_dim, dtype, self.device)
+
     def replayable(self, stack: Stack) -> Stack:
         """The same function with less overhead. Its results may be overwritten by its next call."""
         return stack
@@ -113,7 +128,39 @@ class Ops(ABC):
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """(RMS norm of each run of len(weight) columns * weight + residual) * scale."""
+
+    def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
+        """activation(x) * values, where x may be one column. Without `values`, they are the second half of x."""
+        raise NotImplementedError
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap). It may overwrite x."""
+        raise NotImplementedError
+
+    def pack_experts(
+        self,
+        spec: ExpertsSpec,
+        stored: Sequence[tuple[Stored, Stored, Stored]],
+        scales: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+    ) -> Experts:
+        """From each expert's gate, up and down projections."""
+        up = [self.pack([gate, up], quantization=quantization) for gate, up, _ in stored]
+        return Experts(spec, up, [self.pack([down], quantization=quantization) for *_, down in stored], scales)
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        """The residual plus the weighted outputs of each token's experts, in the order of their numbers.
+
+        `scores` is the router's logits, [tokens, experts]. Of equal ones the lowest number is chosen.
+        """
+        raise NotImplementedError
+
+    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+        """Prepares a pass. The rows are the same, and in the same order, in each of the arguments."""
+        raise NotImplementedError
 
     @abstractmethod
     def gated_silu(self, x: Tensor) -> Tensor:

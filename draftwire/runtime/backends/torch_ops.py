@@ -8,12 +8,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwire.runtime.backends import noise
-from draftwire.runtime.backends.ops import NO_TOKEN, Attention, Matrix, Ops, Pick
+from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.ops import NO_TOKEN, Attention, Experts, Matrix, Ops, Pick
 from draftwire.runtime.backends.paged_attention import PagedAttention, plan
+from draftwire.runtime.backends.torch_mixers import TorchPass
 from draftwire.runtime.cache.page_pool import PooledLayout
 from draftwire.runtime.cache.paged import KVCache, KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.sources.blocks import Activation
 from draftwire.sources.config import DecoderConfig
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+}
 
 
 class TorchOps(Ops):
@@ -48,8 +57,33 @@ class TorchOps(Ops):
                 out += term
         return out
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, eps)
+    def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        out = functional.rms_norm(x.unflatten(1, (-1, len(weight))), weight.shape, weight, eps).flatten(1)
+        return (out if residual is None else out + residual) * scale
+
+    def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
+        if values is None:
+            x, values = x.chunk(2, dim=-1)
+        return _ACTIVATIONS[activation](x) * values
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * (x / cap).tanh()
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        spec = experts.spec
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
+        shares = scores.gather(1, chosen).softmax(dim=1) if spec.normalised else scores.softmax(dim=1).gather(1, chosen)
+        if experts.scales is not None:
+            shares = shares * experts.scales[chosen]
+        out = torch.zeros_like(x) if residual is None else residual.clone()
+        for expert in sorted(set(chosen.flatten().tolist())):
+            tokens, places = torch.where(chosen == expert)
+            inner = self.gated(self.linear(x[tokens], experts.up[expert]), spec.activation)
+            out[tokens] += self.linear(inner, experts.down[expert]) * shares[tokens, places, None]
+        return out
+
+    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+        return TorchPass(paged, recurrent, self.upload)
 
     def gated_silu(self, x: Tensor) -> Tensor:
         gates, values = x.chunk(2, dim=-1)

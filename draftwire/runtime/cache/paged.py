@@ -1,9 +1,9 @@
 """A row's keys and values, in pages that copies of the row share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -52,6 +52,15 @@ class KVLayout:
         keys = page[..., 0, :].unflatten(-1, (self.width, PAGE_TOKENS)).transpose(-1, -2)
         values = page[..., 1, :].unflatten(-1, (PAGE_TOKENS, self.width))
         return keys[..., : self.head_dim], values[..., : self.head_dim]
+
+
+class PagedRow(NamedTuple):
+    """One row's share of a pass: `count` tokens from position `length` on. Position p is in slot p - `start`."""
+
+    pages: Sequence[Tensor]  # up to the one that the last new token goes to
+    start: int  # a whole number of pages, which no query of this pass sees
+    length: int
+    count: int
 
 
 class KVCache(Cache):

@@ -1,0 +1,51 @@
+"""The ops that read and write rows' state. All that differs between two passes of one size comes in through `Pass`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from draftwire.runtime.cache.paged import KVLayout, PagedRow
+from draftwire.runtime.cache.recurrent import RecurrentRow
+from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
+
+
+class Paged(NamedTuple):
+    """A pass's work for all the attention layers of one spec."""
+
+    spec: AttentionSpec
+    layout: KVLayout
+    rows: Sequence[PagedRow]
+    rotary: Tensor  # on the host: [tokens, 2, len(spec.frequencies)], cosines and sines
+
+
+class Recurrent(NamedTuple):
+    """A pass's work for all the DeltaNet layers."""
+
+    spec: DeltaNetSpec
+    rows: Sequence[RecurrentRow]
+
+
+class DeltaNetWeights(NamedTuple):
+    convolution: Tensor  # [kernel, channels], the oldest position first
+    rate: Tensor  # [value heads], negative: a step keeps exp(rate * softplus(time step + bias)) of the state
+    bias: Tensor  # [value heads]
+
+
+class Pass(ABC):
+    """The mixers for the rows of one pass, whose tokens lie row after row."""
+
+    @abstractmethod
+    def attend(
+        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores: bool = True
+    ) -> Tensor:
+        """Norms and rotates, stores the new keys and values, and attends: [tokens, heads * head_dim].
+
+        `group` counts the pass's `Paged`, and `layer` the layers of its pages. Without `stores`, `qkv` is queries
+        alone, for keys and values that an earlier call stored. It may overwrite `qkv`.
+        """
+
+    @abstractmethod
+    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+        """From [tokens, spec.width] to [tokens, value_heads * value_dim]. `layer` counts the DeltaNet layers."""

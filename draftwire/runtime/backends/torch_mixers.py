@@ -1,0 +1,103 @@
+"""Attention and the DeltaNet recurrence in plain torch, row by row. Kernels are checked against these."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Pass, Recurrent
+from draftwire.runtime.cache.paged import PAGE_TOKENS, PagedRow
+from draftwire.runtime.cache.recurrent import RecurrentRow
+from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
+
+_L2_EPS = 1e-6
+
+
+class TorchPass(Pass):
+    def __init__(self, paged: Sequence[Paged], recurrent: Recurrent | None, upload: Callable[[Tensor], Tensor]) -> None:
+        self._paged = [group._replace(rotary=upload(group.rotary)) for group in paged]
+        self._recurrent = recurrent
+
+    def attend(
+        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores: bool = True
+    ) -> Tensor:
+        spec, layout, rows, rotary = self._paged[group]
+        heads = qkv.unflatten(1, (-1, spec.head_dim))
+        queries = _rotate(heads[:, : spec.heads], q_norm, spec.eps, rotary)
+        if stores:
+            keys, values = heads[:, spec.heads :].chunk(2, dim=1)
+            keys = _rotate(keys, k_norm, spec.eps, rotary)
+            values = functional.rms_norm(values, [spec.head_dim], None, spec.eps) if spec.value_norm else values
+        outputs, first = [], 0
+        for row in rows:
+            own = slice(first, first := first + row.count)
+            halves = list(zip(*(layout.views(page[layer]) for page in row.pages), strict=True))
+            for half, new in zip(halves, (keys, values), strict=True) if stores else ():
+                _store(half, row.length - row.start, new[own].transpose(0, 1))
+            seen = row.length + row.count - row.start
+            past_keys, past_values = (torch.cat(half, dim=1)[:, :seen].float() for half in halves)
+            outputs.append(_attend(spec, row, queries[own], past_keys, past_values))
+        return torch.cat(outputs)
+
+    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+        assert self._recurrent
+        spec, rows = self._recurrent
+        parts = zip(rows, x.split_with_sizes([row.count for row in rows]), strict=True)
+        return torch.cat([_recur(spec, row, layer, new, weights) for row, new in parts])
+
+
+def _rotate(x: Tensor, norm: Tensor | None, eps: float, rotary: Tensor) -> Tensor:
+    if norm is not None:
+        x = functional.rms_norm(x, norm.shape, norm, eps)
+    half, (cos, sin) = rotary.shape[2], rotary[:, :, None].unbind(dim=1)
+    a, b, rest = x.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _store(pages: Sequence[Tensor], at: int, new: Tensor) -> None:
+    """`new` is [heads, tokens, head_dim], as each page is."""
+    while new.shape[1]:
+        page, slot = divmod(at, PAGE_TOKENS)
+        count = min(new.shape[1], PAGE_TOKENS - slot)
+        pages[page][:, slot : slot + count] = new[:, :count]
+        at, new = at + count, new[:, count:]
+
+
+def _attend(spec: AttentionSpec, row: PagedRow, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    positions = torch.arange(keys.shape[1], device=keys.device)
+    distance = positions[-row.count :, None] - positions
+    visible = (distance >= 0) & (distance < (spec.window or len(positions)))
+    # The heads that share keys attend as one longer run of queries: [kv heads, sharing * tokens, head_dim].
+    runs = queries.transpose(0, 1).reshape(spec.kv_heads, -1, spec.head_dim)
+    visible = visible.repeat(spec.heads // spec.kv_heads, 1)
+    if spec.soft_cap:
+        scores = spec.soft_cap * (runs @ keys.mT * (spec.scale / spec.soft_cap)).tanh()
+        mixed = scores.masked_fill(~visible, -math.inf).softmax(dim=-1) @ values
+    else:
+        mixed = functional.scaled_dot_product_attention(runs[None], keys[None], values[None], visible, scale=spec.scale)
+    return mixed.reshape(spec.heads, row.count, -1).transpose(0, 1).flatten(1)
+
+
+def _recur(spec: DeltaNetSpec, row: RecurrentRow, layer: int, new: Tensor, weights: DeltaNetWeights) -> Tensor:
+    inputs = torch.cat([row.past[:, layer], new])
+    row.kept[:, layer] = inputs[row.settle :]
+    steps = len(inputs) - spec.kernel + 1
+    spans = torch.stack([inputs[tap : tap + steps, : spec.channels] for tap in range(spec.kernel)], dim=1)
+    convolved = functional.silu((spans * weights.convolution).sum(dim=1))
+    both, values = convolved.tensor_split([2 * spec.key_heads * spec.key_dim], dim=1)
+    both = both.unflatten(1, (2, spec.key_heads, -1)).repeat_interleave(spec.value_heads // spec.key_heads, dim=2)
+    queries, keys = (both * (both.square().sum(dim=-1, keepdim=True) + _L2_EPS).rsqrt()).unbind(dim=1)
+    strengths, time_steps = inputs[-steps:, spec.channels :].chunk(2, dim=1)
+    decays = (weights.rate * functional.softplus(time_steps + weights.bias)).exp()
+    each = queries * spec.key_dim**-0.5, keys, values.unflatten(1, (spec.value_heads, -1)), strengths.sigmoid(), decays
+    state, outputs = row.state[layer], []
+    for step, (query, key, value, strength, decay) in enumerate(zip(*each, strict=True), start=1):
+        state = state * decay[:, None, None]
+        change = (value[:, None] - key[:, None] @ state) * strength[:, None, None]
+        state = state + key[:, :, None] * change
+        outputs.append((query[:, None] @ state).flatten())
+        if step == row.settle:
+            row.settled[layer] = state
+    return torch.stack(outputs[-row.count :])

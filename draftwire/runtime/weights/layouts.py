@@ -1,0 +1,85 @@
+"""The layouts that quantised weights are repacked into, without loss, so that one kernel reads them all.
+
+    weight = step * scale * (code - centre) + minimum * minimum_scale
+
+A matrix is a run of panels of `PANEL` outputs, and a panel a run of chunks of `Layout.span` inputs. Every array
+in a chunk has the panel's outputs as its last axis:
+
+    steps           [1] of fp16; in a wide layout [groups] of fp32
+    minimums        [1] of fp16, if the layout has them
+    scales          [groups] of int8, if it is nested; otherwise they are 1
+    minimum scales  [groups] of int8, if it is nested and has minimums
+    codes           [blocks of 32 inputs, bits] of 32-bit words
+
+A block's inputs go in 8 quads, and byte i of a word belongs to input i of a quad. At 8 bits, word q is quad q. With
+fewer, word q // 2 has the quad's low four bits in nibble q % 2. A fifth bit is bit q of word 4. A fifth and sixth
+are the two bits from 2 * (q % 4) on in word 4 + q // 4.
+"""
+
+from dataclasses import dataclass
+
+PANEL = 16
+BLOCK = 32
+
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+@dataclass(frozen=True)
+class Layout:
+    bits: int
+    centre: int = 0
+    group: int = BLOCK  # inputs that share a scale
+    nested: bool = False
+    minimums: bool = False
+    table: bool = False  # a code stands for its entry in `IQ4_VALUES`
+    wide: bool = False
+
+    @property
+    def span(self) -> int:
+        return 256 if self.nested else BLOCK
+
+    @property
+    def minimums_at(self) -> int:
+        """In bytes from the start of a chunk, like the three below."""
+        return PANEL * (4 * self.span // self.group if self.wide else 2)
+
+    @property
+    def scales_at(self) -> int:
+        return self.minimums_at + PANEL * 2 * self.minimums
+
+    @property
+    def minimum_scales_at(self) -> int:
+        return self.scales_at + PANEL * self.nested * self.span // self.group
+
+    @property
+    def codes_at(self) -> int:
+        return self.minimum_scales_at + self.minimums * (self.minimum_scales_at - self.scales_at)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.codes_at + PANEL * self.span * self.bits // 8
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.chunk_bytes / PANEL / self.span
+
+
+LAYOUTS = {
+    "Q4_0": Layout(4, centre=8),
+    "Q4_1": Layout(4, minimums=True),
+    "Q4_K": Layout(4, nested=True, minimums=True),
+    "IQ4_NL": Layout(4, table=True),
+    "IQ4_XS": Layout(4, table=True, nested=True),
+    "Q5_0": Layout(5, centre=16),
+    "Q5_1": Layout(5, minimums=True),
+    "Q5_K": Layout(5, nested=True, minimums=True),
+    "Q2_K": Layout(6, group=16, nested=True, minimums=True),
+    "Q3_K": Layout(6, centre=32, group=16, nested=True),
+    "Q6_K": Layout(6, centre=32, group=16, nested=True),
+    "Q8_0": Layout(8, centre=128),
+}
+WIDE = Layout(8, centre=128, group=16, wide=True)
+"""For every other type: each of them is small integers times a step that 16 or more inputs share."""
+
+ROUNDINGS = ("Q8_0", "Q5_0", "Q4_0")
+"""What floats can be rounded to."""

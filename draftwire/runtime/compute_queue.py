@@ -2,16 +2,23 @@
 
 import logging
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable
 
-from draftwire.errors import DraftwireError
+from draftwire.errors import DraftwireError, first_line
 
 log = logging.getLogger(__name__)
 
 Work = Callable[[], float | None]
 """Does a bounded amount of work and returns how long to wait for mail before the next: None is for ever."""
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """torch raises a RuntimeError for it on any device, and mmap an OSError."""
+    told = isinstance(error, RuntimeError | OSError) and re.search("out of memory|allocate memory", str(error))
+    return isinstance(error, MemoryError) or bool(told) or type(error).__name__ == "OutOfMemoryError"
 
 
 class ComputeQueue:
@@ -54,7 +61,8 @@ class ComputeQueue:
             self._failure = error.message
         except BaseException as error:
             log.exception("the %s's engine failed", self._name)
-            self._failure = f"the {self._name}'s engine failed with {type(error).__name__}"
+            cause = "ran out of memory" if out_of_memory(error) else f"failed with {type(error).__name__}"
+            self._failure = f"the {self._name}'s engine {cause}: {first_line(error)}"
 
     def busy_seconds(self) -> float:
         """How long the present step has lasted."""

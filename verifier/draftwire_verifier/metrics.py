@@ -24,6 +24,7 @@ PLAIN_REASONS = (
 FAULTS = ("out_of_range", "too_long", "stale", "unknown_row")
 STAGES = ("drafter_queue", "transit", "verifier_queue")
 OUTCOMES = ("stop", "length", "cancelled", "refused", "error")
+HTTP_REFUSALS = (400, 401, 403, 404, 405, 408, 413, 415, 429, 431, 503)
 
 
 class VerifierMetrics(Metrics):
@@ -73,6 +74,8 @@ class VerifierMetrics(Metrics):
         self.readback = {mode: modes[mode.name.lower()] for mode in Readback}
 
         self.requests = self.counters("requests", "Generate requests that have ended.", "outcome", OUTCOMES)
+        refusals = self.counters("http_refusals", "HTTP requests that were refused.", "status", map(str, HTTP_REFUSALS))
+        self.http_refusals = {int(status): counter for status, counter in refusals.items()}
         self.prompt_tokens = self.counter("prompt_tokens", "Prompt tokens of requests that reached a first token.")
         self.generated = self.counter("generation_tokens", "Tokens committed to answers.")
         self.first_token = self.histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")

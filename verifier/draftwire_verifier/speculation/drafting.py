@@ -33,6 +33,7 @@ class DraftSettings:
     compute: Compute = field(default_factory=Compute.here)
     tap_bytes: int = 64 << 20  # of hidden states that a row keeps, to rebuild a tapped drafter's state from
     lookahead_if_free: bool = False  # the plan's lookahead holds only for drafters that do not compete
+    max_draft_tokens: int | None = None  # the operator's cap on a draft from any source
 
     @property
     def depth(self) -> int:

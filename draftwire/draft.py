@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from draftwire.compute import Compute
 from draftwire.errors import DraftwireError
 from draftwire.sampling import Sampling
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 __all__ = ["Advance", "Close", "Command", "DrafterInfo", "Failure", "Open", "Path", "Ready", "Reply", "Taps"]
 
@@ -53,7 +56,7 @@ class Advance:
 class Taps:
     row: int
     position: int
-    states: NDArray[np.float32]
+    states: "NDArray[np.float32] | Tensor"  # a tensor only on a link that shares the target's queue
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
+
 from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import DraftwireError, require
 from draftwire.v1 import drafter_pb2 as pb
@@ -64,7 +66,7 @@ def _write_command(command: Command) -> pb.DraftCommand:
         case Advance():
             return pb.DraftCommand(row=row, advance=pb.AdvanceDraftRow(**body))
         case Taps():
-            body["states"] = write_small_tensor(command.states)
+            body["states"] = write_small_tensor(np.asarray(command.states))
             return pb.DraftCommand(row=row, taps=pb.TapStates(**body))
         case Close():
             return pb.DraftCommand(row=row, close=pb.CloseDraftRow())

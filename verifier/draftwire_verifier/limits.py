@@ -23,3 +23,5 @@ class Limits:
     max_step_tokens: int = 1024
     max_logits_bytes: int = 256 << 20
     idle_row_seconds: int = 300
+    max_verify_rows: int = 4096  # of all Verify streams together, like the next
+    max_verify_tokens: int = 4 << 20

@@ -40,6 +40,7 @@ class Settings:
     max_context: int | None = None
     adapters: Mapping[str, str] = field(default_factory=dict)  # name to folder or Hub name
     limits: Limits = field(default_factory=Limits)
+    mechanisms: frozenset[Mechanism] = frozenset()  # what admission found this backend and model to have
 
 
 class Verifier(Service):
@@ -88,7 +89,7 @@ class Verifier(Service):
 
     def info(self) -> Info:
         drafting, drafters = self._settings.drafting, self.engine.drafting.drafters
-        plan, mechanisms = drafting.plan, available(isinstance(self._model, Decoder))
+        plan, mechanisms = drafting.plan, self._settings.mechanisms or available(isinstance(self._model, Decoder))
         if drafting.lookahead_if_free and not any(map(drafting.looks_ahead, list(drafters.connected.values()))):
             plan = plan.model_copy(update={"lookahead": False, "adaptive_lookahead": False})
         return Info(
@@ -117,6 +118,9 @@ class Verifier(Service):
     def close_stream(self, stream: VerifyStream) -> None:
         self.engine.queue.post(stream.close)
         self.engine.queue.post(lambda: self.engine.streams.discard(stream))
+
+    def refused(self, status: int = 401) -> None:
+        self.metrics.http_refusals[status].inc()
 
     def problem(self, stall_seconds: float) -> str | None:
         return self._model.ops.problem() or self.engine.queue.problem(stall_seconds)

@@ -19,6 +19,10 @@ class Row(ABC):
         """For how many of the last tokens it needs logits. 0 is idle."""
         self.restored: int | None = None
         """How many tokens the prefix store supplied when it first ran."""
+        self.group: Hashable = self
+        """Rows of one group belong to one client, and share that client's part of the batch."""
+        self.unscored: int | None = None
+        """The first position of the prompt whose logits it still needs, if any."""
         self.done = False
 
     @property

@@ -87,8 +87,10 @@ class DraftRow:
         if start >= end or max_bytes <= 0:
             return None
         binding.observed = min(end, start + 1 + max_bytes // log.position_bytes)
-        states = log.read(start, binding.observed).cpu()[:, [log.layers.index(layer) for layer in layers]]
-        return Taps(binding.id, start, states.float().numpy())
+        states = log.read(start, binding.observed)
+        if layers != log.layers:
+            states = states[:, [log.layers.index(layer) for layer in layers]]
+        return Taps(binding.id, start, states if binding.drafter.session.shares_queue else states.cpu().float().numpy())
 
     def offer(self) -> Offer | None:
         """The longest path that matches what has been committed since it was drafted. The rest are forgotten."""

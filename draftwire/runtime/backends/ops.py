@@ -93,11 +93,12 @@ class Ops(ABC):
     def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x.index_select(0, self.upload(torch.tensor(rows, dtype=torch.int64)))
 
-    def keep_table(self, table: Stored) -> Stored:
-        """A stored table of embeddings, where `embed` can read it."""
+    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+        """A stored table of embeddings, where `embed` can read it. `packed` has the same rows, and may serve."""
         return Stored(table.format, table.data.to("cpu" if table.format.quantised else self.device, copy=True))
 
-    def embed(self, table: Stored, tokens: Sequence[int]) -> Tensor:
+    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
+        assert isinstance(table, Stored)
         return self.upload(table[tokens].floats()) if table.format.quantised else self.take(table.data, tokens).float()
 
     def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:

@@ -9,14 +9,10 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import require
+from draftwire.runtime.cache.state import PAGE_TOKENS as PAGE_TOKENS
 from draftwire.runtime.cache.state import Cache
+from draftwire.runtime.cache.state import pages_for as pages_for
 from draftwire.runtime.memory import host_empty
-
-PAGE_TOKENS = 32
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A row's state, whatever kind of model keeps it."""
 
+import bisect
 import copy
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +13,12 @@ from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.runtime.cache.tap_log import TapLog
+
+PAGE_TOKENS = 32
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
 class Cache(ABC):
@@ -27,6 +35,10 @@ class Cache(ABC):
     @property
     def nbytes(self) -> int:
         return self.states.nbytes
+
+    def reach(self, length: int) -> int:
+        """The length that `truncate` would leave, which is less if the state for this one is gone."""
+        return min(self.length, length)
 
     def truncate(self, length: int) -> None:
         self.length = min(self.length, length)
@@ -51,11 +63,26 @@ class Cache(ABC):
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a row's state costs."""
+    """What a row's state costs. `row_bytes` and `token_bytes` give a linear bound, and `nbytes` a closer one."""
 
     token_bytes: int
     row_bytes: int
     dtype: torch.dtype
+    windows: tuple[tuple[int, int], ...] = ()  # parts of `token_bytes`, each with the most tokens that it is paid for
+
+    @property
+    def page_bytes(self) -> int:
+        return self.token_bytes * PAGE_TOKENS
+
+    def nbytes(self, tokens: int) -> int:
+        """The most that a row of this length holds between passes."""
+        slots = pages_for(tokens) * PAGE_TOKENS
+        freed = sum(each * max(0, slots - most) for each, most in self.windows)
+        return tokens and self.row_bytes + self.token_bytes * slots - freed
+
+    def longest(self, nbytes: int) -> int:
+        """The longest row that fits."""
+        return bisect.bisect_right(range(1, sys.maxsize), nbytes, key=self.nbytes)
 
 
 class CacheSource(ABC):

@@ -20,6 +20,8 @@ class Extension(NamedTuple):
     tokens: Sequence[int]
     logits: int  # for how many of the last tokens
     adapter: "LoraAdapter | None" = None
+    settled: int | None = None
+    """The row will not be rolled back to fewer tokens. Unless it says, only the wanted positions may be."""
 
 
 class Model(CacheSource):

@@ -8,11 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 from draftwire.errors import DraftwireError
 from draftwire.inputs.address import Address
 from draftwire.inputs.textfile import parse_json, read_json
+from draftwire.inputs.tokens import MAX_DRAFT_TOKENS as MAX_DRAFT_TOKENS
 
 __all__ = ["Device", "Disabled", "Embedded", "External", "OnDevice", "OnTarget", "Plan", "Remote", "load", "parse"]
 
 DEFAULT_DRAFT_TOKENS = 6
-MAX_DRAFT_TOKENS = 32
 
 
 class _Part(BaseModel):

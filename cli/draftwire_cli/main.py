@@ -1,8 +1,7 @@
-"""The `draftwire` command. Torch is imported only by the commands that run a model."""
+"""The `draftwire` command. Each command imports what it needs as it runs, so that a pair starts at once."""
 
 import os
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 # Set before the libraries load: their own messages would repeat ours, less clearly.
@@ -16,12 +15,14 @@ import typer
 
 from draftwire.errors import DraftwireError
 from draftwire.serving.logs import printable
-from draftwire_cli import generate, services, tools, train_head
+from draftwire_cli import generate, serve, tools, train_head
 from draftwire_cli.bench import command as bench
+from draftwire_cli.services import commands as services
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)
-app.command()(services.serve)
+app.command()(generate.chat)
+app.command()(serve.serve)
 app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_DRAFTER"})(services.drafter)
 app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_VERIFIER"})(services.verifier)
 app.command()(bench.bench)
@@ -34,6 +35,8 @@ app.command()(tools.rank_vocabulary)
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(version("draftwire"))
         raise typer.Exit
 
@@ -48,8 +51,16 @@ def _draftwire(
 
 
 def main() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed, so the next socket would take its descriptor
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     try:
-        app(prog_name="draftwire")
+        try:
+            app(prog_name="draftwire")
+        finally:
+            sys.stdout.flush()
     except DraftwireError as error:
-        print(f"error: {printable(error.message)}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(f"error: {printable(error.message)}")
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try the output again as it exits
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {printable(str(error))}")

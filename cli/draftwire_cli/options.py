@@ -1,25 +1,32 @@
 """Options that several commands share, and their parsers."""
 
+import copy
+import inspect
 import math
 import os
-import re
+from collections.abc import Callable, Collection
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
 
-from typer import Option
+from typer import Argument, Option
 
-from draftwire.channels import TLS
 from draftwire.errors import DraftwireError, require
 from draftwire.inputs.textfile import read_text
-from draftwire.plan import MAX_DRAFT_TOKENS
+from draftwire.inputs.tokens import MAX_DRAFT_TOKENS
+
+if TYPE_CHECKING:
+    from draftwire.channels import TLS
+
+F = TypeVar("F", bound=Callable[..., None])
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-DRAFTER_NAMES = "A Hub name, a folder, ngram, ngram+MODEL, mtp+MODEL, module:Class or an entry point."
+TARGET_NAMES = "The target: ORG/REPO, ORG/REPO@REVISION, a folder, FILE.gguf, ORG/REPO:Q4_K_M or ollama:NAME:TAG."
+DRAFTER_NAMES = "A model, named as a target is, or ngram, ngram+MODEL, mtp+MODEL, module:Class or an entry point."
 
-_SECURITY = "Security"
+SECURITY = "Security"
 
 
 class LogFormat(StrEnum):
@@ -41,54 +48,85 @@ class KVDtype(StrEnum):
 
 
 class Quantization(StrEnum):
+    none = "none"
+    q8_0 = "q8_0"
+
+
+class DraftQuantization(StrEnum):
     int8 = "int8"
     none = "none"
 
 
-Model = Annotated[str, Option(help="The target: a Hub name or a folder.")]
-DraftModel = Annotated[
-    str | None,
-    Option(help=DRAFTER_NAMES, show_default=DRAFTER),
+Model = Annotated[str, Option(help=TARGET_NAMES)]
+Source = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)]
+DraftModel = Annotated[str | None, Option(help=f"auto, none, or a drafter. {DRAFTER_NAMES}", show_default="auto")]
+Tokenizer = Annotated[
+    str | None, Option(help="Take the target's tokenizer from this model, folder or tokenizer.json instead.")
+]
+TargetQuantization = Annotated[
+    Quantization, Option(help="Round the target's 16- or 32-bit weights as they load. It changes answers a little.")
 ]
 PlanOption = Annotated[str | None, Option(help="A drafting plan: a file or inline JSON.")]
 MaxDraftTokens = Annotated[
     int | None, Option(min=0, max=MAX_DRAFT_TOKENS, help="The most drafts in a round; 0 is none.")
 ]
 FixedDepth = Annotated[bool, Option("--fixed-depth", help="Always draft the most, instead of what pays.")]
-DraftTimeout = Annotated[str, Option(help="How long a round waits for its draft: auto, SECONDS or inf.")]
-Lookahead = Annotated[
-    bool | None,
-    Option(help="Draft ahead while the target verifies.", show_default="if the drafter has compute of its own"),
-]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Compute threads.", show_default="the usable cores")]
 Device = Annotated[str, Option(help="A torch device.")]
-Listen = Annotated[str, Option(help="HOST:PORT for gRPC.")]
-HttpListen = Annotated[str, Option(help="HOST:PORT for the OpenAI-compatible front, or off.")]
-MetricsListen = Annotated[str, Option(help="HOST:PORT for /metrics, or off.")]
 CheckpointDir = Annotated[Path | None, Option(help="Keep the drafter's checkpoints here across restarts.")]
-KVBudget = Annotated[str, Option(help="Memory for the state of open rows, such as 512MiB.")]
-PrefixBudget = Annotated[str, Option(help="Memory for finished rows' state, kept for later prompts that start alike.")]
-StallSeconds = Annotated[float, Option(min=0.1, help="Exit if one step of the engine takes longer.")]
-LogFormatOption = Annotated[LogFormat, Option(help="How log lines are written.")]
-LogLevelOption = Annotated[LogLevel, Option(help="The least severe level that is logged.")]
+Temperature = Annotated[float, Option(help="0 is greedy.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Supervised = Annotated[bool, Option("--supervised", hidden=True)]
 
-TokenFile = Annotated[Path | None, Option(help="A file that holds the bearer token.", rich_help_panel=_SECURITY)]
-Cert = Annotated[Path | None, Option(help="A PEM certificate chain to show. Turns TLS on.", rich_help_panel=_SECURITY)]
-Key = Annotated[Path | None, Option(help="The certificate's PEM key.", rich_help_panel=_SECURITY)]
-CA = Annotated[Path | None, Option(help="Trust peers that this CA signed. Turns TLS on.", rich_help_panel=_SECURITY)]
-UseTLS = Annotated[bool, Option("--tls", help="Use TLS, trusting the system's CAs.", rich_help_panel=_SECURITY)]
+TokenFile = Annotated[Path | None, Option(help="A file that holds the bearer token.", rich_help_panel=SECURITY)]
+Cert = Annotated[Path | None, Option(help="A PEM certificate chain to show. Turns TLS on.", rich_help_panel=SECURITY)]
+Key = Annotated[Path | None, Option(help="The certificate's PEM key.", rich_help_panel=SECURITY)]
+CA = Annotated[Path | None, Option(help="Trust peers that this CA signed. Turns TLS on.", rich_help_panel=SECURITY)]
+UseTLS = Annotated[bool, Option("--tls", help="Use TLS, trusting the system's CAs.", rich_help_panel=SECURITY)]
 
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+def flags_of(settings: type) -> dict[str, inspect.Parameter]:
+    """The fields of a dataclass that are annotated as options, its own before those of its base."""
+    fields = inspect.signature(settings).parameters
+    names = dict.fromkeys([*inspect.get_annotations(settings), *fields])
+    return {name: fields[name] for name in names if get_origin(fields[name].annotation) is Annotated}
+
+
+def with_flags(settings: type, *, unset: bool = False, without: Collection[str] = ()) -> Callable[[F], F]:
+    """Gives a command the options of a dataclass, in its `**flags`. With `unset`, one that is not given is None."""
+
+    def left_unset(flag: inspect.Parameter) -> inspect.Parameter:
+        if flag.default is None or flag.default is False:
+            return flag
+        kind, option = get_args(flag.annotation)
+        option = copy.copy(option)
+        option.show_default = str(flag.default)
+        return flag.replace(default=None, annotation=Annotated[kind, option])
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        more = [flag for name, flag in flags_of(settings).items() if name not in without]
+        command.__signature__ = inspect.Signature([*own, *(map(left_unset, more) if unset else more)])
+        return command
+
+    return decorate
+
+
+def drafter_name(draft_model: str | None, max_draft_tokens: int | None) -> str | None:
+    """What a drafter service is started with, if one is wanted."""
+    return None if draft_model == "none" or max_draft_tokens == 0 else draft_model or DRAFTER
 
 
 def size(flag: str, text: str) -> int:
-    """Bytes from 1024, 512MiB or 2GB."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower(), re.ASCII)
-    if not match:
-        raise DraftwireError(f"{flag}: {text!r} is not a size; write bytes, or such as 512MiB or 2GB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])
+    """Bytes from 1024, 512MiB, 512Mi or 2GB."""
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    class Size(ByteSize):
+        byte_string_pattern = rf"{ByteSize.byte_string_pattern}$"  # or 1,5GB would be one byte
+
+    try:
+        return int(TypeAdapter(Size).validate_python(text.strip().lower().removesuffix("b") + "b"))
+    except (ValidationError, OverflowError):
+        raise DraftwireError(f"{flag}: {text!r} is not a size; write bytes, or such as 512MiB or 2GB") from None
 
 
 def timeout(text: str) -> float | None:
@@ -115,5 +153,7 @@ def token(file: Path | None, variable: str) -> str | None:
     return secret
 
 
-def tls(ca: Path | None, cert: Path | None, key: Path | None, on: bool = False) -> TLS | None:
+def tls(ca: Path | None, cert: Path | None, key: Path | None, on: bool = False) -> "TLS | None":
+    from draftwire.channels import TLS
+
     return TLS(ca, cert, key) if on or ca or cert or key else None

@@ -1,41 +1,39 @@
-"""Runs the services as child processes that never outlive this one."""
+"""Runs the services as child processes that never outlive this one. It imports little, so that they start at once."""
 
-import contextlib
+import json
 import os
-import select
+import queue
 import signal
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Mapping
-from typing import Self
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
-import typer
+from typer import Exit
 
-from draftwire import Client, Code, DraftwireError
-from draftwire.inputs.address import Address
-from draftwire.sources.files import ModelFiles
-from draftwire_cli import planning
+from draftwire.errors import DraftwireError
 
 Flags = Mapping[str, object]
 
-_PRIVATE = {"metrics_listen": "off", "log_level": "error"}
-_RESTART_SECONDS = 5.0
+
+def free_address(wanted: int = 0) -> str:
+    """On the wanted port, unless that is taken."""
+    try:
+        with socket.create_server(("127.0.0.1", wanted)) as probe:
+            return f"127.0.0.1:{probe.getsockname()[1]}"
+    except OSError:
+        if not wanted:
+            raise
+        return free_address()
 
 
-def admit(model: str, *, draft_model: str | None = None, plan: str | None = None) -> None:
-    """Refuses a bad pair, and downloads a good one with progress, before any process starts."""
-    chosen = planning.pair_plan(draft_model) if draft_model else planning.plan_from_flags(None, plan, None, None)
-    review = planning.review(model, chosen, "cpu", read_remote_model=bool(draft_model))
-    for files in (review.admitted(), review.draft and review.draft.source):
-        if isinstance(files, ModelFiles):
-            files.weight_files()
-
-
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+def _arguments(name: str, value: object) -> list[str]:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{flag}"] if value else ["--no-lookahead"] if name == "lookahead" else []
+    return [f"--{flag}={each}" for each in (value if isinstance(value, list) else [value]) if each is not None]
 
 
 class Processes:
@@ -47,12 +45,7 @@ class Processes:
     def start(
         self, command: str, flags: Flags, environment: Mapping[str, str] | None = None
     ) -> "subprocess.Popen[bytes]":
-        given = {
-            f"--{name.replace('_', '-')}": value
-            for name, value in flags.items()
-            if value is not None and value is not False
-        }
-        arguments = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+        arguments = [argument for name, value in flags.items() for argument in _arguments(name, value)]
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "draftwire_cli", command, "--supervised", *arguments],
             stdin=subprocess.PIPE,
@@ -64,79 +57,66 @@ class Processes:
         return child
 
     def __enter__(self) -> Self:
-        self._previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        self._previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         return self
 
     def __exit__(self, *exception: object) -> None:
         for child in self.children:
             child.kill()
         for child in self.children:
-            child.communicate()
+            with child:  # closes its pipes and waits
+                pass
         signal.signal(signal.SIGTERM, self._previous)
 
 
-@contextlib.contextmanager
-def private_pair(verifier: Flags, drafter: Flags | None) -> Iterator[Client]:
-    """A verifier, and a drafter if one is given, on free loopback ports. Yields once they have shaken hands."""
-    # A deployment's tokens, certificates and ports are not meant for this pair.
-    environment = {
-        k: v for k, v in os.environ.items() if not k.startswith(("DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"))
-    }
-    address, drafter_address = free_address(), free_address() if drafter else None
-    with Processes() as processes, Client(address) as client:
-        if drafter:
-            processes.start(
-                "drafter", {**_PRIVATE, **drafter, "target": verifier["model"], "listen": drafter_address}, environment
-            )
-        own = {"listen": address, "http_listen": "off", "drafter": drafter_address}
-        processes.start("verifier", {**_PRIVATE, **verifier, **own}, environment)
-        while not _ready(client, bool(drafter)):
-            if any(child.poll() is not None for child in processes.children):
-                status = next(child.returncode for child in processes.children if child.returncode is not None)
-                if status < 0:
-                    raise DraftwireError(
-                        f"a service was ended by {signal.Signals(-status).name}; is there enough memory?"
-                    )
-                raise typer.Exit(status)  # it has said why
-            time.sleep(0.1)
-        yield client
+class News(NamedTuple):
+    """What a service has said of itself: `chose`, `serving` or `error`. The last is always `status`, as it exits."""
+
+    service: str
+    said: dict[str, Any]
+
+    def check(self) -> None:
+        """Raises if the service has failed."""
+        if "error" in self.said:
+            raise DraftwireError(self.said["error"])
+        if (status := self.said.get("status", 0)) < 0:
+            hint = "; is there enough memory?" * (status == -signal.SIGKILL)
+            raise DraftwireError(f"the {self.service} was ended by {signal.Signals(-status).name}{hint}")
+        if "status" in self.said:
+            raise Exit(status or 1)  # it has said why
 
 
-def _ready(client: Client, with_drafter: bool) -> bool:
-    try:
-        return bool(client.info(timeout=2).drafters) >= with_drafter
-    except DraftwireError as error:
-        if error.code not in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
-            raise
-        return False
+class Pair(Processes):
+    """A verifier and perhaps a drafter, which load side by side. Each reads and admits its own model."""
 
+    def __init__(self, verifier: Flags, drafter: Flags | None, environment: Mapping[str, str]) -> None:
+        super().__init__()
+        self._flags = {"verifier": verifier} | ({"drafter": drafter} if drafter else {})
+        self._environment = environment
+        self.services: dict[str, subprocess.Popen[bytes]] = {}
+        self.news: queue.Queue[News] = queue.Queue()
 
-def _announced(child: "subprocess.Popen[bytes]") -> bool:
-    """Whether the child has written the byte that says it loaded."""
-    assert child.stdout
-    return bool(select.select([child.stdout], [], [], 0)[0] and os.read(child.stdout.fileno(), 1))
+    def __enter__(self) -> Self:
+        super().__enter__()
+        for service in self._flags:
+            self.launch(service)
+        return self
 
+    def launch(self, service: str) -> None:
+        if ended := self.services.get(service):
+            with ended:
+                self.children.remove(ended)
+        below = {"TQDM_POSITION": "2"} if service == "drafter" else {}  # or two downloads would share a line
+        child = self.start(service, {**self._flags[service], "report": True}, {**below, **self._environment})
+        self.services[service] = child
+        assert child.stdout
+        pipe = os.dup(child.stdout.fileno())
 
-def serve_pair(processes: Processes, drafter_flags: Flags, verifier_flags: Flags) -> int:
-    """Runs until a signal or the verifier's end. A drafter that dies after a good start is started again."""
-    listen = Address.parse(os.environ.get("DRAFTWIRE_DRAFTER_LISTEN") or "127.0.0.1:50052")
-    local = listen._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host))
-    drafter = processes.start("drafter", drafter_flags)
-    verifier = processes.start("verifier", {**verifier_flags, "drafter": local})
-    started, has_served = time.monotonic(), False
-    try:
-        while verifier.poll() is None:
-            has_served = has_served or _announced(drafter)
-            if drafter.poll() is not None:
-                if drafter.returncode > 0 and not has_served:
-                    return drafter.returncode  # its settings are wrong, and it has said how
-                if time.monotonic() > started + _RESTART_SECONDS:
-                    processes.children.remove(drafter)
-                    drafter, started = processes.start("drafter", drafter_flags), time.monotonic()
-            time.sleep(0.1)
-    except KeyboardInterrupt:
-        verifier.terminate()
-        verifier.wait()
-    drafter.terminate()  # after the verifier, whose last requests it still speeds up
-    drafter.wait()
-    return 128 - verifier.returncode if verifier.returncode < 0 else verifier.returncode
+        def listen() -> None:
+            with open(pipe, "rb") as lines:
+                for line in lines:
+                    if line.startswith(b'{"'):  # not what a library printed before the service took its output over
+                        self.news.put(News(service, json.loads(line)))
+            self.news.put(News(service, {"status": child.wait()}))
+
+        threading.Thread(target=listen, daemon=True).start()

@@ -5,10 +5,8 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from typer import Argument, Exit, Option
 
-from draftwire.channels import Endpoint
 from draftwire.errors import Code, require
 from draftwire.inputs.textfile import read_text
 from draftwire.serving.logs import printable
@@ -22,7 +20,7 @@ def check(
 ) -> None:
     """Say whether a pair or a plan would be admitted, from configs and tokenizers alone."""
     from draftwire import plan as plans
-    from draftwire_cli import planning
+    from draftwire_cli.services import planning
 
     require(draft_model is None or plan is None, "give --draft-model or --plan, not both")
     chosen = plans.load(plan) if plan is not None else planning.pair_plan(draft_model or o.DRAFTER)
@@ -45,6 +43,10 @@ def health(
     tls_key: o.Key = None,
 ) -> None:
     """Exit 0 if the service is serving."""
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    from draftwire.channels import Endpoint
+
     endpoint = Endpoint(address, tls=o.tls(tls_ca, tls_cert, tls_key, tls))
     with endpoint.channel() as channel, endpoint.errors():
         stub: Any = health_pb2_grpc.HealthStub(channel)
@@ -65,6 +67,7 @@ def conform(
     tls_key: o.Key = None,
 ) -> None:
     """Check any drafter server against the protocol, and list what fails."""
+    from draftwire.channels import Endpoint
     from draftwire.sources.files import ModelFiles
     from draftwire_cli.conformance import run_checks
 

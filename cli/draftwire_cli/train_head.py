@@ -6,8 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
-from rich.progress import Progress
 from typer import Option
 
 from draftwire.errors import Code, DraftwireError, first_line, require
@@ -37,6 +35,8 @@ def train_head(
         raise DraftwireError(f"{model!r} does not run natively, so no head can be trained for it", Code.UNIMPLEMENTED)
     require("mtp.fc.weight" not in files.tensor_names(), f"{model!r} has a head already; give the model without it")
 
+    from rich.console import Console
+    from rich.progress import Progress
     from safetensors import SafetensorError
 
     from draftwire.runtime.backends.devices import open_ops

@@ -1,36 +1,34 @@
 """Text files as people save them."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
-from draftwire.errors import Code, DraftwireError
+from draftwire.errors import Code, DraftwireError, require
 
-# The UTF-32 little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MAX_BYTES = 1 << 30
+
+
+def decode(data: bytes, source: str) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+        if "\0" not in text:
+            return text
+        line, fault = text.count("\n", 0, text.index("\0")) + 1, "this holds a NUL byte, so it is not text"
+    except UnicodeDecodeError as error:
+        line, fault = data.count(b"\n", 0, error.start) + 1, "this is not UTF-8 or UTF-16 text"
+    raise DraftwireError(f"{source}:{line}: {fault}; save it as UTF-8")
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark, with every kind of line end made a newline."""
+    """With every kind of line end made a newline."""
     try:
+        require(path.stat().st_size <= _MAX_BYTES, f"{path} is over 1 GiB, the most for a text file")
         data = path.read_bytes()
     except OSError as error:
         raise DraftwireError(f"cannot read {path}: {error.strerror}", Code.NOT_FOUND) from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data:
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DraftwireError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode(data, str(path)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, source: str, first_line: int = 1) -> Any:

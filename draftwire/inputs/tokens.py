@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 
 from draftwire.errors import DraftwireError
 
+MAX_DRAFT_TOKENS = 32
+
 
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:

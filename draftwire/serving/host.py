@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import logging
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -22,7 +21,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.serving.listeners import HttpListener, bind, bound_address, grpc_server
+from draftwire.serving.listeners import HttpListener, grpc_server, most_connections
 from draftwire.serving.metrics import Metrics
 from draftwire.serving.security import Security
 
@@ -50,6 +49,9 @@ class Service(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def refused(self) -> None:
+        """Counts a request that was turned away for its token or its origin."""
 
 
 M = TypeVar("M")
@@ -84,8 +86,8 @@ async def readable(messages: AsyncIterator[M]) -> AsyncIterator[M]:
 
 
 class Host(Generic[S]):
-    def __init__(self, settings: HostSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: HostSettings, on_serving: Callable[[], None] = lambda: None) -> None:
+        self.settings, self._on_serving = settings, on_serving
         self.addresses: dict[str, str] = {}
         self.stopping = asyncio.Event()
         self._service: S | None = None
@@ -105,6 +107,10 @@ class Host(Generic[S]):
         body = generate_latest(self._service.metrics.registry) if self._service else b""
         return Response(body, media_type=CONTENT_TYPE_LATEST)
 
+    def _count_refusal(self) -> None:
+        if self._service:
+            self._service.refused()
+
     async def _set_health(self, name: str, refusal: str | None) -> None:
         self._refusal = refusal
         statuses = health_pb2.HealthCheckResponse
@@ -123,9 +129,10 @@ class Host(Generic[S]):
                 ("metrics", settings.metrics_listen, Starlette(routes=routes)),
             ):
                 if text and each:
-                    listener = bind(text)
-                    self.addresses[kind] = str(bound_address(listener))
-                    stack.push_async_callback(HttpListener(listener, each, settings.security).stop)
+                    guarded = settings.security.guard(each, self._count_refusal, has_page=kind == "http")
+                    listener = HttpListener(text, guarded, settings.security, most_connections(kind))
+                    self.addresses[kind] = str(listener.address)
+                    stack.push_async_callback(listener.stop)
             server, address = grpc_server(settings.listen, settings.security)
             self.addresses["grpc"] = str(address)
             register(server)
@@ -138,22 +145,16 @@ class Host(Generic[S]):
                 self._service = service
                 await self._set_health(name, None)
                 log.info("serving", extra={"fields": self.addresses})
+                self._on_serving()
                 await self._serve(name, service)
 
     async def _load(self, load: Callable[[], S]) -> S | None:
-        """Loads on a daemon thread, so that a signal need not wait for a download."""
-        loaded: Future[S] = Future()
-
-        def work() -> None:
-            try:
-                loaded.set_result(load())
-            except BaseException as error:
-                loaded.set_exception(error)
-
-        threading.Thread(target=work, name="load", daemon=True).start()
-        while not (loaded.done() or self.stopping.is_set()):  # noqa: ASYNC110 (two things to wait for)
-            await asyncio.sleep(0.02)
-        return loaded.result() if loaded.done() else None
+        """Loads on a thread that nothing waits for, so that a signal need not wait for a download."""
+        loading = asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1, "load"), load)
+        stopping = asyncio.create_task(self.stopping.wait())
+        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        return loading.result() if loading.done() else None
 
     async def _serve(self, name: str, service: S) -> None:
         clock = asyncio.get_running_loop().time

@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import resource
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 import grpc
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwire.channels import keepalive
 from draftwire.errors import Code, DraftwireError
 from draftwire.inputs.address import Address
 from draftwire.serving.security import Security, TokenInterceptor
 
+_MOST_FILES = 1 << 15
 _GRPC_OPTIONS = (
+    ("grpc.server_handshake_timeout_ms", 10_000),  # a connection that says nothing gives its place up
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.http2.min_ping_interval_without_data_ms", 250),  # under every keepalive of our clients
     ("grpc.http2.max_pings_without_data", 0),
@@ -23,7 +27,13 @@ _GRPC_OPTIONS = (
 )
 
 
-def bind(text: str) -> socket.socket:
+def most_connections(port: str) -> int:
+    """The ports share the process's open files, and leave an eighth for everything else."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return min(_MOST_FILES, files if files > 0 else _MOST_FILES) // {"http": 2, "grpc": 4, "metrics": 8}[port]
+
+
+def _bind(text: str) -> socket.socket:
     address = Address.parse(text)
     try:
         family, _, _, _, where = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))  # IPv4 first
@@ -35,14 +45,15 @@ def bind(text: str) -> socket.socket:
     return listener
 
 
-def bound_address(listener: socket.socket) -> Address:
+def _bound_address(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
 
 def grpc_server(text: str, security: Security) -> tuple[grpc.aio.Server, Address]:
-    with bind(text) as probe:  # gRPC's own error does not say why it could not bind
-        address = bound_address(probe)
-    server = grpc.aio.server(interceptors=[TokenInterceptor(security)] if security.token else [], options=_GRPC_OPTIONS)
+    with _bind(text) as probe:  # gRPC's own error does not say why it could not bind
+        address = _bound_address(probe)
+    options = [*_GRPC_OPTIONS, ("grpc.max_allowed_incoming_connections", most_connections("grpc"))]
+    server = grpc.aio.server(interceptors=[TokenInterceptor(security)] if security.token else [], options=options)
     wanted = str(address._replace(port=Address.parse(text).port))
     credentials = security.grpc_credentials()
     try:
@@ -52,20 +63,77 @@ def grpc_server(text: str, security: Security) -> tuple[grpc.aio.Server, Address
     return server, address._replace(port=port)
 
 
+class _Door(socket.socket):
+    """A listening socket that holds so many connections. Past that, the one that has been silent longest is cut.
+
+    A connection that is being answered is never cut. asyncio has no such limit, and at the limit of open files it
+    logs each failed accept, for every port.
+    """
+
+    def __init__(self, listener: socket.socket, most: int) -> None:
+        super().__init__(fileno=listener.detach())
+        self._most = most
+        self._silent: dict[tuple[str, int], socket.socket] = {}  # by peer, oldest first; some have closed since
+        self._answering = 0
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        while self._silent and len(self._silent) + self._answering >= self._most:
+            oldest = self._silent.pop(next(iter(self._silent)))
+            with contextlib.suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+            if oldest.fileno() >= 0:
+                raise BlockingIOError  # the loop's next turn closes it, and comes back for the newcomer
+        connection, peer = super().accept()
+        if self._answering >= self._most:
+            connection.close()
+            raise BlockingIOError
+        self._heard(peer[:2], connection)
+        return connection, peer
+
+    def _heard(self, peer: tuple[str, int], connection: socket.socket) -> None:
+        self._silent.pop(peer, None)
+        self._silent[peer] = connection
+
+    def watching(self, app: ASGIApp) -> ASGIApp:
+        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+            peer, held = tuple(scope["client"] or ()), []
+
+            async def received() -> Message:
+                message = await receive()
+                if message["type"] == "http.request" and (connection := self._silent.get(peer)):
+                    self._heard(peer, connection)
+                    if not message.get("more_body"):
+                        held.append(self._silent.pop(peer))
+                        self._answering += 1
+                return message
+
+            try:
+                await app(scope, received, send)
+            finally:
+                for connection in held:
+                    self._answering -= 1
+                    self._heard(peer, connection)
+
+        return watched
+
+
 class HttpListener(uvicorn.Server):
-    def __init__(self, listener: socket.socket, app: ASGIApp, security: Security) -> None:
+    def __init__(self, text: str, app: ASGIApp, security: Security, most_connections: int) -> None:
+        door = _Door(_bind(text), most_connections)
+        self.address = _bound_address(door)
         config = uvicorn.Config(
-            security.guard(app),
+            door.watching(app),
             log_config=None,
             access_log=False,
             server_header=False,
+            proxy_headers=False,  # the door knows a connection by its true peer
             lifespan="off",
             ws="none",
             timeout_graceful_shutdown=2,
             **security.uvicorn_options(),
         )
         super().__init__(config)
-        self._task = asyncio.create_task(self.serve([listener]))
+        self._task = asyncio.create_task(self.serve([door]))
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

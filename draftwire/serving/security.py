@@ -1,13 +1,15 @@
-"""Who may talk to a service: TLS and a bearer token, the same for gRPC and HTTP."""
+"""Who may talk to a service: TLS and a bearer token, the same for gRPC and HTTP, and which web pages."""
 
 import hmac
+import re
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -15,6 +17,14 @@ from draftwire.channels import TLS, check_token
 from draftwire.errors import require
 
 _REFUSAL = "a valid bearer token is required"
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*?#@\s]+")
+_LOCAL_HOST = re.compile(r"(?:(?:[\w-]+\.)*localhost|[\d.]+|\[[\da-f:.]+\])(?::\d+)?", re.IGNORECASE)
+
+
+def _as_browsers_send(text: str) -> str:
+    origin = text.strip().lower().removesuffix("/")
+    require(_ORIGIN.fullmatch(origin), f"{text!r} is not an origin; write it as https://example.com:8443, or *")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,11 @@ class Security:
 
     token: str | None = field(default=None, repr=False)
     tls: TLS | None = None
+    cors_origins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        origins = [_as_browsers_send(each) for entry in self.cors_origins for each in entry.split(",")]
+        object.__setattr__(self, "cors_origins", origins)
         if self.token is not None:
             check_token(self.token)
         if self.tls:
@@ -49,15 +62,46 @@ class Security:
         options: dict[str, Any] = {"ssl_certfile": self.tls.cert, "ssl_keyfile": self.tls.key}
         return options | ({"ssl_ca_certs": self.tls.ca, "ssl_cert_reqs": ssl.CERT_REQUIRED} if self.tls.ca else {})
 
-    def guard(self, app: ASGIApp) -> ASGIApp:
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["path"] == "/health" or self.admits(Headers(scope=scope).get("authorization")):
-                await app(scope, receive, send)
-            else:
-                error = {"message": _REFUSAL, "type": "authentication_error", "param": None, "code": "unauthenticated"}
-                await JSONResponse({"error": error}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+    def _admits_origin(self, origin: str, host: str, local_address: str) -> bool:
+        """A browser names the page that a request comes from. Ours come from the very host that they go to."""
+        if "*" in self.cors_origins or origin in self.cors_origins:
+            return True
+        scheme, _, place = origin.partition("://")
+        if place.lower() != host.lower():
+            return False
+        # Anyone can point a name of their own at 127.0.0.1, but that gets them neither a token nor a certificate.
+        exposed = local_address.startswith(("127.", "::1")) and scheme == "http" and self.token is None
+        return not exposed or bool(_LOCAL_HOST.fullmatch(place))
 
-        return guarded
+    def guard(self, app: ASGIApp, refused: Callable[[], None], has_page: bool) -> ASGIApp:
+        """The origin is checked first, then a preflight is answered, and only then is the token asked for."""
+
+        def refusal(status: int, kind: str, code: str, message: str) -> JSONResponse:
+            refused()
+            error = {"message": message, "type": kind, "param": None, "code": code}
+            return JSONResponse({"error": error}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+        async def with_token(scope: Scope, receive: Receive, send: Send) -> None:
+            headers, path = Headers(scope=scope), scope["path"]
+            page = has_page and scope["method"] in ("GET", "HEAD") and (path == "/" or path.startswith("/static/"))
+            offered = (headers.get("authorization"), f"Bearer {headers.get('x-api-key', '')}")
+            admitted = path == "/health" or page or any(map(self.admits, offered))
+            then = app if admitted else refusal(401, "authentication_error", "unauthenticated", _REFUSAL)
+            await then(scope, receive, send)
+
+        shared: ASGIApp = with_token
+        if self.cors_origins:
+            shared = CORSMiddleware(with_token, self.cors_origins, ["*"], ["*"], expose_headers=["x-request-id"])
+
+        async def with_origin(scope: Scope, receive: Receive, send: Send) -> None:
+            headers, then = Headers(scope=scope), shared
+            origin = headers.get("origin")
+            if origin is not None and not self._admits_origin(origin, headers.get("host", ""), scope["server"][0]):
+                message = f"pages from {origin[:200]!r} may not call this server; --cors-origin allows an origin"
+                then = refusal(403, "permission_error", "permission_denied", message)
+            await then(scope, receive, send)
+
+        return with_origin
 
 
 class TokenInterceptor(grpc.aio.ServerInterceptor):

@@ -20,21 +20,17 @@ from draftwire import Client
 from draftwire.compute import Compute
 from draftwire.serving.host import Host, HostSettings
 from draftwire.serving.security import Security
-from draftwire.sources.files import ModelFiles
-from draftwire_cli import planning
+from draftwire_cli.services.build import build_drafter, build_verifier, load_provider, load_target
+from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 from draftwire_drafter import service as drafter_service
-from draftwire_drafter.checkpoints.store import Checkpoints
-from draftwire_drafter.engine import DraftEngine
-from draftwire_drafter.providers.spec import ProviderSpec
 from draftwire_verifier.api import service as verifier_service
-from draftwire_verifier.api.verifier import Settings, Verifier
-from draftwire_verifier.speculation.drafting import DraftSettings
-from support.models import decoder_of
+from draftwire_verifier.limits import Limits
 
 ROOT = Path(__file__).parents[2]
 DRAFTWIRE = str(Path(sys.executable).with_name("draftwire"))
 ANY_PORT = "127.0.0.1:0"
 CROWDED = Compute.here(threads=1024)  # competes with anything on this machine, however many cores it has
+ONE_THREAD = {"threads": 1, "compute": CROWDED}
 
 # grpc.aio wants one event loop in a process.
 LOOP = asyncio.new_event_loop()
@@ -160,43 +156,54 @@ class Servers(contextlib.ExitStack):
         return server
 
     def drafter(
-        self, model, *, listen=ANY_PORT, folder=None, kv_bytes=1 << 30, disk_bytes=1 << 30, security=None, **build
+        self, model, *, listen=ANY_PORT, folder=None, kv_bytes=1 << 30, disk_bytes=1 << 30, security=None, **more
     ):
-        def load():
-            provider = ProviderSpec.find(model).build(threads=1, **build) if isinstance(model, str) else model
-            return DraftEngine(
-                str(model), provider, Checkpoints(provider, 1 << 28, folder, disk_bytes), kv_bytes, CROWDED
-            )
-
-        return self.own(
-            Hosted(drafter_service.serve, load, HostSettings(listen, ANY_PORT, None, security or Security(), 0))
-        )
+        """`model` is a name or a provider. `more` are fields of DrafterConfig."""
+        sizes = {"kv_budget": str(kv_bytes), "prefix_budget": "256MiB", "checkpoint_budget": str(disk_bytes)}
+        more.setdefault("draft_vocabulary", more.pop("vocabulary_file", None))
+        config = DrafterConfig(model=str(model), checkpoint_dir=folder, **{**ONE_THREAD, **sizes, **more})
+        load = load_provider if isinstance(model, str) else lambda config: model
+        host = HostSettings(listen, ANY_PORT, None, security or Security(), 0)
+        return self.own(Hosted(drafter_service.serve, lambda: build_drafter(config, load), host))
 
     def verifier(
         self, model, drafter=None, *, plan=None, depth=4, fixed=True, timeout=math.inf, lookahead=False, **more
     ):
-        """By default it drafts at a fixed depth and waits for every draft, so that counts replay."""
-        security, connect = more.pop("security", Security()), more.pop("connect", True)
-        host = HostSettings(ANY_PORT, ANY_PORT, ANY_PORT, security, more.pop("drain", 0), more.pop("stall", 120))
-        link_token, link_tls, decoder = (
-            more.pop("link_token", None),
-            more.pop("link_tls", None),
-            more.pop("decoder", None),
+        """By default it drafts at a fixed depth and waits for every draft, so that counts replay.
+
+        What is not named here in `more` is a field of VerifierConfig.
+        """
+        security, connect, decoder = more.pop("security", None), more.pop("connect", True), more.pop("decoder", None)
+        host = HostSettings(
+            ANY_PORT, ANY_PORT, ANY_PORT, security or Security(), more.pop("drain", 0), more.pop("stall", 120)
         )
-        compute, tap_bytes = more.pop("compute", CROWDED), more.pop("tap_bytes", 64 << 20)
-        device = more.pop("device", "cpu")
-        address = getattr(drafter, "address", drafter)
-        chosen = planning.plan_from_flags(address, plan and json.dumps(plan), depth, None if plan else lookahead)
-
-        def load():
-            review = planning.review(model, chosen, device, read_remote_model=False)
-            review.admitted()
-            link = planning.open_link(chosen, review.draft, device, 1, link_token, link_tls)
-            settings = Settings(DraftSettings(planning.effective(chosen), fixed, timeout, compute, tap_bytes), **more)
-            return Verifier(ModelFiles.open(model), decoder or decoder_of(model), settings, link)
-
-        server = self.own(Hosted(verifier_service.serve, load, host))
-        if chosen.mode != "disabled" and connect:
+        for name, flag in (("kv_bytes", "kv_budget"), ("prefix_bytes", "prefix_budget"), ("tap_bytes", "tap_buffer")):
+            if name in more:
+                more[flag] = str(more.pop(name))
+        if token := more.pop("link_token", None):
+            self.count += 1
+            more["drafter_token_file"] = self.folder / f"token-{self.count}"
+            more["drafter_token_file"].write_text(token)
+        if tls := more.pop("link_tls", None):
+            more |= {f"drafter_tls_{part}": path for part, path in vars(tls).items()}
+        limits = more.setdefault("limits", Limits())
+        flags = {
+            "model": str(model),
+            "drafter": getattr(drafter, "address", drafter),
+            "plan": plan and json.dumps(plan),
+            "max_draft_tokens": depth,
+            "fixed_depth": fixed,
+            "draft_timeout": "auto" if timeout is None else str(timeout),
+            "lookahead": None if plan else lookahead,
+            "adapter": [f"{name}={source}" for name, source in more.pop("adapters", {}).items()],
+            "max_rows": limits.max_rows,
+            "max_waiting": limits.max_waiting_requests,
+            "idle_row_seconds": limits.idle_row_seconds,
+        }
+        config = VerifierConfig(**{**ONE_THREAD, **flags, **more})
+        load = (lambda files, config: decoder) if decoder else load_target
+        server = self.own(Hosted(verifier_service.serve, lambda: build_verifier(config, load), host))
+        if connect and server.service.info().plan.mode != "disabled":
             eventually(lambda: server.service.info().drafters)
         return server
 

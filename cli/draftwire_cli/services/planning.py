@@ -1,4 +1,4 @@
-"""From flags to an admitted plan, and from a plan to the verifier's link."""
+"""From flags to an admitted plan."""
 
 import contextlib
 import logging
@@ -6,22 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from draftwire import plan as plans
-from draftwire.channels import TLS, Endpoint
-from draftwire.compute import Compute, Ranks
+from draftwire.compute import Ranks
 from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.link import Link, admission
-from draftwire.link.remote import RemoteLink
-from draftwire.plan import Disabled, Embedded, External, OnDevice, OnTarget, Plan, Remote
+from draftwire.link import admission
+from draftwire.plan import Disabled, Embedded, External, OnTarget, Plan, Remote
 from draftwire.sources.families import native_config
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.heads import HeadSource, find_mtp
 from draftwire_drafter.providers.spec import HEAD_OF, ProviderSpec
 
 log = logging.getLogger(__name__)
-
-_LOCAL_KV_BYTES = 2 << 30
-_LOCAL_CHECKPOINT_BYTES = 512 << 20
 
 
 def plan_from_flags(
@@ -117,27 +112,3 @@ def effective(plan: Plan) -> Plan:
         log.warning("lookahead is off: it can have no effect while the drafter shares the target's queue")
         return plan.model_copy(update={"lookahead": False, "adaptive_lookahead": False})
     return plan
-
-
-def open_link(
-    plan: Plan, draft: ProviderSpec | None, device: str, threads: int | None, token: str | None, tls: TLS | None
-) -> Link | None:
-    if isinstance(plan, Disabled):
-        return None
-    if isinstance(plan, External) and isinstance(plan.placement, Remote):
-        return RemoteLink([Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model)
-    from draftwire_drafter.checkpoints.store import Checkpoints
-    from draftwire_drafter.engine import DraftEngine
-    from draftwire_drafter.local_link import LocalLink
-
-    assert draft
-    own = plan.placement.device.device if isinstance(plan, External) and isinstance(plan.placement, OnDevice) else None
-    provider = draft.build(device=own or device, threads=threads, progress=True)
-    engine = DraftEngine(
-        draft.name,
-        provider,
-        Checkpoints(provider, _LOCAL_CHECKPOINT_BYTES),
-        _LOCAL_KV_BYTES,
-        Compute.here(own or device, threads),
-    )
-    return LocalLink(engine, own_queue=own is not None)

@@ -1,0 +1,107 @@
+"""How `generate`, `chat` and `bench` reach a verifier: at an address, or in a pair that they start."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.serving.logs import printable
+from draftwire_cli import options as o
+from draftwire_cli.pair import Pair, free_address
+
+if TYPE_CHECKING:
+    from draftwire import Client
+
+_HANDSHAKE_SECONDS = 10.0  # the verifier tries four times a second
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    model: Annotated[str | None, Option(help=o.TARGET_NAMES, show_default=o.TARGET)] = None
+    tokenizer: o.Tokenizer = None
+    quantization: o.TargetQuantization = o.Quantization.none
+    device: o.Device = "cpu"
+    threads: o.Threads = None
+    max_draft_tokens: o.MaxDraftTokens = None
+    fixed_depth: o.FixedDepth = False
+    address: Annotated[str | None, Option(help="HOST:PORT of running verifiers, instead of starting a pair.")] = None
+    token_file: o.TokenFile = None
+    tls: o.UseTLS = False
+    tls_ca: o.CA = None
+    tls_cert: o.Cert = None
+    tls_key: o.Key = None
+
+    def open(
+        self, draft_model: str | None = None, plan: str | None = None
+    ) -> "contextlib.AbstractContextManager[Client]":
+        require(
+            sum(each is not None for each in (draft_model, plan, self.address)) <= 1,
+            "give one of --draft-model, --plan and --address",
+        )
+        if self.address is None:
+            return self._private_pair(None if plan else o.drafter_name(draft_model, self.max_draft_tokens), plan)
+        for name in ("model", "tokenizer", "quantization", "device", "threads", "fixed_depth"):
+            as_default = getattr(self, name) == getattr(Connection, name)
+            require(as_default, f"--{name.replace('_', '-')} belongs to the server at --address")
+
+        from draftwire import Client
+
+        tls = o.tls(self.tls_ca, self.tls_cert, self.tls_key, self.tls)
+        return Client(self.address, token=o.token(self.token_file, "DRAFTWIRE_TOKEN"), tls=tls)
+
+    @contextlib.contextmanager
+    def _private_pair(self, draft_model: str | None, plan: str | None) -> "Iterator[Client]":
+        """On free loopback ports. Yields once the two have shaken hands."""
+        # A deployment's tokens, certificates and ports are not meant for this pair.
+        environment = {
+            k: v for k, v in os.environ.items() if not k.startswith(("DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"))
+        }
+        model, link = self.model or o.TARGET, free_address() if draft_model else None
+        both = {"tokenizer": self.tokenizer, "device": self.device, "threads": self.threads}
+        both |= {"metrics_listen": "off", "log_level": "error"}
+        own = {name: getattr(self, name) for name in ("quantization", "max_draft_tokens", "fixed_depth")}
+        own |= {"model": model, "plan": plan, "drafter": link, "listen": "127.0.0.1:0", "http_listen": "off"}
+        drafter = both | {"model": draft_model, "target": model, "listen": link} if link else None
+        with Pair(both | own, drafter, environment) as pair:
+            if sys.stderr.isatty():
+                print(f"Starting {printable(model)}", file=sys.stderr)
+
+            from draftwire import Client
+
+            addresses: dict[str, str] = {}
+            while len(addresses) < len(pair.services):
+                news = pair.news.get()
+                news.check()
+                if "chose" in news.said:
+                    print(printable(news.said["chose"]), file=sys.stderr)
+                if "serving" in news.said:
+                    addresses[news.service] = news.said["serving"]["grpc"]
+            with Client(addresses["verifier"]) as client:
+                if link:
+                    _await_handshake(client, link)
+                yield client
+
+
+def _await_handshake(client: "Client", drafter: str) -> None:
+    """A verifier outlives a refusal and tries for ever, so the same questions are asked here, for their answers."""
+    from draftwire import DrafterClient
+    from draftwire.link.admission import mismatches
+
+    info, deadline = client.info(), time.monotonic() + _HANDSHAKE_SECONDS
+    with DrafterClient(drafter) as asked:
+        described = asked.describe(info.target)
+    problems = list(mismatches(described, info.target))
+    if described.target_tap_layers and "Observation" not in info.mechanisms:
+        problems.append(f"{described.model!r} reads hidden states, which {info.target.model!r} does not give")
+    require(not problems, "; ".join(problems), Code.FAILED_PRECONDITION)
+    while not client.info().drafters:
+        if time.monotonic() > deadline:
+            message = f"the verifier did not take {described.model!r} as its drafter; `draftwire serve` logs why"
+            raise DraftwireError(message, Code.FAILED_PRECONDITION)
+        time.sleep(0.02)

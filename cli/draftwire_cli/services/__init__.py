@@ -1,0 +1,1 @@
+"""The two services as this command runs them: their settings, how each is built, and its life as a process."""

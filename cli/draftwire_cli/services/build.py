@@ -1,0 +1,131 @@
+"""From a service's settings to the loaded service. Whatever can be refused cheaply is, before torch is imported."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from draftwire.channels import Endpoint
+from draftwire.compute import Compute, Ranks
+from draftwire.errors import require
+from draftwire.link import Link
+from draftwire.link.remote import RemoteLink
+from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
+from draftwire.provider import Provider
+from draftwire.sources.files import ModelFiles
+from draftwire_cli import options as o
+from draftwire_cli.services import planning
+from draftwire_cli.services.config import DrafterConfig, VerifierConfig
+from draftwire_drafter.providers.spec import ProviderSpec
+
+if TYPE_CHECKING:
+    from draftwire.runtime.models.model import Model
+    from draftwire_drafter.engine import DraftEngine
+    from draftwire_verifier.api.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+
+def load_provider(config: DrafterConfig) -> Provider:
+    return ProviderSpec.find(config.model, config.target).build(
+        device=config.device,
+        threads=config.threads,
+        int8=config.quantization == "int8",
+        vocabulary_file=config.draft_vocabulary,
+        progress=not config.supervised,
+    )
+
+
+def build_drafter(config: DrafterConfig, load: Callable[[DrafterConfig], Provider] = load_provider) -> "DraftEngine":
+    kv_bytes, prefix_bytes = o.size("--kv-budget", config.kv_budget), o.size("--prefix-budget", config.prefix_budget)
+    disk_bytes = o.size("--checkpoint-budget", config.checkpoint_budget)
+    provider = load(config)
+
+    from draftwire_drafter.checkpoints.store import Checkpoints
+    from draftwire_drafter.engine import DraftEngine
+
+    checkpoints = Checkpoints(provider, prefix_bytes, config.checkpoint_dir, disk_bytes)
+    compute = config.compute or Compute.here(config.device, config.threads)
+    return DraftEngine(config.model, provider, checkpoints, kv_bytes, compute)
+
+
+def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
+    """The whole target, or under torchrun this rank's part of it."""
+    from draftwire.runtime.backends.devices import open_ops
+    from draftwire.runtime.models.loading import load_model
+    from draftwire.runtime.weights.formats import FORMATS
+
+    ops, ranks = open_ops(config.device, config.threads), Ranks.from_environment()
+    quantization = None if config.quantization == "none" else FORMATS[config.quantization.upper()]
+    if ranks.count == 1:
+        return load_model(files, ops, kv_dtype=config.kv_dtype, quantization=quantization, progress=True)
+
+    from draftwire.runtime.backends.sharded import ShardedOps
+
+    sharded = ShardedOps(ops, ranks, files.config_digest[:16])
+    model = load_model(files, sharded, kv_dtype=config.kv_dtype, quantization=quantization)
+    sharded.join()
+    held = sum(matrix.data.nbytes for matrix in sharded.slices)
+    log.info("sharded", extra={"fields": {"rank": ranks.rank, "ranks": ranks.count, "linear_bytes": held}})
+    return model
+
+
+def build_verifier(
+    config: VerifierConfig, load: Callable[[ModelFiles, VerifierConfig], "Model"] = load_target
+) -> "Verifier":
+    kv_bytes, prefix_bytes = o.size("--kv-budget", config.kv_budget), o.size("--prefix-budget", config.prefix_budget)
+    tap_bytes, timeout = o.size("--tap-buffer", config.tap_buffer), o.timeout(config.draft_timeout)
+    adapters = _adapters(config)
+    plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens, config.lookahead)
+    review = planning.review(config.model, plan, config.device, read_remote_model=False)
+    files, plan = review.admitted(), planning.effective(plan)
+    link = _open_link(plan, review.draft, config)
+    model = load(files, config)
+
+    from draftwire_verifier.api.verifier import Settings, Verifier
+    from draftwire_verifier.limits import Limits
+    from draftwire_verifier.speculation.drafting import DraftSettings
+
+    limits = replace(
+        config.limits or Limits(),
+        max_rows=config.max_rows,
+        max_waiting_requests=config.max_waiting,
+        idle_row_seconds=config.idle_row_seconds,
+    )
+    if_free = config.drafter is not None and config.lookahead is None and not isinstance(plan, Disabled)
+    compute = config.compute or Compute.here(config.device, config.threads)
+    drafting = DraftSettings(plan, config.fixed_depth, timeout, compute, tap_bytes, if_free)
+    settings = Settings(drafting, kv_bytes, prefix_bytes, config.max_context, adapters, limits)
+    return Verifier(files, model, settings, link)
+
+
+def _adapters(config: VerifierConfig) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for entry in config.adapter or []:
+        name, _, source = entry.partition("=")
+        require(name and source, f"--adapter: {entry!r} is not NAME=FOLDER")
+        require(name not in (config.model, *adapters), f"--adapter: the name {name!r} is taken")
+        adapters[name] = source
+    return adapters
+
+
+def _open_link(plan: Plan, draft: ProviderSpec | None, config: VerifierConfig) -> Link | None:
+    if isinstance(plan, Disabled):
+        return None
+    if isinstance(plan, External) and isinstance(plan.placement, Remote):
+        token = o.token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
+        tls = o.tls(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
+        return RemoteLink([Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model)
+
+    from draftwire_drafter.local_link import LocalLink
+
+    assert draft
+    own = plan.placement.device.device if isinstance(plan, External) and isinstance(plan.placement, OnDevice) else None
+    local = DrafterConfig(
+        model=draft.name,
+        target=config.model,
+        tokenizer=config.tokenizer,
+        device=own or config.device,
+        threads=config.threads,
+    )
+    return LocalLink(build_drafter(local), own_queue=own is not None)

@@ -1,0 +1,80 @@
+"""`draftwire drafter` and `draftwire verifier`."""
+
+import signal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from draftwire_cli import options as o
+from draftwire_cli.services.config import DrafterConfig, VerifierConfig
+
+if TYPE_CHECKING:
+    from draftwire_drafter.engine import DraftEngine
+    from draftwire_verifier.api.verifier import Verifier
+
+
+@o.with_flags(DrafterConfig)
+def drafter(**flags: Any) -> None:
+    """Serve drafts. A bearer token can also come from DRAFTWIRE_DRAFTER_TOKEN."""
+    from draftwire_cli.services.build import build_drafter
+    from draftwire_cli.services.lifecycle import ServiceProcess
+    from draftwire_drafter import service
+
+    config = DrafterConfig(**flags)
+
+    def load() -> "DraftEngine":
+        engine = build_drafter(config)
+        process.loaded(namespace=engine.describe(None).checkpoint_namespace)
+        return engine
+
+    with ServiceProcess("drafter", config) as process:
+        process.run(service.serve, load)
+
+
+@o.with_flags(VerifierConfig)
+def verifier(**flags: Any) -> None:
+    """Serve the target.
+
+    Bearer tokens can also come from DRAFTWIRE_VERIFIER_TOKEN and DRAFTWIRE_VERIFIER_DRAFTER_TOKEN.
+    """
+    from draftwire.compute import Ranks
+    from draftwire_cli.services.build import build_verifier
+    from draftwire_cli.services.lifecycle import ServiceProcess
+    from draftwire_verifier.api import service
+
+    config = VerifierConfig(**flags)
+
+    def load() -> "Verifier":
+        loaded = build_verifier(config)
+        info = loaded.info()
+        if_free = config.drafter and config.lookahead is None and info.plan.mode != "disabled"
+        process.loaded(
+            plan=info.plan.model_dump(),
+            lookahead="where the drafter has compute of its own" if if_free else config.lookahead,
+            max_draft_tokens=getattr(info.plan, "max_draft_tokens", 0),
+            max_context=info.max_context,
+            threads=config.threads,
+            backend=info.backend,
+            exact=info.exact,
+        )
+        return loaded
+
+    with ServiceProcess("verifier", config) as process:
+        ranks = Ranks.from_environment()
+        config = replace(config, device=ranks.device(config.device), threads=ranks.threads(config.threads))
+        if ranks.rank:
+            _follow(config)
+        else:
+            process.run(service.serve, load)
+
+
+def _follow(config: VerifierConfig) -> None:
+    """All that a rank other than 0 does."""
+    from draftwire.runtime.backends.sharded import ShardedOps
+    from draftwire.sources.files import ModelFiles
+    from draftwire_cli.services.build import load_target
+
+    ops = load_target(ModelFiles.open(config.model), config).ops
+    assert isinstance(ops, ShardedOps)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)  # torchrun signals every rank, and rank 0 needs the others to drain
+    ops.follow()

@@ -1,0 +1,92 @@
+"""Each service's settings, once. An annotated field is a flag and a variable too."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from draftwire_cli import options as o
+
+if TYPE_CHECKING:
+    from draftwire.compute import Compute
+    from draftwire_verifier.limits import Limits
+
+Listen = Annotated[str, Option(help="HOST:PORT for gRPC.")]
+MetricsListen = Annotated[str, Option(help="HOST:PORT for /metrics, or off.")]
+KVBudget = Annotated[str, Option(help="Memory for the state of open rows, such as 512MiB.")]
+PrefixBudget = Annotated[str, Option(help="Memory for finished rows' state, kept for later prompts that start alike.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceConfig:
+    threads: o.Threads = None
+    device: o.Device = "cpu"
+    tokenizer: o.Tokenizer = None
+    stall_seconds: Annotated[float, Option(min=0.1, help="Exit if one step of the engine takes longer.")] = 120
+    log_format: Annotated[o.LogFormat, Option(help="How log lines are written.")] = o.LogFormat.text
+    log_level: Annotated[o.LogLevel, Option(help="The least severe level that is logged.")] = o.LogLevel.info
+    token_file: o.TokenFile = None
+    tls_cert: o.Cert = None
+    tls_key: o.Key = None
+    tls_client_ca: o.CA = None
+    supervised: Annotated[bool, Option("--supervised", hidden=True)] = False  # ends when its input closes
+    report: Annotated[bool, Option("--report", hidden=True)] = False  # tells its parent, not the user, how it fares
+    compute: "Compute | None" = None  # where it says that it runs, if not on `device` with `threads`
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterConfig(ServiceConfig):
+    model: Annotated[str, Option(help=f"{o.DRAFTER_NAMES} With --target, auto chooses one.")]
+    target: Annotated[str | None, Option(help="The model that it drafts for. An EAGLE-3 head needs it.")] = None
+    listen: Listen = "127.0.0.1:50052"
+    metrics_listen: MetricsListen = "127.0.0.1:9465"
+    checkpoint_dir: o.CheckpointDir = None
+    checkpoint_budget: Annotated[str, Option(help="Disk for the checkpoints.")] = "4GiB"
+    kv_budget: KVBudget = "2GiB"
+    prefix_budget: PrefixBudget = "512MiB"
+    quantization: Annotated[o.DraftQuantization, Option(help="How the draft model's weights are held.")] = (
+        o.DraftQuantization.int8
+    )
+    draft_vocabulary: Annotated[Path | None, Option(help="A JSON list of the only token ids to draft.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifierConfig(ServiceConfig):
+    model: o.Model
+    drafter: Annotated[
+        str | None, Option(help="HOST:PORT of drafters, with commas between. A name stands for all its addresses.")
+    ] = None
+    plan: o.PlanOption = None
+    listen: Listen = "127.0.0.1:50051"
+    http_listen: Annotated[str, Option(help="HOST:PORT for the HTTP APIs and the page, or off.")] = "127.0.0.1:8000"
+    metrics_listen: MetricsListen = "127.0.0.1:9464"
+    quantization: o.TargetQuantization = o.Quantization.none
+    max_draft_tokens: o.MaxDraftTokens = None
+    fixed_depth: o.FixedDepth = False
+    draft_timeout: Annotated[str, Option(help="How long a round waits for its draft: auto, SECONDS or inf.")] = "auto"
+    lookahead: Annotated[
+        bool | None,
+        Option(help="Draft ahead while the target verifies.", show_default="if the drafter has compute of its own"),
+    ] = None
+    adapter: Annotated[list[str] | None, Option(help="NAME=FOLDER of a LoRA adapter. May be repeated.")] = None
+    kv_dtype: Annotated[o.KVDtype, Option(help="The precision of the KV cache.")] = o.KVDtype.float16
+    kv_budget: KVBudget = "4GiB"
+    prefix_budget: PrefixBudget = "1GiB"
+    tap_buffer: Annotated[str, Option(help="Hidden states that a row keeps for a tapped drafter.")] = "64MiB"
+    max_context: Annotated[int | None, Option(min=2, help="Cap the model's context, in tokens.")] = None
+    max_rows: Annotated[int, Option(min=1, help="The most rows in a pass.")] = 64
+    max_waiting: Annotated[int, Option(min=0, help="Refuse requests when this many more are waiting.")] = 1024
+    idle_row_seconds: Annotated[int, Option(min=1, help="Close a Verify row that is idle for longer.")] = 300
+    drain_seconds: Annotated[float, Option(min=0, help="How long SIGTERM lets running requests finish.")] = 30
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(
+            help="A web origin whose pages may call the HTTP port, or *. May be repeated.", rich_help_panel=o.SECURITY
+        ),
+    ] = None
+    drafter_token_file: o.TokenFile = None
+    drafter_tls_ca: o.CA = None
+    drafter_tls_cert: o.Cert = None
+    drafter_tls_key: o.Key = None
+    limits: "Limits | None" = None  # the limits that have no flag

@@ -1,0 +1,132 @@
+"""A service as a process: its logs, its signals, its exit status and what it tells its parent."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn, Self, TypeVar
+
+from draftwire.errors import DraftwireError, first_line
+from draftwire.serving.host import Host, HostSettings
+from draftwire.serving.logs import configure_logs, printable
+from draftwire.serving.security import Security
+from draftwire_cli import options as o
+from draftwire_cli.services.config import DrafterConfig, VerifierConfig
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def _exit(status: int) -> NoReturn:
+    """Leaves at once: a hung engine or an unfinished download must not hold the process."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+def _follow_parent() -> None:
+    """The parent holds the other end of our input, so it closes however the parent ends."""
+    while os.read(0, 1024):
+        pass
+    _exit(1)
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    """torch has no class for it on a CPU."""
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in ("allocate memory", "of memory"))
+    return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+class ServiceProcess:
+    """Leaving the block ends the process."""
+
+    def __init__(self, name: str, config: DrafterConfig | VerifierConfig) -> None:
+        self._name, self._config = name, config
+        self._has_token = self._loaded = False
+        self._parent: int | None = None
+
+    def __enter__(self) -> Self:
+        configure_logs(self._name, self._config.log_format, self._config.log_level)
+        if self._config.supervised:
+            threading.Thread(target=_follow_parent, daemon=True).start()
+            self._parent = os.dup(1) if self._config.report else None
+            os.dup2(2, 1)  # whatever a provider prints is for the user
+        with contextlib.suppress(ValueError, OSError):  # macOS states a ceiling that it does not grant
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        gc.disable()  # imports make a million objects that last, and collections would walk them again and again
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            _exit(0)
+        if isinstance(error, DraftwireError):
+            message = error.message
+        elif _out_of_memory(error):
+            message = (
+                f"the {self._name} ran out of memory with {self._config.model!r} ({first_line(error)}); "
+                "try a smaller model, a quantised one, or smaller --kv-budget and --prefix-budget"
+            )
+        else:
+            return
+        if self._parent is not None and not self._loaded and self._config.log_format != "json":
+            self.tell_parent(error=message)  # which prints one, though both services may have met it
+        elif self._config.log_format == "json":
+            log.error(message)
+        else:
+            print(f"error: {printable(message)}", file=sys.stderr)
+        _exit(1)
+
+    def tell_parent(self, **news: object) -> None:
+        """One JSON object on a line, which `pair.py` reads."""
+        if self._parent is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._parent, json.dumps(news).encode() + b"\n")
+
+    def loaded(self, **effective: object) -> None:
+        """Logs the settings in force. No flag holds a secret."""
+        flags = {name: getattr(self._config, name) for name in o.flags_of(type(self._config))}
+        shown = {name: value for name, value in flags.items() if name not in ("supervised", "report")}
+        watched = self._config.report and sys.stderr.isatty()  # by someone who has just typed them
+        fields = shown | effective | {"token": self._has_token}
+        log.log(logging.DEBUG if watched else logging.INFO, "settings", extra={"fields": fields})
+        self._loaded = True
+        gc.freeze()  # a full collection over torch's and transformers' objects would stall a round
+        gc.enable()
+        sys.setswitchinterval(0.0005)  # the engine and the event loop hand the GIL to each other all the time
+
+    def _host_settings(self) -> HostSettings:
+        config = self._config
+        token = o.token(config.token_file, f"DRAFTWIRE_{self._name.upper()}_TOKEN")
+        tls = o.tls(config.tls_client_ca, config.tls_cert, config.tls_key)
+        metrics, self._has_token = o.optional_address(config.metrics_listen), token is not None
+        if isinstance(config, DrafterConfig):
+            return HostSettings(config.listen, metrics, None, Security(token, tls), 0, config.stall_seconds)
+        http, security = o.optional_address(config.http_listen), Security(token, tls, config.cors_origin or ())
+        return HostSettings(config.listen, metrics, http, security, config.drain_seconds, config.stall_seconds)
+
+    def run(self, serve: Callable[[Host[Any], Callable[[], T]], Awaitable[None]], load: Callable[[], T]) -> None:
+        """The first SIGTERM or SIGINT drains; a second ends the process."""
+        settings = self._host_settings()
+        host: Host[Any] = Host(
+            settings, lambda: self.tell_parent(serving=host.addresses, tls=bool(settings.security.tls))
+        )
+
+        def on_signal(number: int) -> None:
+            if host.stopping.is_set():
+                _exit(128 + number)
+            host.stopping.set()
+
+        loop = asyncio.new_event_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, on_signal, number)
+        loop.run_until_complete(serve(host, load))

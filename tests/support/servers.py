@@ -161,6 +161,7 @@ class Servers(contextlib.ExitStack):
         """`model` is a name or a provider. `more` are fields of DrafterConfig."""
         sizes = {"kv_budget": str(kv_bytes), "prefix_budget": "256MiB", "checkpoint_budget": str(disk_bytes)}
         more.setdefault("draft_vocabulary", more.pop("vocabulary_file", None))
+        more.setdefault("quantization", "int8" if more.pop("int8", True) else "none")
         config = DrafterConfig(model=str(model), checkpoint_dir=folder, **{**ONE_THREAD, **sizes, **more})
         load = load_provider if isinstance(model, str) else lambda config: model
         host = HostSettings(listen, ANY_PORT, None, security or Security(), 0)

@@ -81,9 +81,7 @@ class VerifierConfig(ServiceConfig):
     drain_seconds: Annotated[float, Option(min=0, help="How long SIGTERM lets running requests finish.")] = 30
     cors_origin: Annotated[
         list[str] | None,
-        Option(
-            help="A web origin whose pages may call the HTTP port, or *. May be repeated.", rich_help_panel=o.SECURITY
-        ),
+        Option(help="An origin whose pages may call the HTTP port, or *. May be repeated.", rich_help_panel=o.SECURITY),
     ] = None
     drafter_token_file: o.TokenFile = None
     drafter_tls_ca: o.CA = None

@@ -1,106 +1,102 @@
-"""Finds a model's files and reads what can be known without its weights."""
+"""What can be known of a model without its weights, wherever it is and however it is stored."""
 
-import contextlib
-import glob
+import functools
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from draftwire.errors import Code, DraftwireError, first_line, require
-from draftwire.inputs.textfile import read_json
 from draftwire.provider import TargetView
+from draftwire.sources import locating
+from draftwire.sources.gguf.checkpoint import open_gguf
+from draftwire.sources.gguf.header import is_gguf, read_header
+from draftwire.sources.gguf.tokenizer import GgufTokenizer
+from draftwire.sources.locating import INDEX, find_file, find_folder, smaller_choices, weight_bytes, weight_files
+from draftwire.sources.stamps import Stamp, stamp
+from draftwire.sources.tokenizer import FolderTokenizer, JsonTokenizer, TokenizerSource, read_object
+
+__all__ = [
+    "DESCRIPTIONS",
+    "INDEX",
+    "ModelFiles",
+    "digest_files",
+    "find_folder",
+    "read_config",
+    "smaller_choices",
+    "weight_bytes",
+    "weight_files",
+]
 
 DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-class _PatientBar(tqdm):
-    """Shows only once a download has taken a moment, so that a cached model prints nothing."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 1.0})  # type: ignore[no-untyped-call]
-
-
-def find_folder(name: str, patterns: Sequence[str]) -> Path:
-    """A folder as it is, or the matching files of a Hub repository, downloaded with progress if need be."""
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
-        return folder
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_PatientBar))
-    except HFValidationError:
-        raise DraftwireError(f"model {name!r} is neither a folder nor a Hub name", Code.NOT_FOUND) from None
-    except Exception as error:  # the Hub client raises its HTTP library's errors as well as its own
-        message = f"model {name!r} is not a folder and could not be fetched from the Hub: {first_line(error)}"
-        raise DraftwireError(message, Code.NOT_FOUND) from None
+def read_config(name: str) -> dict[str, Any]:
+    if file := find_file(name):
+        return dict(open_gguf(file).config)
+    if not (path := find_folder(name, ["config.json"]) / "config.json").is_file():
+        raise locating.missing(name, path.name)
+    return read_object(path)
 
 
-def read_config(name: str, folder: Path | None = None) -> dict[str, Any]:
-    path = (folder or find_folder(name, ["config.json"])) / "config.json"
-    require(path.is_file(), f"model {name!r} has no config.json", Code.NOT_FOUND)
-    config = read_json(path)
-    require(isinstance(config, dict), f"{path} must hold a JSON object")
-    return dict(config)
+def digest_files(files: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
 
 
-def _weight_map(name: str) -> dict[str, str]:
-    index = find_folder(name, [INDEX, "config.json"]) / INDEX  # the Hub client warns if nothing matches
-    stored = read_json(index) if index.is_file() else {"weight_map": {}}
-    shards = stored.get("weight_map") if isinstance(stored, dict) else None
-    valid = isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())
-    require(valid, f"{index} has no weight_map from tensors to files", Code.DATA_LOSS)
-    return dict(shards or {})
+def _open_tokenizer(name: str) -> TokenizerSource:
+    if file := find_file(name):
+        return _parse_tokenizer(file, stamp(file))
+    if not ((folder := find_folder(name, DESCRIPTIONS)) / "tokenizer.json").is_file():
+        raise locating.missing(name, "tokenizer.json")
+    return _parse_tokenizer(folder, *(stamp(path) for each in DESCRIPTIONS for path in folder.glob(each)))
 
 
-def weight_files(name: str, wanted: Callable[[str], bool] = bool) -> list[Path]:
-    """The safetensors files that hold the wanted tensors, downloaded if need be."""
-    names = sorted({file for tensor, file in _weight_map(name).items() if wanted(tensor)}) or [SINGLE]
-    folder = find_folder(name, [*map(glob.escape, names)])
-    for file in names:
-        require((folder / file).is_file(), f"model {name!r} has no {file}; only safetensors load", Code.NOT_FOUND)
-    return [folder / file for file in names]
+@functools.lru_cache(maxsize=4)
+def _parse_tokenizer(path: Path, *_: Stamp) -> TokenizerSource:
+    if path.is_dir():
+        return FolderTokenizer(path)
+    return JsonTokenizer(path) if path.suffix == ".json" and not is_gguf(path) else GgufTokenizer(read_header(path))
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model's config and tokenizer. No code from the model's folder is ever run."""
+    """A model's config, in transformers' shape, and its tokenizer. No code that comes with a model is ever run."""
 
     name: str
-    folder: Path
     config: dict[str, Any]
-    tokenizer_fingerprint: str
-    token_count: int
+    generation_config: dict[str, Any]
+    _path: Path  # its folder, or its first GGUF file
+    _text: TokenizerSource
 
     @classmethod
-    def open(cls, model: str | Path) -> "ModelFiles":
+    def open(cls, model: str | Path, tokenizer: str | Path | None = None) -> "ModelFiles":
+        """`tokenizer` names a model or a tokenizer.json whose tokenizer is used instead of the model's own."""
         name = str(model)
+        if file := find_file(name):
+            stored = open_gguf(file)
+            text = _open_tokenizer(str(tokenizer or stored.files[0]))
+            return cls(name, dict(stored.config), stored.generation_config, stored.files[0], text)
         folder = find_folder(name, DESCRIPTIONS)
-        config = read_config(name, folder)
-        require((folder / "tokenizer.json").is_file(), f"model {name!r} has no tokenizer.json", Code.NOT_FOUND)
-        try:
-            vocabulary = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise DraftwireError(f"cannot read {folder / 'tokenizer.json'}: {first_line(error)}") from None
-        return cls(name, folder, config, tokenizer_fingerprint(vocabulary), max(vocabulary.values(), default=-1) + 1)
+        config, generation = read_config(name), read_object(folder / "generation_config.json")
+        return cls(name, config, generation, folder, _open_tokenizer(str(tokenizer or name)))
+
+    @property
+    def folder(self) -> Path:
+        return self._path
 
     @property
     def text_config(self) -> dict[str, Any]:
         """The language model's settings, which a multimodal checkpoint keeps one level down."""
         return self.config | (self.config.get("text_config") or {})
-
-    @property
-    def vocab_size(self) -> int:
-        """The ids that have both a token and an embedding. Padding rows are never served."""
-        return min(self.token_count, int(self.text_config.get("vocab_size", self.token_count)))
 
     @property
     def config_digest(self) -> str:
@@ -121,35 +117,88 @@ class ModelFiles:
             hidden_size=int(config.get("hidden_size") or config.get("n_embd") or 0),
         )
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._text.vocabulary
+
+    @property
+    def token_count(self) -> int:
+        return self._text.token_count
+
+    @property
+    def vocab_size(self) -> int:
+        """The ids that have both a token and an embedding. Padding rows are never served."""
+        return min(self.token_count, int(self.text_config.get("vocab_size", self.token_count)))
+
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        return self._text.fingerprint
+
+    @property
+    def base_fingerprint(self) -> str:
+        """The same for tokenizers that differ only in added tokens."""
+        return self._text.base_fingerprint
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Built on first use and then shared, so not to be changed."""
+        return self._text.tokenizer
+
+    def tokenizer_json(self) -> str:
+        """As stored, with exactly `vocabulary`. It needs no transformers, which may set a folder's up otherwise."""
+        return self._text.as_json()
+
+    def check_tokenizer(self) -> None:
+        """Refuses, without building it, a tokenizer that we cannot reproduce. A drafter may never need its own."""
+        self._text.check()
+
+    @property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self._text.config
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name; "default" is the usual one."""
+        return self._text.chat_templates or self._own_text().chat_templates
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """By the names that templates know them under, such as bos_token."""
+        return self._text.special_tokens or self._own_text().special_tokens
+
+    def _own_text(self) -> TokenizerSource:
+        """For what a tokenizer that was given in its place lacks."""
+        try:
+            return _open_tokenizer(str(self._path))
+        except DraftwireError:
+            return self._text
+
     def eos_token_ids(self) -> frozenset[int]:
-        path = self.folder / "generation_config.json"
-        found: set[int] = set()
-        for source in (self.config, self.text_config, read_json(path) if path.is_file() else {}):
+        found = {self.vocabulary.get(self.special_tokens.get("eos_token", ""), -1)}
+        for source in (self.config, self.text_config, self.generation_config):
             ids = source.get("eos_token_id")
             found.update([ids] if isinstance(ids, int) else ids or [])
         return frozenset(token for token in found if 0 <= token < self.vocab_size)
 
     def weight_files(self) -> list[Path]:
-        return weight_files(self.name)
+        return weight_files(self.name if self._path.is_dir() else str(self._path))
+
+    def pretrained_folder(self) -> Path:
+        """For transformers: the folder that holds the config and the weights."""
+        problem = f"{self.name!r} is GGUF, and this needs the model's safetensors"
+        require(self._path.is_dir(), problem, Code.UNIMPLEMENTED)
+        self.weight_files()
+        return self._path
 
     def tensor_names(self) -> set[str]:
-        """From the index, or from the head of the one file. That is downloaded only if the Hub will not send a part."""
-        if shards := _weight_map(self.name):
-            return set(shards)
-        if not (self.folder / SINGLE).is_file() and not Path(self.name).expanduser().is_dir():
-            with contextlib.suppress(Exception):
-                return set(parse_safetensors_file_metadata(self.name, SINGLE).tensors)
+        """From an index or the head of a file. Safetensors are downloaded only if the Hub will not send a part."""
+        if not self._path.is_dir():
+            return set(open_gguf(self._path).tensors)
+        if names := locating.weight_map(self.name) or locating.undownloaded_tensor_names(self.name):
+            return set(names)
         (file,) = self.weight_files()
         try:
             with safe_open(file, "np") as stored:
                 return set(stored.keys())
         except (SafetensorError, OSError) as error:
             raise DraftwireError(f"cannot read {file}: {first_line(error)}", Code.DATA_LOSS) from None
-
-
-def tokenizer_fingerprint(vocabulary: dict[str, int]) -> str:
-    digest = hashlib.sha256()
-    for token, token_id in sorted(vocabulary.items(), key=lambda entry: (entry[1], entry[0])):
-        encoded = token.encode()
-        digest.update(token_id.to_bytes(4, "little") + len(encoded).to_bytes(4, "little") + encoded)
-    return digest.hexdigest()

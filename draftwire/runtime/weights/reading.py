@@ -1,60 +1,89 @@
-"""Reads tensors from safetensors files, one at a time."""
+"""Reads a checkpoint's tensors one at a time, by their Hugging Face names, whatever files hold them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from draftwire.errors import Code, DraftwireError, first_line, require
+from draftwire.errors import Code, require
+from draftwire.runtime.weights.containers import Container, Raw, open_container
 from draftwire.runtime.weights.formats import Stored
+from draftwire.sources.files import digest_files as digest_files
 
 
 class Weights:
+    """None in a shape stands for any size."""
+
     def __init__(self, files: Sequence[Path]) -> None:
-        self.files: dict[str, Path] = {}
+        self._containers: dict[str, Container] = {}
+        self._read: set[str] = set()
         self.add(files)
 
     def add(self, files: Sequence[Path], only: str | None = None) -> None:
-        for file in files:
-            try:
-                with safe_open(file, "pt") as stored:
-                    self.files |= {name: file for name in list(stored.keys()) if only in (None, name)}
-            except (SafetensorError, OSError) as error:
-                raise DraftwireError(f"cannot read {file}: {first_line(error)}", Code.DATA_LOSS) from None
+        for container in map(open_container, files):
+            self._containers |= {name: container for name in container.names if only in (None, name)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self.files
+        return name in self._containers
 
-    def _open(self, name: str) -> Any:
-        """The file is mapped anew each time: one lasting map would count the checkpoint against the process twice."""
-        require(name in self.files, f"the checkpoint has no tensor {name}", Code.DATA_LOSS)
-        return safe_open(self.files[name], "pt")
+    @property
+    def names(self) -> Collection[str]:
+        return self._containers.keys()
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {name: container.path for name, container in self._containers.items()}
+
+    def unread(self) -> list[str]:
+        return sorted(self._containers.keys() - self._read)
+
+    def _container(self, name: str) -> Container:
+        require(name in self, f"the checkpoint has no tensor {name}", Code.DATA_LOSS)
+        return self._containers[name]
+
+    def _load(self, name: str) -> Raw:
+        self._read.add(name)
+        return self._container(name).load(name)
+
+    def _weight(self, name: str, *shape: int | None) -> Raw:
+        raw = self._load(name)
+        fits = len(raw.shape) == len(shape) and all(n in (None, m) for n, m in zip(shape, raw.shape, strict=True))
+        require(fits, f"{name} has the shape {raw.shape}, but its config implies {shape}", Code.DATA_LOSS)
+        known = raw.blocks or raw.data.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        require(known, f"{name} is {raw.data.dtype}; only fp32, fp16 and bf16 load", Code.UNIMPLEMENTED)
+        return raw
 
     def metadata(self, name: str) -> dict[str, str]:
         """Of the file that holds this tensor."""
-        with self._open(name) as stored:
-            return stored.metadata() or {}
+        return self._container(name).metadata()
 
     def read_any(self, name: str) -> Tensor:
-        with self._open(name) as stored:
-            tensor: Tensor = stored.get_tensor(name)
-        return tensor
+        return self._load(name).values()
 
     def read(self, name: str, *shape: int | None) -> Tensor:
-        """A weight as stored. None in `shape` stands for any size."""
-        tensor = self.read_any(name)
-        fits = tensor.dim() == len(shape) and all(n in (None, m) for n, m in zip(shape, tensor.shape, strict=True))
-        require(fits, f"{name} has the shape {tuple(tensor.shape)}, but its config implies {shape}", Code.DATA_LOSS)
-        floating = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        require(floating, f"{name} is {tensor.dtype}; only fp32, fp16 and bf16 load", Code.UNIMPLEMENTED)
-        return tensor
+        """A weight's values: at the dtype that they are stored in, or fp32 if they are quantised."""
+        return self._weight(name, *shape).values()
 
     def matrix(self, name: str, rows: int | None, columns: int | None) -> Stored:
-        return Stored.of(self.read(name, rows, columns))
+        raw = self._weight(name, rows, columns)
+        return _stored(raw, raw.data)
+
+    def experts(self, module: str, projection: str, count: int, rows: int, columns: int) -> list[Stored]:
+        """Each expert's gate_proj, up_proj or down_proj, whether they are stored apart or stacked."""
+        if f"{module}.{projection}" in self:
+            raw, first = self._weight(f"{module}.{projection}", count, rows, columns), 0
+        elif f"{module}.gate_up_proj" in self and projection != "down_proj":
+            raw = self._weight(f"{module}.gate_up_proj", count, 2 * rows, columns)
+            first = rows if projection == "up_proj" else 0
+        else:
+            return [self.matrix(f"{module}.{expert}.{projection}.weight", rows, columns) for expert in range(count)]
+        return [_stored(raw, expert[first : first + rows]) for expert in raw.data]
+
+
+def _stored(raw: Raw, matrix: Tensor) -> Stored:
+    return Stored(raw.blocks, matrix) if raw.blocks else Stored.of(matrix)
 
 
 class DigestedWeights(Weights):
@@ -64,16 +93,8 @@ class DigestedWeights(Weights):
         super().__init__(files)
         self.digest = hashlib.sha256()
 
-    def read_any(self, name: str) -> Tensor:
-        tensor = super().read_any(name)
+    def _load(self, name: str) -> Raw:
+        raw = super()._load(name)
         self.digest.update(name.encode())
-        self.digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        return tensor
-
-
-def digest_files(files: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
+        self.digest.update(raw.data.reshape(-1).view(torch.uint8).numpy().data)
+        return raw

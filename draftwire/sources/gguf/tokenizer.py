@@ -1,0 +1,204 @@
+"""Builds the tokenizer that a GGUF file describes."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from draftwire.errors import Code, first_line
+from draftwire.sources.gguf.header import Header
+from draftwire.sources.tokenizer import TokenizerSource
+
+SPACE = "▁"
+MAX_PIECE = 512  # characters, as in SentencePiece; finding a piece's merges costs their square
+_KEY = "tokenizer.ggml."
+_OVERRIDE = "give the model's own tokenizer with --tokenizer"
+
+
+class Splitting(NamedTuple):
+    """How a byte-level tokenizer cuts text before it merges. The file holds only a name for this."""
+
+    patterns: tuple[str, ...]
+    nfc: bool = False
+    whole_words: bool = False  # a word that is in the vocabulary is not built from merges
+    bos: bool = False  # where the file does not say
+
+
+def _words(letters: str, digits: str, marks: str = "") -> str:
+    contraction, spaces = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+    return rf"{contraction}|[^\r\n\p{{L}}\p{{N}}]?{letters}+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|{spaces}"
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+_TEKKEN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3 = _words(r"\p{L}", r"\p{N}{1,3}")
+_SPLITTINGS = {
+    ("gpt-2",): Splitting((_GPT2,)),
+    ("smollm", "starcoder", "refact"): Splitting((r"\p{N}", _GPT2)),
+    ("llama-bpe", "llama3", "llama-v3"): Splitting((_LLAMA3,), whole_words=True, bos=True),
+    ("dbrx", "smaug-bpe"): Splitting((_LLAMA3,)),
+    ("qwen2", "deepseek-r1-qwen"): Splitting((_words(r"\p{L}", r"\p{N}"),), nfc=True),
+    ("qwen35",): Splitting((_words(r"[\p{L}\p{M}]", r"\p{N}", r"\p{M}"),)),  # as llama.cpp: NFC if the file says
+    ("tekken",): Splitting((_TEKKEN,), whole_words=True, bos=True),
+    ("deepseek-coder",): Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}")),
+}
+SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for name in names}
+
+# A file has room for one EOS, and most models have several. Like llama.cpp, we know the others by their text.
+_ENDS = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
+    | {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"}
+)
+_NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_UNSUPPORTED = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "add_sep_token")
+
+
+def _by_token(header: Header, key: str, default: int) -> NDArray[np.generic]:
+    count = len(header.get(f"{_KEY}tokens", list, []))
+    values = header.get(_KEY + key, np.ndarray, np.full(count, default))
+    if len(values) < count:
+        header.refuse(f"is damaged: its {_KEY}{key} is shorter than its vocabulary")
+    return values[:count]
+
+
+def _token_id(header: Header, role: str) -> int | None:
+    pieces = header.get(f"{_KEY}model", str, "") == "llama"
+    default = {"unknown": 0, "bos": 1, "eos": 2}.get(role, -1) if pieces else -1
+    token = header.get(f"{_KEY}{role}_token_id", int, default)
+    return token if 0 <= token < len(header.get(f"{_KEY}tokens", list, [])) else None
+
+
+def end_tokens(header: Header) -> set[int]:
+    tokens, types = header.get(f"{_KEY}tokens", list, []), _by_token(header, "token_type", TokenType.NORMAL)
+    ends = {index for index, token in enumerate(tokens) if token in _ENDS}
+    ends |= {int(index) for index in np.flatnonzero(types == TokenType.CONTROL) if tokens[index] == "</s>"}  # or HTML
+    return ends | {token for role in ("eos", "eot", "eom") if (token := _token_id(header, role)) is not None}
+
+
+class GgufTokenizer(TokenizerSource):
+    def __init__(self, header: Header) -> None:
+        self._header, self._model = header, header.get(f"{_KEY}model", str, "none")
+        self._tokens = tokens = list[str](header.get(f"{_KEY}tokens", list, []))
+        if not tokens:
+            header.refuse(f"has no vocabulary; {_OVERRIDE}", Code.NOT_FOUND)
+        self._types = _by_token(header, "token_type", TokenType.NORMAL)
+        if self._model != "gpt2":  # the converter spells the spaces of these out
+            for index in self._of_type(TokenType.USER_DEFINED):
+                tokens[index] = tokens[index].replace(" ", SPACE)
+        self.vocabulary = {token: index for index, token in enumerate(tokens)}
+        if len(self.vocabulary) < len(tokens):
+            header.refuse(f"has a token twice in its vocabulary; {_OVERRIDE}")
+        for index in self._of_type(TokenType.UNUSED):
+            if tokens[index] == f"[PAD{index}]":  # made up for a padding row of the embeddings
+                del self.vocabulary[tokens[index]]
+        self.config = {}
+
+    def _of_type(self, *types: TokenType) -> list[int]:
+        return list(np.flatnonzero(np.isin(self._types, types)).tolist())
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, str]:
+        ids = {name: _token_id(self._header, role) for role, name in _NAMED.items()}
+        return {name: self._tokens[token] for name, token in ids.items() if token is not None}
+
+    @functools.cached_property
+    def chat_templates(self) -> dict[str, str]:
+        key = "tokenizer.chat_template"
+        keys = [each for each in self._header.metadata if each == key or each.startswith(f"{key}.")]
+        return {each[len(key) + 1 :] or "default": self._header.get(each, str) for each in keys}
+
+    def added(self) -> set[int]:
+        return set(self._of_type(TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN))
+
+    def byte_level_merges(self) -> list[str]:
+        return self._header.get(f"{_KEY}merges", list, []) if self._model == "gpt2" else []
+
+    def check(self) -> None:
+        header, pre = self._header, self._header.get(f"{_KEY}pre", str, "default")
+        if self._model not in ("gpt2", "llama", "gemma4"):
+            problem = f"a tokenizer of the kind {self._model[:40]!r}"
+        elif self._model == "gpt2" and pre not in SPLITTINGS:
+            problem = f"the pre-tokenizer {pre[:40]!r}"
+        elif odd := [key for key in _UNSUPPORTED if header.get(_KEY + key, bool, False)]:
+            problem = f"the tokenizer setting {odd[0]}"
+        elif header.get(f"{_KEY}metaspace.prepend_scheme", str, "never") != "never":
+            problem = "the tokenizer setting metaspace.prepend_scheme"
+        else:
+            return
+        header.refuse(f"has {problem}, which is not supported; {_OVERRIDE}", Code.UNIMPLEMENTED)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        self.check()
+        header, tokens, named = self._header, self._tokens, self.special_tokens
+        splitting = SPLITTINGS[header.get(f"{_KEY}pre", str)] if self._model == "gpt2" else None
+        prefixed = not splitting and header.get(f"{_KEY}add_space_prefix", bool, self._model == "llama")
+        tokenizer = self._byte_level(splitting) if splitting else self._pieces(prefixed)
+        visible = set(self._of_type(TokenType.USER_DEFINED))
+        special = set(self._of_type(TokenType.CONTROL, TokenType.UNKNOWN)) | (end_tokens(header) - visible)
+        added = []
+        for index in sorted(special | visible):
+            # A run of spaces is matched once they have been replaced.
+            spaced = index in visible and SPACE in tokens[index] and not prefixed
+            added.append(AddedToken(tokens[index], special=index in special, normalized=spaced))
+        tokenizer.add_tokens([token for token in added if token.content in self.vocabulary])
+        # Early Gemma 4 files say that there is no BOS, wrongly.
+        bos = self._model == "gemma4" or header.get(f"{_KEY}add_bos_token", bool, not splitting or splitting.bos)
+        wanted = {"bos_token": bos, "eos_token": header.get(f"{_KEY}add_eos_token", bool, False)}
+        ends = {name: named[name] for name in wanted if wanted[name] and named.get(name) in self.vocabulary}
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[part for part in ("bos_token", "$A", "eos_token") if part == "$A" or part in ends],
+            special_tokens=[{"id": name, "ids": [self.vocabulary[t]], "tokens": [t]} for name, t in ends.items()],
+        )
+        return tokenizer
+
+    def _bpe(self, merges: list[tuple[str, str]], **options: bool) -> Tokenizer:
+        vocabulary = self.vocabulary
+        if not all(left + right in vocabulary for left, right in merges):  # tokenizers can panic on these
+            self._header.refuse("is damaged: a merge of its tokenizer makes no token")
+        try:
+            return Tokenizer(models.BPE(vocabulary, merges, **options))
+        except Exception as error:  # tokenizers raises nothing narrower
+            self._header.refuse(f"has a damaged tokenizer: {first_line(error)}")
+
+    def _stored_merges(self) -> list[tuple[str, str]]:
+        return [merge.partition(" ")[::2] for merge in self._header.get(f"{_KEY}merges", list)]
+
+    def _byte_level(self, splitting: Splitting) -> Tokenizer:
+        tokenizer = self._bpe(self._stored_merges(), ignore_merges=splitting.whole_words)
+        if self._header.get(f"{_KEY}normalizer.nfc", bool, splitting.nfc):
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+        return tokenizer
+
+    def _pieces(self, prefixed: bool) -> Tokenizer:
+        tokenizer = self._bpe(
+            self._scored_merges() if self._model == "llama" else self._stored_merges(), byte_fallback=True
+        )
+        prefix, strip = ([normalizers.Prepend(SPACE)], [decoders.Strip(" ", 1, 0)]) if prefixed else ([], [])
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+        steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+        tokenizer.decoder = decoders.Sequence(steps)
+        return tokenizer
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
+        """SentencePiece joins the neighbours that make the best-scored piece, so each cut of a piece is a merge."""
+        known, order = self.vocabulary, np.argsort(-_by_token(self._header, "scores", 0).astype(float), kind="stable")
+        pieces = [self._tokens[index] for index in order[self._types[order] == TokenType.NORMAL].tolist()]
+        if max(map(len, pieces), default=0) > MAX_PIECE:
+            self._header.refuse(f"is damaged: a piece of its vocabulary is over {MAX_PIECE} characters long")
+        return [
+            (left, right)
+            for piece in pieces
+            for cut in range(1, len(piece))
+            if (left := piece[:cut]) in known and (right := piece[cut:]) in known
+        ]

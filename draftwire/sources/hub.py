@@ -1,0 +1,77 @@
+"""Repositories on the Hugging Face Hub. A process reads each at one commit, however the branch moves meanwhile."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils.tqdm import tqdm
+
+from draftwire.errors import Code, DraftwireError, first_line
+
+
+class _PatientBar(tqdm):
+    """Shows only once a download has taken a moment, so that a cached model prints nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1.0})  # type: ignore[no-untyped-call]
+
+
+class Repository:
+    def __init__(self, name: str) -> None:
+        self._name, (self._id, _, revision) = name, name.partition("@")
+        self._revision = revision or None  # the commit, after the first download
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """The folder that holds the matching files, downloaded with progress if need be."""
+        with self._explained():
+            found = snapshot_download(
+                self._id, revision=self._revision, allow_patterns=list(patterns), tqdm_class=_PatientBar
+            )
+        self._revision = Path(found).name
+        return Path(found)
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of its files, or of those in the cache if the Hub does not answer."""
+        with self._explained():
+            try:
+                entries = HfApi().list_repo_tree(self._id, recursive=True, revision=self._revision)
+                return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+            except Exception:
+                with contextlib.suppress(Exception):
+                    cached = snapshot_download(
+                        self._id, revision=self._revision, allow_patterns=[], local_files_only=True
+                    )
+                    files = [path for path in Path(cached).rglob("*") if path.is_file()]
+                    return {path.relative_to(cached).as_posix(): path.stat().st_size for path in files}
+                raise
+
+    def tensor_names(self, file: str) -> set[str] | None:
+        """From the head of a safetensors file, if the Hub will send a part."""
+        with contextlib.suppress(Exception):
+            return set(parse_safetensors_file_metadata(self._id, file, revision=self._revision).tensors)
+        return None
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except HFValidationError:
+            raise DraftwireError(f"model {self._name!r} is neither a folder nor a Hub name", Code.NOT_FOUND) from None
+        except Exception as error:  # the Hub client raises its HTTP library's errors as well as its own
+            reason = first_line(error)
+            if isinstance(error, HfHubHTTPError):  # its first line is only a status, and the advice follows
+                reason = " ".join(re.sub(r"\(Request ID: [^)]*\)", "", str(error)).split())[:1000]
+            if isinstance(error, RepositoryNotFoundError):
+                reason += " To log in, set HF_TOKEN or run `hf auth login`."
+            message = f"model {self._name!r} is not a folder and could not be fetched from the Hub: {reason}"
+            raise DraftwireError(message, Code.NOT_FOUND) from None
+
+
+repository = functools.cache(Repository)

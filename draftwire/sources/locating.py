@@ -1,0 +1,163 @@
+"""From a model's name to its files: a folder, a GGUF file, ORG/REPO[@REVISION][:QUANTISATION] or ollama:NAME:TAG."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.inputs.textfile import read_json
+from draftwire.sources import ollama
+from draftwire.sources.gguf.checkpoint import SPLIT, open_gguf
+
+if TYPE_CHECKING:
+    from draftwire.sources.hub import Repository
+
+SINGLE, INDEX, PICKLED = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
+_HUB_GGUF = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+(?:@[^:]+)?):([^@]+)(@.+)?")
+_NOT_A_MODEL = re.compile(r"(?i)mmproj|(^|/)mtp-|imatrix\.gguf$")
+
+
+def _repository(name: str) -> "Repository":
+    from draftwire.sources.hub import repository  # the Hub client takes half a second to import
+
+    return repository(name)
+
+
+def _local(name: str) -> Path | None:
+    return Path(path) if os.path.exists(path := os.path.expanduser(name)) else None
+
+
+def _on_hub(name: str) -> tuple[str, str] | None:
+    """The repository and the quantisation, if the name has one."""
+    found = None if _local(name) or name.startswith(ollama.PREFIX) else _HUB_GGUF.fullmatch(name)
+    return (found[1] + (found[3] or ""), found[2]) if found else None
+
+
+def find_folder(name: str, patterns: Sequence[str]) -> Path:
+    """A folder as it is, or the matching files of a Hub repository, downloaded with progress if need be."""
+    return path if (path := _local(name)) and path.is_dir() else _repository(name).fetch(patterns)
+
+
+def find_file(name: str) -> Path | None:
+    """The file that a name stands for, downloaded if need be, or None if it stands for a folder or a repository."""
+    if path := _local(name):
+        require(path.is_dir() or path.is_file(), f"{name!r} is neither a folder nor a plain file")
+        return path if path.is_file() else None
+    if name.startswith(ollama.PREFIX):
+        return ollama.find_in_ollama(name)
+    if chosen := _on_hub(name):
+        files = sorted(_choose(*chosen))
+        return _repository(chosen[0]).fetch([*map(glob.escape, files)]) / files[0]
+    require(not name.lower().endswith(".gguf"), f"there is no file {name!r}", Code.NOT_FOUND)
+    return None
+
+
+def _sizes(name: str) -> Mapping[str, int]:
+    if folder := _local(name):
+        return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    return _repository(name).sizes
+
+
+def _gguf_models(name: str) -> dict[str, dict[str, int]]:
+    """The sizes of each model's files, by its name without a suffix."""
+    found: dict[str, dict[str, int]] = {}
+    for file, size in sorted(_sizes(name).items()):
+        if file.endswith(".gguf") and not _NOT_A_MODEL.search(file):
+            found.setdefault(SPLIT.sub("", file).removesuffix(".gguf"), {})[file] = size
+    return found
+
+
+def _matching(models: Sequence[str], tag: str) -> list[str]:
+    """Of X-Q4_K_M and X-UD-Q4_K_M, Q4_K_M means the first: the other's name only adds to it."""
+    tag = re.escape(SPLIT.sub("", tag).removesuffix(".gguf"))
+    found = {model: match for model in models if (match := re.search(rf"(?i)(^|[-./]|(?<!\d)_){tag}$", model))}
+    stems = {model: model[: match.start()] for model, match in found.items()}
+    return [model for model in stems if not any(stems[model].startswith(f"{stem}-") for stem in stems.values())]
+
+
+def _tags(models: Sequence[str]) -> dict[str, str]:
+    """The shortest ending that picks each model."""
+    tags = {}
+    for model in models:
+        endings = [model[mark.end() :] for mark in re.finditer(r"^|[-./]", model)]
+        tags[model] = next((tag for tag in reversed(endings) if _matching(models, tag) == [model]), model)
+    return tags
+
+
+def _choose(name: str, tag: str) -> dict[str, int]:
+    models = _gguf_models(name)
+    require(models, f"{name!r} has no GGUF file", Code.NOT_FOUND)
+    if len(found := _matching(list(models), tag)) != 1:
+        tags = _tags(list(models))
+        choices = ", ".join(tags[model] for model in found or models)
+        problem = "several GGUF files" if found else "no GGUF file"
+        raise DraftwireError(f"{name!r} has {problem} for {tag!r}; choose one of {choices}", Code.NOT_FOUND)
+    return models[found[0]]
+
+
+def missing(name: str, file: str) -> DraftwireError:
+    """A folder or repository that lacks a checkpoint's file often has GGUF files instead."""
+    advice = ""
+    if models := _gguf_models(name):
+        files = [min(files) for files in models.values()]
+        form, choices = (f"{name}/FILE", files) if _local(name) else (f"{name}:TYPE", _tags(list(models)).values())
+        advice = f"; for a GGUF file give {form}, with one of {', '.join(choices)}"
+    elif file.endswith(".safetensors"):
+        advice = "; only safetensors and GGUF load"
+    return DraftwireError(f"model {name!r} has no {file}{advice}", Code.NOT_FOUND)
+
+
+def weight_map(name: str) -> dict[str, str]:
+    """From tensors to shards. Empty if the checkpoint is one file."""
+    index = find_folder(name, [INDEX, "config.json"]) / INDEX  # the Hub client warns if nothing matches
+    stored = read_json(index) if index.is_file() else {"weight_map": {}}
+    shards = stored.get("weight_map") if isinstance(stored, dict) else None
+    if not (isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())):
+        raise DraftwireError(f"{index} has no weight_map from tensors to files", Code.DATA_LOSS)
+    # Saving a sharded folder whole leaves its index behind, and transformers then reads the one file.
+    return {} if shards and SINGLE not in shards.values() and SINGLE in _sizes(name) else shards
+
+
+def weight_files(name: str, wanted: Callable[[str], bool] = bool, *, pickled: bool = False) -> list[Path]:
+    """The files that hold the wanted tensors, downloaded if need be. `pickled` allows torch's format."""
+    if file := find_file(name):
+        return open_gguf(file).files
+    names = sorted({file for tensor, file in weight_map(name).items() if wanted(tensor)}) or [SINGLE]
+    if pickled and names == [SINGLE] and SINGLE not in _sizes(name) and PICKLED in _sizes(name):
+        names = [PICKLED]
+    folder = find_folder(name, [*map(glob.escape, names), "config.json"])
+    if absent := [file for file in names if not (folder / file).is_file()]:
+        raise missing(name, absent[0])
+    return [folder / file for file in names]
+
+
+def undownloaded_tensor_names(name: str) -> set[str] | None:
+    """Of a Hub checkpoint in one file that is not here yet."""
+    here = _local(name) or (find_folder(name, ["config.json"]) / SINGLE).is_file()
+    return None if here else _repository(name).tensor_names(SINGLE)
+
+
+def weight_bytes(name: str) -> int | None:
+    """The size of a model's weights, found without downloading them. None if that cannot be told."""
+    try:
+        if chosen := _on_hub(name):
+            return sum(_choose(*chosen).values())
+        if file := find_file(name):
+            return sum(part.stat().st_size for part in open_gguf(file).files)
+        sizes = _sizes(name)
+    except DraftwireError:
+        return None
+    shards = (size for file, size in sizes.items() if re.fullmatch(r"model[^/]*\.safetensors", file))
+    return sizes.get(SINGLE) or sum(shards) or None
+
+
+def smaller_choices(name: str, most_bytes: int) -> list[str]:
+    """The other quantisations in the same repository that fit, largest first."""
+    if not (chosen := _on_hub(name)):
+        return []
+    sizes = {model: sum(files.values()) for model, files in _gguf_models(chosen[0]).items()}
+    tags, fitting = _tags(list(sizes)), [model for model in sizes if sizes[model] <= most_bytes]
+    return [f"{chosen[0]}:{tags[model]}" for model in sorted(fitting, key=sizes.__getitem__, reverse=True)]

@@ -1,0 +1,150 @@
+"""A tokenizer as it is stored, and the fingerprints by which two are compared."""
+
+import functools
+import hashlib
+import json
+import struct
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from draftwire.errors import DraftwireError, first_line
+from draftwire.inputs.textfile import read_json, read_text
+
+_ENTRY = struct.Struct("<II")
+
+
+def tokenizer_fingerprint(vocabulary: dict[str, int]) -> str:
+    digest = hashlib.sha256()
+    for token_id, token in sorted(zip(vocabulary.values(), vocabulary, strict=True)):
+        encoded = token.encode()
+        digest.update(_ENTRY.pack(token_id, len(encoded)) + encoded)
+    return digest.hexdigest()
+
+
+class TokenizerSource(ABC):
+    """The vocabulary is at hand. The rest costs time, and is made when it is first asked for."""
+
+    vocabulary: dict[str, int]
+    config: dict[str, Any]  # tokenizer_config.json
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return tokenizer_fingerprint(self.vocabulary)
+
+    @functools.cached_property
+    def token_count(self) -> int:
+        return max(self.vocabulary.values(), default=-1) + 1
+
+    @functools.cached_property
+    def base_fingerprint(self) -> str:
+        """Leaves out added tokens, and those in angle brackets, which converters mark as added or not."""
+        added = self.added()
+        base = {token: i for token, i in self.vocabulary.items() if i not in added and token[:1] + token[-1:] != "<>"}
+        return hashlib.sha256("\n".join([tokenizer_fingerprint(base), *self.byte_level_merges()]).encode()).hexdigest()
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    @abstractmethod
+    def special_tokens(self) -> dict[str, str]: ...
+
+    @property
+    @abstractmethod
+    def chat_templates(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def added(self) -> set[int]: ...
+
+    @abstractmethod
+    def byte_level_merges(self) -> list[str]:
+        """Empty for SentencePiece, whose merges follow from its pieces and are not in a GGUF file."""
+
+    def as_json(self) -> str:
+        return str(self.tokenizer.to_str())
+
+    def check(self) -> None:
+        """Raises if it is already clear that `tokenizer` would."""
+
+
+class JsonTokenizer(TokenizerSource):
+    """A tokenizer.json by itself."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.config = path, {}
+        text = read_text(path)
+        try:
+            self._stored = Tokenizer.from_str(text)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise DraftwireError(f"cannot read {path}: {first_line(error)}") from None
+        self.vocabulary = self._stored.get_vocab()
+
+    def as_json(self) -> str:
+        return str(self._stored.to_str())
+
+    def _backend(self) -> Tokenizer:
+        return self._stored
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = self._backend()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return {}
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        return {}
+
+    def added(self) -> set[int]:
+        return set(self._stored.get_added_tokens_decoder())
+
+    def byte_level_merges(self) -> list[str]:
+        model = json.loads(self.as_json())["model"]
+        return [] if model.get("byte_fallback") else [" ".join(merge) for merge in model.get("merges", ())]
+
+
+class FolderTokenizer(JsonTokenizer):
+    """A tokenizer.json as transformers sets it up from the files beside it."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / "tokenizer.json")
+        self.config = read_object(folder / "tokenizer_config.json")
+
+    @functools.cached_property
+    def _loaded(self) -> Any:
+        from transformers import AutoTokenizer  # slow, so only now
+
+        try:
+            return AutoTokenizer.from_pretrained(self._path.parent, trust_remote_code=False)
+        except Exception as error:  # transformers raises whatever its parsers do
+            raise DraftwireError(f"cannot load the tokenizer in {self._path.parent}: {first_line(error)}") from None
+
+    def _backend(self) -> Tokenizer:
+        backend: Tokenizer = self._loaded.backend_tokenizer
+        return backend
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return dict(self._loaded.special_tokens_map)
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        found = self._loaded.chat_template or {}
+        return {"default": found} if isinstance(found, str) else dict(found)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    found = read_json(path) if path.is_file() else {}
+    if not isinstance(found, dict):
+        raise DraftwireError(f"{path} must hold a JSON object")
+    return found

@@ -112,7 +112,7 @@ def _decoder(settings: Settings) -> Config:
 
 
 def _rope(settings: Settings, head_dim: int, theta: float = 10000.0) -> Config:
-    rope = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", theta)}
+    rope: Config = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", theta)}
     factor = settings.get("rope.scaling.factor", float, settings.get("rope.scale_linear", float, 0.0))
     original = settings.get("rope.scaling.original_context_length", int, 0)
     kind = settings.get("rope.scaling.type", str, "linear")
@@ -122,7 +122,7 @@ def _rope(settings: Settings, head_dim: int, theta: float = 10000.0) -> Config:
     if ROPE_DIVISORS in settings.tensors:
         if scaled:
             settings.header.refuse("scales its rope in two ways at once, which is not supported", Code.UNIMPLEMENTED)
-        return rope | {"rope_type": "divisors", "divisors": settings.divisors(head_dim).tolist()}
+        rope["rope_divisors"] = settings.divisors(head_dim).tolist()  # all that is left of Llama 3's scaling
     if scaled:
         rope |= {"rope_type": kind, "factor": factor}
     if scaled and kind == "yarn":

@@ -3,10 +3,28 @@
 Public: the names below and the modules `draft`, `mtp`, `plan`, `provider`, `verify`, `vllm` and `v1`.
 """
 
-from draftwire.channels import TLS
-from draftwire.client import AsyncClient, Client, DrafterClient
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from draftwire.errors import Code, DraftwireError
-from draftwire.generation import Completion, Info
 from draftwire.sampling import Sampling
 
+if TYPE_CHECKING:
+    from draftwire.channels import TLS
+    from draftwire.client import AsyncClient, Client, DrafterClient
+    from draftwire.generation import Completion, Info
+
 __all__ = ["TLS", "AsyncClient", "Client", "Code", "Completion", "DrafterClient", "DraftwireError", "Info", "Sampling"]
+
+
+def __getattr__(name: str) -> Any:
+    """gRPC and pydantic load on first use, since every module of ours comes through here."""
+    if name in ("draft", "plan", "provider", "verify", "v1"):
+        return importlib.import_module(f"draftwire.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module("draftwire.client"), name)
+    raise AttributeError(f"module 'draftwire' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,15 +1,15 @@
 """Python clients for both services. Every failure of a call is a `DraftwireError`."""
 
-import json
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self
 
 from draftwire import draft, verify
 from draftwire.channels import TLS, Endpoint
 from draftwire.errors import DraftwireError
-from draftwire.generation import Completion, Info, Request
+from draftwire.generation import Completion, Info
 from draftwire.link.remote import describe, open_draft_call
 from draftwire.provider import TargetView
+from draftwire.request import Request
 from draftwire.streams import AsyncStream, Call, Stream
 from draftwire.v1 import verifier_pb2, verifier_pb2_grpc
 from draftwire.v1.drafter_pb2_grpc import DrafterServiceStub
@@ -18,58 +18,29 @@ from draftwire.wire import verify as verify_wire
 from draftwire.wire.failover import Attempts, Verifiers
 from draftwire.wire.generate import read_completion, read_info, write_request
 
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """What a user says, a list of chat messages, or token ids."""
 
 _GET_INFO = verifier_pb2.GetInfoRequest()
 
 
-class Options(TypedDict, total=False):
-    """docs/requests.md describes each."""
-
-    raw: bool
-    max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int | None
-    max_draft_tokens: int | None
-    cache_salt: str
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    min_tokens: int
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: Mapping[int, float]
-    logprobs: int | None
-    adapter: str
-    resume_token_ids: Sequence[int]
-    json_object: bool
-    json_schema: str | Mapping[str, Any] | None
-    regex: str | None
-    choice: Sequence[str] | None
-
-
-def _request(prompt: Prompt, options: Options) -> verifier_pb2.GenerateRequest:
-    fields: dict[str, Any] = dict(options)
-    raw = fields.pop("raw", False)
+def _request(prompt: Prompt, options: dict[str, Any]) -> verifier_pb2.GenerateRequest:
+    raw = options.pop("raw", False) or options.get("suffix")
     if isinstance(prompt, str):
-        fields["text" if raw else "prompt"] = prompt
+        options["text" if raw else "prompt"] = prompt
     else:
-        fields["messages" if len(prompt) and isinstance(prompt[0], Mapping) else "token_ids"] = prompt
-    for name in ("stop", "choice"):
-        if isinstance(fields.get(name), str):
-            fields[name] = [fields[name]]
-    if isinstance(fields.get("json_schema"), Mapping):
-        fields["json_schema"] = json.dumps(fields["json_schema"])
-    request = Request(**fields)
+        options["messages" if len(prompt) and isinstance(prompt[0], Mapping) else "token_ids"] = prompt
+    if unknown := options.keys() - Request.model_fields.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}")
     try:
-        return write_request(request)
+        return write_request(Request.read(options))
     except (TypeError, ValueError) as error:
         raise DraftwireError(f"the request cannot be sent: {error}") from None
+
+
+def _detokenize(token_ids: Sequence[int], skip_special_tokens: bool) -> verifier_pb2.DetokenizeRequest:
+    checked = Request.read({"token_ids": token_ids}).token_ids
+    return verifier_pb2.DetokenizeRequest(token_ids=checked, skip_special_tokens=skip_special_tokens)
 
 
 class _Connected:
@@ -100,16 +71,32 @@ class Client(_Connected):
         super().__init__(self._verifiers.endpoints)
         self._stubs = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 
-    def info(self, timeout: float | None = 10) -> Info:
+    def _ask(self, method: str, request: object, timeout: float | None) -> Any:
         attempts = Attempts(self._verifiers, timeout)
         while True:
             with attempts.guard():
-                return read_info(self._stubs[attempts.index].GetInfo(_GET_INFO, **attempts.options))
+                return getattr(self._stubs[attempts.index], method)(request, **attempts.options)
+
+    def info(self, timeout: float | None = 10) -> Info:
+        return read_info(self._ask("GetInfo", _GET_INFO, timeout))
+
+    def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> list[int]:
+        """The ids that `generate` would make of the same prompt and options."""
+        request = verifier_pb2.TokenizeRequest(request=_request(prompt, options))
+        return list((self._ask("Tokenize", request, timeout)).token_ids)
+
+    def detokenize(
+        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout: float | None = None
+    ) -> str:
+        return str((self._ask("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text)
 
     def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
     ) -> Generator[Completion, None, None]:
-        """The answer, round by round. Closing the generator cancels the request."""
+        """The answer, round by round. Closing the generator cancels the request.
+
+        The options are `raw` and the fields of `draftwire.request.Request`, which docs/requests.md describes.
+        """
         request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
         while not attempts.finished:
             call = self._stubs[attempts.index].Generate(request, **attempts.options)
@@ -117,7 +104,7 @@ class Client(_Connected):
                 for message in call:
                     yield attempts.received(read_completion(message), request)
 
-    def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
+    def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> Completion:
         return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
 
     def verify(self) -> Stream[verify.Command, verify.Reply]:
@@ -137,14 +124,26 @@ class AsyncClient:
         self._channels = [endpoint.async_channel() for endpoint in self._verifiers.endpoints]
         self._stubs: list[Any] = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 
-    async def info(self, timeout: float | None = 10) -> Info:
+    async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
         attempts = Attempts(self._verifiers, timeout)
         while True:
             with attempts.guard():
-                return read_info(await self._stubs[attempts.index].GetInfo(_GET_INFO, **attempts.options))
+                return await getattr(self._stubs[attempts.index], method)(request, **attempts.options)
+
+    async def info(self, timeout: float | None = 10) -> Info:
+        return read_info(await self._ask("GetInfo", _GET_INFO, timeout))
+
+    async def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> list[int]:
+        request = verifier_pb2.TokenizeRequest(request=_request(prompt, options))
+        return list((await self._ask("Tokenize", request, timeout)).token_ids)
+
+    async def detokenize(
+        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout: float | None = None
+    ) -> str:
+        return str((await self._ask("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text)
 
     async def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
     ) -> AsyncGenerator[Completion, None]:
         request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
         while not attempts.finished:
@@ -153,7 +152,7 @@ class AsyncClient:
                 async for message in call:
                     yield attempts.received(read_completion(message), request)
 
-    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
+    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> Completion:
         return Completion.join([piece async for piece in self.stream(prompt, timeout=timeout, **options)])
 
     def verify(self) -> AsyncStream[verify.Command, verify.Reply]:

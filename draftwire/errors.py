@@ -37,6 +37,25 @@ class DraftwireError(Exception):
         self.code = code
 
 
+class FieldError(DraftwireError):
+    """A refusal that names the field at fault."""
+
+    def __init__(self, field: str, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+        super().__init__(f"{field}: {message}", code)
+        self.field = field
+
+
+class ContextError(DraftwireError):
+    """A prompt that leaves no room for an answer. Clients match OpenAI's wording, and then shorten the chat."""
+
+    def __init__(self, tokens: int, limit: int, *, counted: bool = True) -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
+            f"{'' if counted else 'over '}{tokens} tokens. Please reduce the length of the messages."
+        )
+        self.tokens, self.limit = tokens, limit
+
+
 def require(condition: object, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
     if not condition:
         raise DraftwireError(message, code)

@@ -1,49 +1,16 @@
-"""Requests and answers as plain values. protos/draftwire/v1/verifier.proto has each field's meaning."""
+"""Answers as plain values. protos/draftwire/v1/verifier.proto has each field's meaning."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from draftwire.draft import DrafterInfo
 from draftwire.plan import Plan
 from draftwire.provider import TargetView
+from draftwire.request import Request as Request
+from draftwire.request import Tool as Tool
 
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """Exactly one of the first four is set, and at most one of the four grammars."""
-
-    prompt: str | None = None
-    messages: Sequence[Mapping[str, str]] | None = None
-    token_ids: Sequence[int] | None = None
-    text: str | None = None
-
-    max_tokens: int | None = None
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    max_draft_tokens: int | None = None
-    cache_salt: str = ""
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    min_tokens: int = 0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: int | None = None
-    adapter: str = ""
-    resume_token_ids: Sequence[int] = ()
-
-    json_object: bool = False
-    json_schema: str | None = None
-    regex: str | None = None
-    choice: Sequence[str] | None = None
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +24,28 @@ class Logprob:
 class PositionLogprobs:
     picked: Logprob
     top: Sequence[Logprob]
+    text_offset: int = 0
+
+
+@dataclass
+class ToolCall:
+    """A call or, in a piece, what the piece adds to the call of this index. The id and the name come once."""
+
+    index: int = 0
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    complete: bool = False
+
+    @staticmethod
+    def join(deltas: Iterable["ToolCall"]) -> list["ToolCall"]:
+        calls: dict[int, list[ToolCall]] = {}
+        for delta in deltas:
+            calls.setdefault(delta.index, []).append(delta)
+        return [
+            replace(parts[0], arguments="".join(part.arguments for part in parts), complete=parts[-1].complete)
+            for parts in calls.values()
+        ]
 
 
 @dataclass
@@ -64,6 +53,9 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass
@@ -100,7 +92,7 @@ class Timings:
 
 @dataclass
 class Completion:
-    """A whole answer, or one round's piece of it. The last four fields come with the last piece."""
+    """A whole answer, or one round's piece of it. The finish reason and the totals come with the last piece."""
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -112,6 +104,11 @@ class Completion:
     usage: Usage = field(default_factory=Usage)
     speculation: Speculation = field(default_factory=Speculation)
     timings: Timings = field(default_factory=Timings)
+    reasoning: str = ""
+    accepted_reasoning_chars: int = 0
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
+    stop_reason: str = ""
 
     @staticmethod
     def join(pieces: Sequence["Completion"]) -> "Completion":
@@ -120,10 +117,24 @@ class Completion:
             text="".join(piece.text for piece in pieces),
             token_ids=[token for piece in pieces for token in piece.token_ids],
             logprobs=[entry for piece in pieces for entry in piece.logprobs],
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=ToolCall.join(delta for piece in pieces for delta in piece.tool_calls),
+            prompt_logprobs=[entry for piece in pieces for entry in piece.prompt_logprobs],
             accepted_tokens=0,
             accepted_chars=0,
+            accepted_reasoning_chars=0,
             seed=pieces[0].seed,
         )
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A whole answer as the assistant's turn, to append to the chat."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,30 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _ToolChoice:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolChoiceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    """The model decides."""
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
+    """It calls none."""
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 2
+    """It calls at least one."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper):
+    """Whether the model calls tools."""
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+"""The model decides."""
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
+"""It calls none."""
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
+"""It calls at least one."""
+global___ToolChoice = ToolChoice
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -32,6 +56,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """An end-of-sequence token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """`max_tokens` or the end of the context."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """The model ended its turn after whole tool calls."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -42,6 +68,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end-of-sequence token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """`max_tokens` or the end of the context."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""The model ended its turn after whole tool calls."""
 global___FinishReason = FinishReason
 
 class _Readback:
@@ -185,19 +213,101 @@ class ChatMessage(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """"system", "user" or "assistant". "developer" is read as "system"."""
+    """"system", "user", "assistant" or "tool". "developer" is read as "system"."""
     content: builtins.str
-    """What was said."""
+    """What was said, or what a tool returned."""
+    name: builtins.str
+    """Who said it, for templates that show it."""
+    reasoning: builtins.str
+    """An assistant's reasoning, for templates that keep it."""
+    tool_call_id: builtins.str
+    """The call that a tool's message answers."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that an assistant made."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        name: builtins.str = ...,
+        reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the model may call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Unique in the request."""
+    description: builtins.str
+    """What the model is told about it."""
+    parameters: builtins.str
+    """A JSON Schema of its arguments. Empty for none."""
+    strict: builtins.bool
+    """Refuse a schema that the grammar cannot enforce in full."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """A call or, in a reply, what the reply adds to a call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    COMPLETE_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Which of the answer's calls, from 0."""
+    id: builtins.str
+    """In a call's first part only."""
+    name: builtins.str
+    """The tool. In a call's first part only."""
+    arguments: builtins.str
+    """More of the arguments, which join to a JSON object."""
+    complete: builtins.bool
+    """Set in the part that ends the call. A call that was cut off has none."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+        complete: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "complete", b"complete", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class Chat(google.protobuf.message.Message):
@@ -269,12 +379,15 @@ class Grammar(google.protobuf.message.Message):
     JSON_SCHEMA_FIELD_NUMBER: builtins.int
     REGEX_FIELD_NUMBER: builtins.int
     CHOICE_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     json_object: builtins.bool
     """Any JSON object. Must be true."""
     json_schema: builtins.str
     """JSON that fits this JSON Schema."""
     regex: builtins.str
     """Text that matches this regular expression as a whole."""
+    strict: builtins.bool
+    """Refuse a `json_schema` that cannot be enforced in full, rather than skip those keywords."""
     @property
     def choice(self) -> global___Choices:
         """One of a list of strings."""
@@ -286,9 +399,10 @@ class Grammar(google.protobuf.message.Message):
         json_schema: builtins.str = ...,
         regex: builtins.str = ...,
         choice: global___Choices | None = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["choice", b"choice", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["choice", b"choice", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["choice", b"choice", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "strict", b"strict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_object", "json_schema", "regex", "choice"] | None: ...
 
 global___Grammar = Grammar
@@ -335,12 +449,27 @@ class GenerateRequest(google.protobuf.message.Message):
     GRAMMAR_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    SKIP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    PREDICTION_FIELD_NUMBER: builtins.int
+    SUFFIX_FIELD_NUMBER: builtins.int
+    ECHO_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    RESUME_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    SERVER_DEFAULTS_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """What a user says. It goes through the chat template if the model has one."""
     text: builtins.str
     """Text to continue, with no template."""
     max_tokens: builtins.int
-    """The most tokens to generate, at least 1. Unset runs to the end of the context."""
+    """The most tokens to generate; 0 only reads the prompt. Unset runs to the end of the context."""
     max_draft_tokens: builtins.int
     """Caps this request's drafts per round, below the server's own cap. 0 turns them off."""
     cache_salt: builtins.str
@@ -359,6 +488,30 @@ class GenerateRequest(google.protobuf.message.Message):
     """If set, return each token's logprob and this many best alternatives."""
     adapter: builtins.str
     """A LoRA adapter that the server was started with. Empty for none."""
+    tool_choice: global___ToolChoice.ValueType
+    """Whether it must or must not."""
+    parallel_tool_calls: builtins.bool
+    """Whether an answer may hold several calls. Unset is true."""
+    chat_template_kwargs: builtins.str
+    """A JSON object of variables for the chat template."""
+    reasoning_effort: builtins.str
+    """For the chat template: "low", "medium", "high" and the like. "none" turns thinking off."""
+    continue_final_message: builtins.bool
+    """Go on with the last message, rather than open a new turn."""
+    add_special_tokens: builtins.bool
+    """Add the tokenizer's own tokens, such as BOS. Unset is true for `text`, and false after a chat template."""
+    skip_special_tokens: builtins.bool
+    """Leave special tokens out of the answer's text. Unset is true."""
+    prediction: builtins.str
+    """Text that the answer is likely to repeat. It is used as a draft, so it changes only the speed."""
+    suffix: builtins.str
+    """With `text`: what follows the answer, for a model with fill-in-the-middle tokens."""
+    echo: builtins.bool
+    """Start the answer's text with the prompt's."""
+    prompt_logprobs: builtins.int
+    """If set, return each prompt token's logprob and this many best alternatives."""
+    resume_prompt_logprobs: builtins.int
+    """How many of those were already received for this same request."""
     @property
     def chat(self) -> global___Chat:
         """A whole conversation."""
@@ -391,6 +544,20 @@ class GenerateRequest(google.protobuf.message.Message):
     def resume_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Answer tokens already received for this same request and seed. The stream goes on after them."""
 
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """The functions that the model may call."""
+
+    @property
+    def allowed_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names that it may call in this answer. Empty for all."""
+
+    @property
+    def server_defaults(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The fields that a server started with --generation-config takes from the model's publisher, among
+        "temperature", "top_k", "top_p", "min_p" and "repetition_penalty".
+        """
+
     def __init__(
         self,
         *,
@@ -414,9 +581,26 @@ class GenerateRequest(google.protobuf.message.Message):
         grammar: global___Grammar | None = ...,
         adapter: builtins.str = ...,
         resume_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: global___ToolChoice.ValueType = ...,
+        allowed_tools: collections.abc.Iterable[builtins.str] | None = ...,
+        parallel_tool_calls: builtins.bool | None = ...,
+        chat_template_kwargs: builtins.str = ...,
+        reasoning_effort: builtins.str = ...,
+        continue_final_message: builtins.bool = ...,
+        add_special_tokens: builtins.bool | None = ...,
+        skip_special_tokens: builtins.bool | None = ...,
+        prediction: builtins.str = ...,
+        suffix: builtins.str = ...,
+        echo: builtins.bool = ...,
+        prompt_logprobs: builtins.int | None = ...,
+        resume_prompt_logprobs: builtins.int = ...,
+        server_defaults: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "chat", b"chat", "grammar", b"grammar", "input", b"input", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat", b"chat", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "grammar", b"grammar", "input", b"input", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_tools", b"allowed_tools", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "resume_prompt_logprobs", b"resume_prompt_logprobs", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "server_defaults", b"server_defaults", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -424,7 +608,13 @@ class GenerateRequest(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]) -> typing.Literal["skip_special_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "token_ids", "text"] | None: ...
 
@@ -458,12 +648,15 @@ global___Logprob = Logprob
 
 @typing.final
 class PositionLogprobs(google.protobuf.message.Message):
-    """The logprobs at one position of the answer."""
+    """The logprobs at one position."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PICKED_FIELD_NUMBER: builtins.int
     TOP_FIELD_NUMBER: builtins.int
+    TEXT_OFFSET_FIELD_NUMBER: builtins.int
+    text_offset: builtins.int
+    """How many code points of text come before the token's, an echoed prompt included."""
     @property
     def picked(self) -> global___Logprob:
         """The token that was picked."""
@@ -477,9 +670,10 @@ class PositionLogprobs(google.protobuf.message.Message):
         *,
         picked: global___Logprob | None = ...,
         top: collections.abc.Iterable[global___Logprob] | None = ...,
+        text_offset: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["picked", b"picked"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["picked", b"picked", "top", b"top"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["picked", b"picked", "text_offset", b"text_offset", "top", b"top"]) -> None: ...
 
 global___PositionLogprobs = PositionLogprobs
 
@@ -492,20 +686,32 @@ class Usage(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: builtins.int
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt."""
     completion_tokens: builtins.int
     """Tokens in the answer, its stop token and resumed tokens included."""
     cached_tokens: builtins.int
     """Prompt tokens that came from the prefix store."""
+    reasoning_tokens: builtins.int
+    """Tokens of the answer that were reasoning."""
+    accepted_prediction_tokens: builtins.int
+    """Tokens drafted from the prediction that became part of the answer."""
+    rejected_prediction_tokens: builtins.int
+    """Tokens drafted from the prediction that did not."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         completion_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
+        accepted_prediction_tokens: builtins.int = ...,
+        rejected_prediction_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens"]) -> None: ...
 
 global___Usage = Usage
 
@@ -597,6 +803,11 @@ class GenerateResponse(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     SPECULATION_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    ACCEPTED_REASONING_CHARS_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    STOP_REASON_FIELD_NUMBER: builtins.int
     text: builtins.str
     """New text. It can trail the ids while a character or a stop string is incomplete."""
     accepted_tokens: builtins.int
@@ -607,6 +818,12 @@ class GenerateResponse(google.protobuf.message.Message):
     """The seed in use. On the first reply."""
     finish_reason: global___FinishReason.ValueType
     """On the last reply."""
+    reasoning: builtins.str
+    """New reasoning, which is not part of `text`."""
+    accepted_reasoning_chars: builtins.int
+    """How many code points of `reasoning`, from the start, accepted drafts released."""
+    stop_reason: builtins.str
+    """On the last reply: the stop string that ended the answer, if one did."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """New token ids."""
@@ -627,6 +844,14 @@ class GenerateResponse(google.protobuf.message.Message):
     def timings(self) -> global___Timings:
         """On the last reply."""
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """New parts of tool calls, which are not part of `text`."""
+
+    @property
+    def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PositionLogprobs]:
+        """For the next prompt tokens, in replies before the answer's. The first token follows nothing, and has logprob 0."""
+
     def __init__(
         self,
         *,
@@ -640,12 +865,100 @@ class GenerateResponse(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         speculation: global___Speculation | None = ...,
         timings: global___Timings | None = ...,
+        reasoning: builtins.str = ...,
+        accepted_reasoning_chars: builtins.int = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        prompt_logprobs: collections.abc.Iterable[global___PositionLogprobs] | None = ...,
+        stop_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed", "speculation", b"speculation", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "accepted_chars", b"accepted_chars", "accepted_tokens", b"accepted_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "seed", b"seed", "speculation", b"speculation", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "accepted_chars", b"accepted_chars", "accepted_reasoning_chars", b"accepted_reasoning_chars", "accepted_tokens", b"accepted_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "seed", b"seed", "speculation", b"speculation", "stop_reason", b"stop_reason", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class TokenizeRequest(google.protobuf.message.Message):
+    """Asks for a prompt's ids."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    @property
+    def request(self) -> global___GenerateRequest:
+        """Only the fields that make the prompt are read."""
+
+    def __init__(
+        self,
+        *,
+        request: global___GenerateRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["request", b"request"]) -> None: ...
+
+global___TokenizeRequest = TokenizeRequest
+
+@typing.final
+class TokenizeResponse(google.protobuf.message.Message):
+    """A prompt's ids."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """They may be more than the context holds."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+
+global___TokenizeResponse = TokenizeResponse
+
+@typing.final
+class DetokenizeRequest(google.protobuf.message.Message):
+    """Asks for the text of ids."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    SKIP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    skip_special_tokens: builtins.bool
+    """Leave special tokens out."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ids, in order."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        skip_special_tokens: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["skip_special_tokens", b"skip_special_tokens", "token_ids", b"token_ids"]) -> None: ...
+
+global___DetokenizeRequest = DetokenizeRequest
+
+@typing.final
+class DetokenizeResponse(google.protobuf.message.Message):
+    """The text of ids."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Bytes that are not UTF-8 become U+FFFD."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+global___DetokenizeResponse = DetokenizeResponse
 
 @typing.final
 class VerifyRequest(google.protobuf.message.Message):

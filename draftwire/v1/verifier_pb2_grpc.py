@@ -50,6 +50,16 @@ class VerifierServiceStub(object):
                 request_serializer=draftwire_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/draftwire.v1.VerifierService/Tokenize',
+                request_serializer=draftwire_dot_v1_dot_verifier__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_verifier__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/draftwire.v1.VerifierService/Detokenize',
+                request_serializer=draftwire_dot_v1_dot_verifier__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_verifier__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class VerifierServiceServicer(object):
@@ -77,6 +87,20 @@ class VerifierServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """The ids that Generate would make of a prompt, for a Verify row or to count them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """The text of token ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VerifierServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +118,16 @@ def add_VerifierServiceServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=draftwire_dot_v1_dot_verifier__pb2.VerifyRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_verifier__pb2.VerifyResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=draftwire_dot_v1_dot_verifier__pb2.TokenizeRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_verifier__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=draftwire_dot_v1_dot_verifier__pb2.DetokenizeRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_verifier__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +212,60 @@ class VerifierService(object):
             '/draftwire.v1.VerifierService/Verify',
             draftwire_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
             draftwire_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.VerifierService/Tokenize',
+            draftwire_dot_v1_dot_verifier__pb2.TokenizeRequest.SerializeToString,
+            draftwire_dot_v1_dot_verifier__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftwire.v1.VerifierService/Detokenize',
+            draftwire_dot_v1_dot_verifier__pb2.DetokenizeRequest.SerializeToString,
+            draftwire_dot_v1_dot_verifier__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,18 @@ class VerifierServiceStub:
     ]
     """For clients that bring their own drafts. Rows die with their stream."""
 
+    Tokenize: grpc.UnaryUnaryMultiCallable[
+        draftwire.v1.verifier_pb2.TokenizeRequest,
+        draftwire.v1.verifier_pb2.TokenizeResponse,
+    ]
+    """The ids that Generate would make of a prompt, for a Verify row or to count them."""
+
+    Detokenize: grpc.UnaryUnaryMultiCallable[
+        draftwire.v1.verifier_pb2.DetokenizeRequest,
+        draftwire.v1.verifier_pb2.DetokenizeResponse,
+    ]
+    """The text of token ids."""
+
 class VerifierServiceAsyncStub:
     """Serves the target model to clients."""
 
@@ -59,6 +71,18 @@ class VerifierServiceAsyncStub:
         draftwire.v1.verifier_pb2.VerifyResponse,
     ]
     """For clients that bring their own drafts. Rows die with their stream."""
+
+    Tokenize: grpc.aio.UnaryUnaryMultiCallable[
+        draftwire.v1.verifier_pb2.TokenizeRequest,
+        draftwire.v1.verifier_pb2.TokenizeResponse,
+    ]
+    """The ids that Generate would make of a prompt, for a Verify row or to count them."""
+
+    Detokenize: grpc.aio.UnaryUnaryMultiCallable[
+        draftwire.v1.verifier_pb2.DetokenizeRequest,
+        draftwire.v1.verifier_pb2.DetokenizeResponse,
+    ]
+    """The text of token ids."""
 
 class VerifierServiceServicer(metaclass=abc.ABCMeta):
     """Serves the target model to clients."""
@@ -86,5 +110,21 @@ class VerifierServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[draftwire.v1.verifier_pb2.VerifyResponse], collections.abc.AsyncIterator[draftwire.v1.verifier_pb2.VerifyResponse]]:
         """For clients that bring their own drafts. Rows die with their stream."""
+
+    @abc.abstractmethod
+    def Tokenize(
+        self,
+        request: draftwire.v1.verifier_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[draftwire.v1.verifier_pb2.TokenizeResponse, collections.abc.Awaitable[draftwire.v1.verifier_pb2.TokenizeResponse]]:
+        """The ids that Generate would make of a prompt, for a Verify row or to count them."""
+
+    @abc.abstractmethod
+    def Detokenize(
+        self,
+        request: draftwire.v1.verifier_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[draftwire.v1.verifier_pb2.DetokenizeResponse, collections.abc.Awaitable[draftwire.v1.verifier_pb2.DetokenizeResponse]]:
+        """The text of token ids."""
 
 def add_VerifierServiceServicer_to_server(servicer: VerifierServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -53,6 +53,7 @@ class Attempts:
     def received(self, piece: Completion, request: GenerateRequest) -> Completion:
         """Makes `request` the one that goes on after this piece."""
         request.resume_token_ids.extend(piece.token_ids)
+        request.resume_prompt_logprobs += len(piece.prompt_logprobs)
         if piece.seed is not None:
             request.sampling.seed = piece.seed
         self._failures, self.finished = [], piece.finish_reason is not None

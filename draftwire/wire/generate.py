@@ -1,6 +1,10 @@
 """Generate and GetInfo."""
 
+import json
+from collections.abc import Iterable
 from typing import Any
+
+from google.protobuf.message import Message as ProtoMessage
 
 from draftwire.errors import require
 from draftwire.generation import (
@@ -9,72 +13,107 @@ from draftwire.generation import (
     Info,
     Logprob,
     PositionLogprobs,
-    Request,
     Speculation,
     Timings,
+    ToolCall,
     Usage,
 )
+from draftwire.inputs.textfile import parse_json
 from draftwire.link.admission import Mechanism
 from draftwire.provider import TargetView
+from draftwire.request import Message, Request
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.wire.common import DTYPES, read_drafter_info, read_fields, read_plan, write_drafter_info, write_plan
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
-_GRAMMARS = ("json_object", "json_schema", "regex", "choice")
+_GRAMMAR = ("json_object", "json_schema", "regex", "choice", "strict")
+_CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 _REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
 
 
 def write_request(request: Request) -> pb.GenerateRequest:
-    body = {name: value for name, value in vars(request).items() if value is not None and value is not False}
+    """A field has the same name on the wire. Only those that are nested or spelled differently there are named here."""
+    body = {name: value for name, value in request if value != Request.model_fields[name].default}
     body["sampling"] = {name: body.pop(name) for name in _SAMPLING if name in body}
-    if grammar := {name: body.pop(name) for name in _GRAMMARS if name in body}:
-        require(len(grammar) == 1, f"give one grammar, not {' and '.join(grammar)}")
-        body["grammar"] = {"choice": {"values": grammar["choice"]}} if "choice" in grammar else grammar
+    if request.choice is not None:
+        body["choice"] = {"values": request.choice}
+    if (grammar := {name: body.pop(name) for name in _GRAMMAR if name in body}).keys() - {"strict"}:
+        body["grammar"] = grammar
     if "messages" in body:
-        body["chat"] = {"messages": [dict(message) for message in body.pop("messages")]}
-    if "token_ids" in body:
-        body["token_ids"] = {"ids": body["token_ids"]}
+        body["chat"] = {"messages": [*map(_write_message, body.pop("messages"))]}
+    if request.token_ids is not None:
+        body["token_ids"] = {"ids": request.token_ids}
+    if request.chat_template_kwargs:
+        body["chat_template_kwargs"] = json.dumps(request.chat_template_kwargs)
+    body |= {"tools": [*map(vars, request.tools)], "tool_choice": _CHOICES.get(request.tool_choice)}
     return pb.GenerateRequest(**body)
 
 
-def read_request(message: pb.GenerateRequest) -> Request:
-    body: dict[str, Any] = {
-        field.name: value for part in (message, message.sampling, message.grammar) for field, value in part.ListFields()
-    }
+def _write_message(message: Message) -> dict[str, Any]:
+    calls = [{"id": call.get("id"), **call["function"]} for call in message.get("tool_calls", ())]
+    return {**message, "tool_calls": calls}
+
+
+def _given(message: ProtoMessage) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def read_request(message: pb.GenerateRequest, max_messages: int, max_tools: int) -> Request:
+    require(len(message.chat.messages) <= max_messages, f"the chat has over {max_messages} messages")
+    require(len(message.tools) <= max_tools, f"tools holds over {max_tools} tools")
+    body = _given(message) | _given(message.sampling) | _given(message.grammar)
     if "grammar" in body:
         require(message.grammar.WhichOneof("kind") and body.get("json_object", True), "the grammar is empty")
-    body.pop("sampling", None)
-    body.pop("grammar", None)
     if "chat" in body:
-        body["messages"] = [{"role": turn.role, "content": turn.content} for turn in body.pop("chat").messages]
+        body["messages"] = [*map(_read_message, message.chat.messages)]
     if "token_ids" in body:
-        body["token_ids"] = list(message.token_ids.ids)
+        body["token_ids"] = message.token_ids.ids
     if "choice" in body:
-        body["choice"] = list(message.grammar.choice.values)
-    body |= {name: list(getattr(message, name)) for name in ("stop", "stop_token_ids", "resume_token_ids")}
-    body["logit_bias"] = dict(message.logit_bias)
-    return Request(**body)
+        body["choice"] = message.grammar.choice.values
+    if "chat_template_kwargs" in body:
+        body["chat_template_kwargs"] = parse_json(message.chat_template_kwargs, "chat_template_kwargs")
+    if "tool_choice" in body:
+        body["tool_choice"] = {value: name for name, value in _CHOICES.items()}.get(message.tool_choice, "unknown")
+    body |= {"tools": [*map(_given, message.tools)], "server_defaults": message.server_defaults}
+    return Request.read(
+        body | {"logit_bias": dict(message.logit_bias), "sampling": None, "grammar": None, "chat": None}
+    )
+
+
+def _read_message(message: pb.ChatMessage) -> dict[str, Any]:
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in message.tool_calls
+    ]
+    return _given(message) | {"tool_calls": calls}
+
+
+def _write_logprobs(entries: Iterable[PositionLogprobs]) -> list[dict[str, Any]]:
+    return [vars(entry) | {"picked": vars(entry.picked), "top": [*map(vars, entry.top)]} for entry in entries]
+
+
+def _read_logprobs(entries: Iterable[pb.PositionLogprobs]) -> list[PositionLogprobs]:
+    return [
+        PositionLogprobs(
+            read_fields(Logprob, entry.picked), [read_fields(Logprob, other) for other in entry.top], entry.text_offset
+        )
+        for entry in entries
+    ]
 
 
 def write_completion(piece: Completion) -> pb.GenerateResponse:
-    message = pb.GenerateResponse(
-        text=piece.text,
-        token_ids=piece.token_ids,
-        accepted_tokens=piece.accepted_tokens,
-        accepted_chars=piece.accepted_chars,
-        seed=piece.seed,
-    )
-    for entry in piece.logprobs:
-        message.logprobs.add(picked=vars(entry.picked), top=[vars(other) for other in entry.top])
-    if piece.finish_reason:
-        message.finish_reason = _REASONS[piece.finish_reason]
-        message.usage.CopyFrom(pb.Usage(**vars(piece.usage)))
-        message.speculation.CopyFrom(pb.Speculation(**vars(piece.speculation)))
-        message.timings.CopyFrom(pb.Timings(**vars(piece.timings)))
-    return message
+    converted: dict[str, Any] = {
+        "logprobs": _write_logprobs(piece.logprobs),
+        "prompt_logprobs": _write_logprobs(piece.prompt_logprobs),
+        "tool_calls": [*map(vars, piece.tool_calls)],
+        "finish_reason": piece.finish_reason and _REASONS[piece.finish_reason],
+    }
+    for name in ("usage", "speculation", "timings"):
+        converted[name] = vars(getattr(piece, name)) if piece.finish_reason else None
+    return pb.GenerateResponse(**vars(piece) | converted)
 
 
 def read_completion(message: pb.GenerateResponse) -> Completion:
@@ -82,10 +121,9 @@ def read_completion(message: pb.GenerateResponse) -> Completion:
         Completion,
         message,
         token_ids=list(message.token_ids),
-        logprobs=[
-            PositionLogprobs(read_fields(Logprob, entry.picked), [read_fields(Logprob, other) for other in entry.top])
-            for entry in message.logprobs
-        ],
+        logprobs=_read_logprobs(message.logprobs),
+        prompt_logprobs=_read_logprobs(message.prompt_logprobs),
+        tool_calls=[read_fields(ToolCall, call) for call in message.tool_calls],
         seed=message.seed if message.HasField("seed") else None,
         finish_reason=next((name for name, value in _REASONS.items() if value == message.finish_reason), None),
         usage=read_fields(Usage, message.usage),

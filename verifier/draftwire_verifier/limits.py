@@ -14,8 +14,14 @@ class Limits:
     max_logprobs: int = 20
     max_grammar_bytes: int = 256 << 10
     max_schema_depth: int = 64
+    max_tools: int = 512
+    max_tool_bytes: int = 1 << 20
+    max_tool_calls: int = 128
+    max_prediction_bytes: int = 1 << 20
     max_choices: int = 128
+    max_whole_logprobs: int = 1 << 19
     max_http_body_bytes: int = 8 << 20
+    max_http_body_values: int = 1 << 20
     max_unread_bytes: int = 16 << 20
     max_rows: int = 64
     max_waiting_requests: int = 1024

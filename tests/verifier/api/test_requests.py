@@ -134,7 +134,7 @@ def test_stop_scanning_never_leaks_or_loses_text(chunks, strings):
 
 
 @given(
-    text=st.text(st.characters(tokenizer="utf-8", exclude_characters="\ufffd"), max_size=20),
+    text=st.text(st.characters(codec="utf-8", exclude_characters="\ufffd"), max_size=20),
     junk=st.lists(st.integers(0, VOCAB - 1), max_size=20),
 )
 def test_streamed_text_equals_the_whole_text(tokenizer, text, junk):
@@ -229,12 +229,12 @@ def nested(depth):
         ([VOCAB], {}, f"id {VOCAB}"),
         ([5] * 512, {}, "512 tokens, but the context holds 512"),
         pytest.param("x" * (3 << 20), {}, "over 2097152 bytes", id="huge"),
-        ([{"role": "tool", "content": "x"}], {}, r"messages\[0\].role"),
+        ([{"role": "pirate", "content": "x"}], {}, "messages.0.role"),
         ("x", {"temperature": float("nan")}, "temperature"),
         ("x", {"temperature": -1}, "temperature"),
-        ("x", {"top_p": 0}, "top_p"),
+        ("x", {"top_p": -0.1}, "top_p"),
         ("x", {"min_p": 2}, "min_p"),
-        ("x", {"seed": -1}, "cannot be sent"),
+        ("x", {"seed": -2}, "seed"),
         ("x", {"max_tokens": 0}, "max_tokens"),
         ("x", {"max_tokens": 3, "min_tokens": 4}, "min_tokens"),
         ("x", {"repetition_penalty": 0}, "repetition_penalty"),
@@ -244,7 +244,6 @@ def nested(depth):
         ("x", {"stop_token_ids": [VOCAB]}, "stop_token_ids"),
         ("x", {"resume_token_ids": [VOCAB]}, "resume_token_ids"),
         ("x", {"resume_token_ids": [EOS, 5]}, "past the end"),
-        ("x", {"stop": [""]}, "stop string"),
         ("x", {"stop": ["x"] * 65}, "over 64"),
         ("x", {"logprobs": 21}, "logprobs"),
         ("x", {"cache_salt": "s" * 2000}, "cache_salt"),

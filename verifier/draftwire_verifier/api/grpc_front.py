@@ -1,5 +1,6 @@
 """The verifier's gRPC front."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +23,23 @@ class Servicer:
         return write_info(info)
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
-        async with as_status(context), self._host.service().generations.generate([read_request(request)]) as answers:
+        async with (
+            as_status(context),
+            self._host.service().generations.generate([read_request(request, 4096, 512)]) as answers,
+        ):
             async for _, piece in answers:
                 await context.write(write_completion(piece))
 
     async def Verify(self, requests: AsyncIterator[pb.VerifyRequest], context: Any) -> None:
         async with as_status(context):
             await VerifyCall(self._host.service()).run(requests, context)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
+        async with as_status(context):
+            ids = await asyncio.to_thread(self._host.service().intake._prompt, read_request(request.request, 4096, 512))
+        return pb.TokenizeResponse(token_ids=ids)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
+        async with as_status(context):
+            text = await asyncio.to_thread(self._host.service().intake.tokenizer.decode, list(request.token_ids))
+        return pb.DetokenizeResponse(text=text)

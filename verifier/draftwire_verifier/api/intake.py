@@ -59,7 +59,7 @@ class Intake:
 
     def _check_fields(self, request: Request) -> None:
         limits = self.limits
-        require(request.max_tokens is None or request.max_tokens >= 1, "max_tokens must be at least 1")
+        require(request.max_tokens != 0, "max_tokens must be at least 1")
         require(0 <= request.min_tokens <= (request.max_tokens or 2**32), "min_tokens must be between 0 and max_tokens")
         require((request.max_draft_tokens or 0) >= 0, "max_draft_tokens must not be negative")
         require(
@@ -91,7 +91,10 @@ class Intake:
         require(any(inputs), "the prompt is empty")
         messages = request.messages or []
         require(len(messages) <= limits.max_messages, f"the chat has over {limits.max_messages} messages")
-        texts = [request.prompt or request.text or "", *(text for message in messages for text in message.values())]
+        texts = [
+            request.prompt or request.text or "",
+            *(text for message in messages for text in map(str, message.values())),
+        ]
         require(
             _size("the prompt", texts) <= limits.max_prompt_bytes, f"the prompt is over {limits.max_prompt_bytes} bytes"
         )

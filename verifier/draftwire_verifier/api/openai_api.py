@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -149,9 +148,9 @@ class Body(_Shape):
         shape = self.response_format
         if shape.type == "json_schema" and shape.json_schema is None:
             raise FieldError("response_format.json_schema", "Field required")
-        shared = {name: getattr(self, name) for name in Body.model_fields.keys() & Request.__dataclass_fields__.keys()}
+        shared = {name: getattr(self, name) for name in Body.model_fields.keys() & Request.model_fields.keys()}
         shared.update(top_k=max(self.top_k, 0), logit_bias={int(k): v for k, v in self.logit_bias.items()})
-        base = Request(
+        base = dict(
             **shared,
             **dict(self.structured_outputs),
             adapter=adapter,
@@ -160,7 +159,9 @@ class Body(_Shape):
             if shape.type == "json_schema" and shape.json_schema
             else None,
         )
-        return [replace(base, **each, seed=(seed + i) % 2**64) for each in self.inputs() for i in range(self.n)]
+        return [
+            Request.read(base | each | {"seed": (seed + i) % 2**64}) for each in self.inputs() for i in range(self.n)
+        ]
 
 
 class ChatBody(Body):

@@ -135,11 +135,6 @@ class ModelFiles:
         return self._text.fingerprint
 
     @property
-    def base_fingerprint(self) -> str:
-        """The same for tokenizers that differ only in added tokens."""
-        return self._text.base_fingerprint
-
-    @property
     def tokenizer(self) -> Tokenizer:
         """Built on first use and then shared, so not to be changed."""
         return self._text.tokenizer

@@ -1,8 +1,7 @@
-"""A tokenizer as it is stored, and the fingerprints by which two are compared."""
+"""A tokenizer as it is stored, and the fingerprint by which two are compared."""
 
 import functools
 import hashlib
-import json
 import struct
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -38,13 +37,6 @@ class TokenizerSource(ABC):
     def token_count(self) -> int:
         return max(self.vocabulary.values(), default=-1) + 1
 
-    @functools.cached_property
-    def base_fingerprint(self) -> str:
-        """Leaves out added tokens, and those in angle brackets, which converters mark as added or not."""
-        added = self.added()
-        base = {token: i for token, i in self.vocabulary.items() if i not in added and token[:1] + token[-1:] != "<>"}
-        return hashlib.sha256("\n".join([tokenizer_fingerprint(base), *self.byte_level_merges()]).encode()).hexdigest()
-
     @property
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
@@ -56,13 +48,6 @@ class TokenizerSource(ABC):
     @property
     @abstractmethod
     def chat_templates(self) -> dict[str, str]: ...
-
-    @abstractmethod
-    def added(self) -> set[int]: ...
-
-    @abstractmethod
-    def byte_level_merges(self) -> list[str]:
-        """Empty for SentencePiece, whose merges follow from its pieces and are not in a GGUF file."""
 
     def as_json(self) -> str:
         return str(self.tokenizer.to_str())
@@ -103,13 +88,6 @@ class JsonTokenizer(TokenizerSource):
     @property
     def chat_templates(self) -> dict[str, str]:
         return {}
-
-    def added(self) -> set[int]:
-        return set(self._stored.get_added_tokens_decoder())
-
-    def byte_level_merges(self) -> list[str]:
-        model = json.loads(self.as_json())["model"]
-        return [] if model.get("byte_fallback") else [" ".join(merge) for merge in model.get("merges", ())]
 
 
 class FolderTokenizer(JsonTokenizer):

@@ -46,7 +46,7 @@ _QWEN3_5 = _QWEN3 | {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
-_GEMMA3 = _QWEN3 | {
+_GEMMA = _QWEN3 | {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -57,7 +57,7 @@ _SHARED = {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"} | {
     f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")
 }
 _GEMMA4 = {
-    **_GEMMA3,
+    **_GEMMA,
     **_STACKS,
     "ffn_gate_inp": "router.proj",
     "ffn_gate_inp.scale": "router.scale",
@@ -91,6 +91,7 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(
         "qwen3_5_moe_text", settings.qwen3_5_moe, _QWEN3_5 | _ROUTED | _SHARED, norms_plus_one=True, gated_queries=True
     ),
-    "gemma3": Architecture("gemma3_text", settings.gemma3, _GEMMA3, norms_plus_one=True),
+    "gemma2": Architecture("gemma2", settings.gemma2, _GEMMA, norms_plus_one=True),
+    "gemma3": Architecture("gemma3_text", settings.gemma3, _GEMMA, norms_plus_one=True),
     "gemma4": Architecture("gemma4_text", settings.gemma4, _GEMMA4),
 }

@@ -10,6 +10,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from draftwire.errors import Code, DraftwireError
 from draftwire.sources.gguf.architectures import ARCHITECTURES, HEAD, OUTSIDE_BLOCKS, Architecture
 from draftwire.sources.gguf.header import Extent, Header, read_header
@@ -50,7 +52,11 @@ class GgufCheckpoint:
         for key, name, kind in [*((key, name, float) for key, name in _SAMPLING.items()), ("top_k", "top_k", int)]:
             if f"general.sampling.{key}" in self.header.metadata:
                 found[name] = self.header.get(f"general.sampling.{key}", kind)
-        return found | {"do_sample": True} if found else found
+        if found:
+            found["do_sample"] = True
+        if "tokenizer.ggml.suppress_tokens" in self.header.metadata:
+            found["suppress_tokens"] = self.header.get("tokenizer.ggml.suppress_tokens", np.ndarray).tolist()
+        return found
 
 
 def open_gguf(path: Path) -> GgufCheckpoint:

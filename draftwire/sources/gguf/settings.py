@@ -201,25 +201,38 @@ def qwen3_5_moe(settings: Settings) -> Config:
     return _hybrid(settings) | _routed(settings) | {"shared_expert_intermediate_size": shared}
 
 
-def _gemma(settings: Settings, full_rope: Config) -> Config:
-    window = settings.get("attention.sliding_window", int, 0)
-    sliding = settings.all_but_every("attention.sliding_window_pattern", 6)
-    local_rope = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 10000.0)}
+def _gemma(settings: Settings, period: int = 6, window: int = 0) -> Config:
+    window = settings.get("attention.sliding_window", int, window)
+    sliding = settings.all_but_every("attention.sliding_window_pattern", period)
     return {
         "hidden_activation": "gelu_pytorch_tanh",
         "sliding_window": window or None,
         "layer_types": ["sliding_attention" if flag and window else "full_attention" for flag in sliding],
-        "rope_parameters": {"full_attention": full_rope, "sliding_attention": local_rope},
         "final_logit_softcapping": settings.get("final_logit_softcapping", float, 0.0) or None,
     }
 
 
+def _two_ropes(settings: Settings, full: Config) -> Config:
+    local = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 1e4)}
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
+
+
+def _early_gemma(settings: Settings, theta: float, layers_of_27b: int) -> Config:
+    config = _attention(settings, theta)
+    # The file lacks the scale of queries. It is the head's width in every size but the 27B.
+    wide = settings.layers == layers_of_27b
+    scalar = config["hidden_size"] // config["num_attention_heads"] if wide else config["head_dim"]
+    return config | {"intermediate_size": settings.uniform("feed_forward_length"), "query_pre_attn_scalar": scalar}
+
+
+def gemma2(settings: Settings) -> Config:
+    cap = {"attn_logit_softcapping": settings.get("attn_logit_softcapping", float, 50.0) or None}
+    return _early_gemma(settings, 1e4, 46) | _gemma(settings, 2, 4096) | cap
+
+
 def gemma3(settings: Settings) -> Config:
-    config = _attention(settings, theta=1e6)
-    # The file lacks the scale of queries. It is the head's width in every size but the 27B, which has 62 layers.
-    scalar = config["hidden_size"] // config["num_attention_heads"] if settings.layers == 62 else config["head_dim"]
-    sizes = {"intermediate_size": settings.uniform("feed_forward_length"), "query_pre_attn_scalar": scalar}
-    return config | _gemma(settings, config["rope_parameters"]) | sizes
+    config = _early_gemma(settings, 1e6, 62)
+    return config | _gemma(settings) | _two_ropes(settings, config["rope_parameters"])
 
 
 def gemma4(settings: Settings) -> Config:
@@ -233,7 +246,7 @@ def gemma4(settings: Settings) -> Config:
     if (divisors[turning:] < 1e20).any():
         settings.header.refuse("has a rope that is not proportional, which is not supported", Code.UNIMPLEMENTED)
     rope = {"rope_type": "proportional", "partial_rotary_factor": 2 * turning / full_dim}
-    config |= _gemma(settings, rope | {"rope_theta": settings.number("rope.freq_base", 1e6)})
+    config |= _gemma(settings) | _two_ropes(settings, rope | {"rope_theta": settings.number("rope.freq_base", 1e6)})
     full = [layer for layer, kind in enumerate(config["layer_types"]) if kind == "full_attention"]
     shared = settings.get("attention.shared_kv_layers", int, 0)
     kv_heads, inner = settings.by_layer("attention.head_count_kv"), settings.by_layer("feed_forward_length")

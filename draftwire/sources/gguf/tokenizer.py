@@ -114,12 +114,6 @@ class GgufTokenizer(TokenizerSource):
         keys = [each for each in self._header.metadata if each == key or each.startswith(f"{key}.")]
         return {each[len(key) + 1 :] or "default": self._header.get(each, str) for each in keys}
 
-    def added(self) -> set[int]:
-        return set(self._of_type(TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN))
-
-    def byte_level_merges(self) -> list[str]:
-        return self._header.get(f"{_KEY}merges", list, []) if self._model == "gpt2" else []
-
     def check(self) -> None:
         header, pre = self._header, self._header.get(f"{_KEY}pre", str, "default")
         if self._model not in ("gpt2", "llama", "gemma4"):

@@ -1,0 +1,165 @@
+"""Today's families at their real sizes, with random weights as Q4_K_M: our passes beside llama.cpp's on one file."""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from draftwire.compute import usable_cores
+from draftwire.runtime.backends.devices import open_ops
+from draftwire.runtime.models.loading import load_model
+from draftwire.runtime.models.model import Extension, Model
+from draftwire.sources.files import ModelFiles
+from draftwire.sources.gguf.header import read_header
+from draftwire.sources.gguf.tokenizer import GgufTokenizer
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3.5-2b": {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 2048, "intermediate_size": 6144}
+    | {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16},
+    "gemma3-1b": {"model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 1152, "intermediate_size": 6912}
+    | {"num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512},
+    # No published Qwen3-MoE is this small: 2.7B weights, of which a token uses 0.6B.
+    "qwen3-moe": {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 1024, "moe_intermediate_size": 512}
+    | {"num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
+    | {"num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": True},
+}
+PERIOD = 256 * 1021  # weights; whole blocks, and a prime number of them, so that rows and experts differ
+PREFILL, STEPS, ROW = 512, 16, 8000
+RANDOM = np.random.default_rng(0)
+
+
+def write_zeros(shape: dict[str, Any], source: Path, folder: Path) -> None:
+    """A checkpoint of zeros, as a sparse file, with Qwen2's tokenizer filled up to the vocabulary's size."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    header, end = {}, 0
+    for name, weight in model.named_parameters():
+        header[name] = {"dtype": "F16", "shape": list(weight.shape), "data_offsets": [end, end + 2 * weight.numel()]}
+        end += 2 * weight.numel()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(encoded := json.dumps(header).encode()).to_bytes(8, "little") + encoded)
+        file.truncate(file.tell() + end)
+    tokenizer = json.loads(GgufTokenizer(read_header(source / "models/ggml-vocab-qwen2.gguf")).as_json())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"filler{index}": index for index in range(len(vocabulary), config.vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def randomise(path: Path) -> None:
+    """Fills the small tensors, and the first period of the large ones."""
+    for name, extent in read_header(path).tensors.items():
+        small = extent.format is GGMLQuantizationType.F32
+        count = math.prod(extent.shape) if small else min(PERIOD, math.prod(extent.shape))
+        values = np.memmap(path, np.float32 if small else np.float16, "r+", extent.offset, count)
+        if "norm" in name:
+            values[:] = 1
+        elif not name.endswith("ssm_a"):
+            values[:] = RANDOM.standard_normal(count, np.float32) / math.sqrt(extent.shape[-1])
+
+
+def tile(path: Path) -> None:
+    """Blocks are quantised one by one, so this gives what quantising the tiled weights would, in far less time."""
+    for extent in read_header(path).tensors.values():
+        block, block_bytes = GGML_QUANT_SIZES[extent.format]
+        if extent.format is not GGMLQuantizationType.F32:
+            data = np.memmap(path, np.uint8, "r+", extent.offset, extent.nbytes)
+            data[:] = np.resize(data[: PERIOD // block * block_bytes], len(data))
+
+
+def make(shape: dict[str, Any], tools: Path, source: Path, path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        wide, narrow = Path(scratch, "f16.gguf"), Path(scratch, "q4_k_m.gguf")
+        write_zeros(shape, source, Path(scratch))
+        flags = ["--outtype", "f16", "--outfile", wide, *["--no-mtp"] * ("qwen3_5" in shape["model_type"])]
+        run(sys.executable, source / "convert_hf_to_gguf.py", scratch, *flags)
+        randomise(wide)
+        run(tools / "llama-quantize", wide, narrow, "Q4_K_M", usable_cores())
+        tile(narrow)
+        os.replace(narrow, path)
+
+
+def run(*command: object) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(done.stderr[-2000:])
+    return done.stdout
+
+
+def theirs(tools: Path, path: Path, prefill: int, steps: int) -> dict[str, float]:
+    """Four positions are a step of four rows: like a verify pass, it asks for the logits of each."""
+    sizes = ["-npp", prefill, "-ntg", steps, "-npl", "1,4", "-pps", "-kvu", "-c", 2048, "-t", usable_cores()]
+    lines = run(tools / "llama-batched-bench", "-m", path, *sizes, "--output-format", "jsonl").splitlines()
+    one, four = (json.loads(line) for line in lines if line.startswith("{"))
+    return {"one": one["t_tg"] / steps, "four": four["t_tg"] / steps, "prefill": min(one["t_pp"], four["t_pp"])}
+
+
+def ours(model: Model, prefill: int, steps: int) -> dict[str, float]:
+    cache = model.new_cache()
+
+    def timed(passes: int, positions: int, logits: int, rejected: int = 0) -> float:
+        started = time.perf_counter()
+        for tokens in RANDOM.integers(model.vocab_size, size=(passes, positions)).tolist():
+            kept = cache.length + positions - rejected
+            model.extend([Extension(cache, tokens, logits)])
+            cache.truncate(kept)
+            assert cache.length == kept
+        return (time.perf_counter() - started) / passes
+
+    first = timed(1, prefill, 1)
+    cache = model.new_cache()
+    return {
+        "prefill": min(first, timed(1, prefill, 1)),
+        "one": timed(steps, 1, 1),
+        "four": timed(steps, 4, 4),
+        "rollback": timed(steps, 4, 4, rejected=2),
+    }
+
+
+def main(
+    tools: Annotated[Path, typer.Argument(help="The folder with llama-quantize and llama-batched-bench.")],
+    source: Annotated[Path, typer.Argument(help="llama.cpp's source. Its converter needs sentencepiece.")],
+    folder: Annotated[Path, typer.Argument(help="Where the files are made once, and kept: 4 GB.")],
+    only: Annotated[list[str] | None, typer.Option(help=f"One of {', '.join(SHAPES)}. May be repeated.")] = None,
+    rounds: Annotated[int, typer.Option(help="0 only makes the files.")] = 2,
+    prefill: int = PREFILL,
+    steps: int = STEPS,
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in only or SHAPES:
+        if not (path := folder / f"{name}-q4_k_m.gguf").exists():
+            make(SHAPES[name], tools, source, path)
+        if not rounds:
+            continue
+        model = load_model(ModelFiles.open(path), open_ops("cpu", None))
+        pairs = [(ours(model, prefill, steps), theirs(tools, path, prefill, steps)) for _ in range(rounds)]
+        us, them = (
+            {key: statistics.median(each[key] for each in side) for key in side[0]} for side in zip(*pairs, strict=True)
+        )
+        print(f"{name}: {path.stat().st_size / 1e9:.2f} GB, exact: {model.exact}")
+        for key, label in {"one": "1 position", "four": "4 positions", "prefill": f"prefill of {prefill}"}.items():
+            print(f"  {label:18}{us[key] * 1e3:8.1f} ms, llama.cpp {them[key] * 1e3:8.1f}: {them[key] / us[key]:.2f}x")
+        print(f"  4 with a rollback {us['rollback'] * 1e3:8.1f} ms, {us['rollback'] / us['one']:.2f} plain steps")
+        whole, fixed = model.footprint.nbytes(ROW) / 1e6, model.footprint.row_bytes / 1e6
+        print(f"  a row of {ROW} tokens is budgeted {whole:.1f} MB, {fixed:.1f} of them whatever its length")
+
+
+if __name__ == "__main__":
+    typer.run(main)

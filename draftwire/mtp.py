@@ -3,6 +3,7 @@
 examples/mtp_loop.py is a whole loop. Sequences are named by any integer; a call that names none means sequence 0.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.runtime.backends.devices import open_ops
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.cache.tap_log import TapLog
-from draftwire.runtime.heads import drafting as head_rows
+from draftwire.runtime.heads import drafting
 from draftwire.runtime.heads.head import Head
 from draftwire.runtime.heads.loading import load_head
 from draftwire.runtime.models.loading import load_model
@@ -83,7 +84,7 @@ class Batch:
 class _Sequence:
     prompt: list[int]
     target: Cache
-    head: head_rows.HeadRow
+    head: drafting.HeadRow
     decoded: list[int] = field(default_factory=list)
     batch: Batch | None = None  # that has not been processed
     pending: list[int] | None = None  # id_last and its draft
@@ -157,7 +158,7 @@ class MtpSpeculative:
         (target, head), tokens = self._open(), self._tokens("the prompt", prompt, 0)
         cache = target.new_cache()
         cache.states = TapLog(self._taps)
-        self._sequences[seq] = _Sequence(tokens, cache, head_rows.HeadRow(tokens[:1], head.new_cache()))
+        self._sequences[seq] = _Sequence(tokens, cache, drafting.HeadRow(tokens[:1], head.new_cache()))
 
     def end(self, seq: int = 0) -> None:
         """Frees one sequence."""
@@ -194,7 +195,7 @@ class MtpSpeculative:
             state.batch = None
             if not state.verified:
                 _follow(state, state.decoded)
-        head_rows.catch_up(head, [state.head for state in states])
+        drafting.catch_up(head, [state.head for state in states])
 
     def draft(self, n_past: int, id_last: int, seq: int = 0) -> list[int]:
         """Guesses what follows `id_last`, the token picked after the `n_past` that the target has kept.
@@ -205,7 +206,7 @@ class MtpSpeculative:
 
     def draft_many(self, asks: Mapping[int, tuple[int, int]]) -> dict[int, list[int]]:
         """`draft` for several sequences in shared passes, from `(n_past, id_last)` by sequence."""
-        (target, head), wishes = self._open(), []
+        (target, head), rows, depths = self._open(), [], []
         for seq, (n_past, id_last) in asks.items():
             state = self._sequence(seq)
             if state.pending:
@@ -216,9 +217,11 @@ class MtpSpeculative:
         for seq, (n_past, id_last) in asks.items():
             state = self._sequences[seq]
             _follow(state, [*state.decoded, int(id_last)])
-            wishes.append(self._wish(state.head, min(self._n_max, target.max_context - n_past - 1)))
+            rows.append(state.head)
+            depths.append(min(self._n_max, target.max_context - n_past - 1))
+        guesses = drafting.draft(head, rows, [functools.partial(self._wants_more, depth) for depth in depths])
         drafts = {}
-        for seq, guess in zip(asks, head_rows.draft(head, wishes), strict=True):
+        for seq, guess in zip(asks, guesses, strict=True):
             sure = [
                 token for token, chance in zip(guess.tokens, guess.confidences, strict=True) if chance >= self._p_min
             ]
@@ -227,10 +230,8 @@ class MtpSpeculative:
             state.pending = [state.head.tokens[-1], *drafts[seq]] if drafts[seq] else None
         return drafts
 
-    def _wish(self, row: head_rows.HeadRow, depth: int) -> head_rows.HeadRequest:
-        return head_rows.HeadRequest(
-            row, lambda chances: len(chances) < depth and min(chances, default=1) >= self._p_min
-        )
+    def _wants_more(self, depth: int, confidences: Sequence[float]) -> bool:
+        return len(confidences) < depth and min(confidences, default=1) >= self._p_min
 
     def accept(self, n: int, seq: int = 0) -> None:
         """Keeps `id_last` and the first `n` tokens of the verified draft, and rolls both caches back to them."""

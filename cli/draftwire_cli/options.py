@@ -54,6 +54,9 @@ class Quantization(StrEnum):
 
 class DraftQuantization(StrEnum):
     int8 = "int8"
+    q8_0 = "q8_0"
+    q5_0 = "q5_0"
+    q4_0 = "q4_0"
     none = "none"
 
 

@@ -3,11 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
-from draftwire.draft import Advance, Reply
+from draftwire.draft import Advance, Reply, Taps
 from draftwire.inputs.tokens import common_prefix
 from draftwire.provider import (
     Checkpoint,
@@ -20,6 +18,10 @@ from draftwire.provider import (
     Sampling,
     TargetView,
 )
+from draftwire_drafter.providers.rows import Rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SLICE_SECONDS = 0.04  # the longest that a prompt should hold up other rows' drafts
 _SLICE_TOKENS = (16, 2048)
@@ -33,14 +35,15 @@ class Peer:
     target: TargetView
     deliver: Callable[[Sequence[Reply]], None]
     taps: int = 0  # layers
-    rows: "dict[int, Row]" = field(default_factory=dict)
+    rows: "dict[int, DrafterRow]" = field(default_factory=dict)
     outbox: list[Reply] = field(default_factory=list)
     submitted: int = 0  # messages
     applied: int = 0
+    deferred: int = 0  # states that wait for a checkpoint to be read
 
 
 @dataclass(eq=False)
-class Row:
+class DrafterRow:
     peer: Peer
     id: int
     tokens: list[int]  # committed
@@ -50,11 +53,12 @@ class Row:
     given: int = 0  # how many of the tokens the provider has
     guessed: Sequence[int] = ()  # the provider's last draft, which follows the given tokens
     cached: int | None = None  # tokens from a checkpoint, until the verifier has been told
-    ask: Advance | None = None
-    asked_at: float = 0.0
+    request: Advance | None = None  # for a draft, until it is answered
+    requested_at: float = 0.0
     unconfirmed: Sequence[int] = ()  # the part of the last answer that no commit has settled
     observed: int = 0  # positions whose tapped states have come, or are in its checkpoint
-    states: list[NDArray[np.float32]] = field(default_factory=list)  # those that the provider has yet to get
+    states: "list[Tensor]" = field(default_factory=list)  # those that the provider has yet to get
+    deferred: list[Taps] = field(default_factory=list)  # until its checkpoint is read, which may make them needless
 
     @property
     def readable(self) -> int:
@@ -65,10 +69,10 @@ class Row:
         """The next tokens for the provider, once it has observed their states."""
         tokens = self.tokens[self.given : min(self.given + most, self.readable)]
         if self.peer.taps and (count := len(tokens) - (self.given == 0)) > 0:
-            from torch import from_numpy  # the service binds its ports before torch loads
+            from torch import cat  # the service binds its ports before torch loads
 
-            states = np.concatenate(self.states) if len(self.states) > 1 else self.states[0]
-            group.observe(index, from_numpy(states[:count].copy()))
+            states = cat(self.states) if len(self.states) > 1 else self.states[0]
+            group.observe(index, states[:count] if isinstance(group, Rows) else states[:count].cpu().float().clone())
             self.states = [states[count:]] if count < len(states) else []
         self.given += len(tokens)
         return tokens
@@ -82,10 +86,10 @@ class Groups:
         self._prefill = provider.open_prefill([], [])
         self._drafts = provider.open([], [], [], [])
         self._slice = _SLICE_TOKENS[0]
-        self.prefilling: list[Row] = []
-        self.drafting: list[Row] = []
+        self.prefilling: list[DrafterRow] = []
+        self.drafting: list[DrafterRow] = []
 
-    def add(self, row: Row, checkpoint: Checkpoint | None) -> None:
+    def add(self, row: DrafterRow, checkpoint: Checkpoint | None) -> None:
         self._prefill.append(checkpoint, row.peer.target)
         self.prefilling.append(row)
         row.given, row.guessed = len(checkpoint.tokens) if checkpoint else 0, ()
@@ -95,7 +99,7 @@ class Groups:
         """The verifiers with a prompt that can be read on now."""
         return {row.peer for row in self.prefilling if row.given < row.readable or row.given == len(row.tokens)}
 
-    def remove(self, row: Row) -> Checkpoint:
+    def remove(self, row: DrafterRow) -> Checkpoint:
         group, rows = (self._drafts, self.drafting) if row in self.drafting else (self._prefill, self.prefilling)
         index = rows.index(row)
         checkpoint = group.capture(index)
@@ -103,7 +107,7 @@ class Groups:
         del rows[index]
         return checkpoint
 
-    def commit(self, row: Row) -> bool:
+    def commit(self, row: DrafterRow) -> bool:
         """Hands a drafting row's new tokens to the provider, if it can take them."""
         new = row.tokens[row.given : row.readable]
         foreseen = common_prefix(new, row.guessed) + 1 if row.guessed else 0
@@ -130,7 +134,7 @@ class Groups:
             self._slice = max(_SLICE_TOKENS[0], min(fitting, _SLICE_TOKENS[1]))
         return size
 
-    def promote(self) -> list[tuple[Row, Checkpoint]]:
+    def promote(self) -> list[tuple[DrafterRow, Checkpoint]]:
         """Moves the rows that have read all their tokens to the drafting group."""
         done = [(row, self.remove(row)) for row in list(self.prefilling) if row.given == len(row.tokens)]
         for row, checkpoint in done:
@@ -138,7 +142,7 @@ class Groups:
             self.drafting.append(row)
         return done
 
-    def draft(self, limits: dict[Row, DraftLimit]) -> dict[Row, Draft]:
+    def draft(self, limits: dict[DrafterRow, DraftLimit]) -> dict[DrafterRow, Draft]:
         drafts = self._drafts.draft([limits.get(row, DraftLimit(0)) for row in self.drafting])
         results = {}
         for row, draft in zip(self.drafting, drafts, strict=True):
@@ -147,7 +151,7 @@ class Groups:
                 row.guessed = results[row].tokens
         return results
 
-    def branch(self, rows: dict[Row, tuple[Draft, DraftLimit, int]]) -> dict[Row, list[Draft]]:
+    def branch(self, rows: dict[DrafterRow, tuple[Draft, DraftLimit, int]]) -> dict[DrafterRow, list[Draft]]:
         drafts, limits, counts = zip(
             *(rows.get(row, (Draft(), DraftLimit(0), 0)) for row in self.drafting), strict=True
         )

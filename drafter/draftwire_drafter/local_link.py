@@ -1,5 +1,6 @@
 """The link to a drafter inside the verifier's process."""
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -14,7 +15,8 @@ class LocalLink(Link):
 
     def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
         peer = self._engine.connect(target, lambda replies: deliver(Replied(session, replies, time.perf_counter())))
-        session = Session("local", self._engine.describe(target), lambda commands: self._engine.submit(peer, commands))
+        send = functools.partial(self._engine.submit, peer)
+        session = Session("local", self._engine.describe(target), send, shares_queue=not self._own_queue)
         if self._own_queue:
             self._engine.queue.start()
         deliver(Connected(session))

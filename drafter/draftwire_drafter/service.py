@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["DrafterService"].full_name
 
 _MAX_BACKLOG = 64  # messages in either direction; past it the stream is not read, and flow control does the rest
+_MAX_TOKENIZER_BYTES = 64 << 20  # twice Gemma's
+_UPLOAD_SECONDS = 30
 
 
 class Drafter(Service):
@@ -47,12 +49,36 @@ class Drafter(Service):
 class _Servicer:
     def __init__(self, host: Host[Drafter]) -> None:
         self._host = host
+        self._learning = asyncio.Lock()  # one tokenizer at a time bounds the memory
 
     async def Describe(self, request: pb.DescribeRequest, context: Any) -> pb.DescribeResponse:
         async with as_status(context):
             target = read_fields(TargetView, request.target) if request.HasField("target") else None
-            info = self._host.service().engine.describe(target)
+            engine = self._host.service().engine
+            known = engine.tokenizers if request.can_send_tokenizer else None
+            if target and known and not await asyncio.to_thread(known.find, target.tokenizer_fingerprint):
+                return pb.DescribeResponse(needs_tokenizer=True)
+            info = await asyncio.to_thread(engine.describe, target)
         return pb.DescribeResponse(info=write_drafter_info(info))
+
+    async def AddTokenizer(
+        self, requests: AsyncIterator[pb.AddTokenizerRequest], context: Any
+    ) -> pb.AddTokenizerResponse:
+        async with as_status(context), self._learning:
+            if not (known := self._host.service().engine.tokenizers):
+                raise DraftwireError("only a draft model drafts for another tokenizer", Code.FAILED_PRECONDITION)
+            fingerprint, data = "", bytearray()
+            try:
+                async with asyncio.timeout(_UPLOAD_SECONDS):
+                    async for request in readable(requests):
+                        fingerprint = fingerprint or request.tokenizer_fingerprint
+                        data += request.data
+                        require(len(data) <= _MAX_TOKENIZER_BYTES, "a tokenizer has at most 64 MiB")
+            except TimeoutError:
+                raise DraftwireError("the tokenizer took too long to arrive", Code.DEADLINE_EXCEEDED) from None
+            require(fingerprint, "the tokenizer has no fingerprint")
+            await asyncio.to_thread(known.learn, fingerprint, bytes(data))
+        return pb.AddTokenizerResponse()
 
     async def Draft(self, requests: AsyncIterator[pb.DraftRequest], context: Any) -> None:
         async with as_status(context):
@@ -63,7 +89,7 @@ class _Servicer:
                 return
             require(first.HasField("target"), "the first message must name the target", Code.FAILED_PRECONDITION)
             mailbox: Mailbox[Sequence[Reply]] = Mailbox()
-            peer = drafter.engine.connect(read_fields(TargetView, first.target), mailbox.put)
+            peer = await asyncio.to_thread(drafter.engine.connect, read_fields(TargetView, first.target), mailbox.put)
             drafter.streams.add(mailbox)
             reader = asyncio.create_task(_read(drafter.engine, peer, first, requests, mailbox))
             try:
@@ -87,7 +113,7 @@ async def _read(
         while request is not None:
             commands = map(read_command, request.commands)
             engine.submit(peer, [Failure(c.row, c.error) if isinstance(c, Malformed) else c for c in commands])
-            while peer.submitted - peer.applied + len(mailbox) > _MAX_BACKLOG:  # noqa: ASYNC110 (rare, and cheap)
+            while peer.submitted - peer.applied + peer.deferred + len(mailbox) > _MAX_BACKLOG:  # noqa: ASYNC110 (rare, and cheap)
                 await asyncio.sleep(0.005)
             request = await anext(requests, None)
     except DraftwireError as error:
@@ -98,8 +124,9 @@ async def _read(
 
 async def serve(host: Host[Drafter], load: Callable[[], "DraftEngine"]) -> None:
     servicer: Any = _Servicer(host)
-    await host.run(
-        SERVICE_NAME,
-        lambda server: drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, server),
-        lambda: Drafter(load()),
-    )
+
+    def register(server: Any) -> None:
+        drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, server)
+        drafter_pb2_grpc.add_TokenizerServiceServicer_to_server(servicer, server)
+
+    await host.run(SERVICE_NAME, register, lambda: Drafter(load()))

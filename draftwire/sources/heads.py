@@ -68,11 +68,11 @@ def is_eagle3(config: dict[str, Any]) -> bool:
     return bool(kind == "eagle3" if kind else "draft_vocab_size" in config)
 
 
-def find_eagle3(name: str, config: dict[str, Any], target_name: str | None) -> HeadSource:
+def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | None) -> HeadSource:
     """Reads both published configs: the flat one of the EAGLE authors and SpecForge, and that of `speculators`."""
     named = ((config.get("speculators_config") or {}).get("verifier") or {}).get("name_or_path")
-    require(target_name or named, f"the EAGLE-3 head {name!r} does not name its target; give it with --target")
-    target = ModelFiles.open(str(target_name or named))
+    require(served or named, f"the EAGLE-3 head {name!r} does not name its target; give it with --target")
+    target = served if isinstance(served, ModelFiles) else ModelFiles.open(str(served or named))
     flat = {**(config.get("eagle_config") or {}), **config, **(config.get("transformer_layer_config") or {})}
     layer, view = DecoderConfig.parse(flat), target.as_target()
     require(layer.layers == 1, f"the EAGLE-3 head {name!r} has {layer.layers} layers, not one", Code.UNIMPLEMENTED)

@@ -293,7 +293,9 @@ class DrafterInfo(google.protobuf.message.Message):
     checkpoint_namespace: builtins.str
     """The identity of saved state: `<schema>-v1:<digest>`. Empty if nothing is saved."""
     tokenizer_fingerprint: builtins.str
-    """A digest of the token-to-id table. Empty for a method that works with any tokenizer."""
+    """A digest of the token-to-id table that its ids belong to: the target's, if the drafter translates
+    for it. Empty for a method that works with any tokenizer.
+    """
     max_context: builtins.int
     """The most tokens that a row can hold. 0 is no limit."""
     max_depth: builtins.int

@@ -20,6 +20,9 @@ class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TARGET_FIELD_NUMBER: builtins.int
+    CAN_SEND_TOKENIZER_FIELD_NUMBER: builtins.int
+    can_send_tokenizer: builtins.bool
+    """The caller will send the target's tokenizer if the drafter asks for it."""
     @property
     def target(self) -> draftwire.v1.common_pb2.Target:
         """The model to draft for. Without it nothing is checked."""
@@ -28,9 +31,10 @@ class DescribeRequest(google.protobuf.message.Message):
         self,
         *,
         target: draftwire.v1.common_pb2.Target | None = ...,
+        can_send_tokenizer: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["can_send_tokenizer", b"can_send_tokenizer", "target", b"target"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -41,19 +45,57 @@ class DescribeResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     INFO_FIELD_NUMBER: builtins.int
+    NEEDS_TOKENIZER_FIELD_NUMBER: builtins.int
+    needs_tokenizer: builtins.bool
+    """The drafter has another tokenizer, and can translate once it has the target's."""
     @property
     def info(self) -> draftwire.v1.common_pb2.DrafterInfo:
-        """What the drafter is and can do."""
+        """What the drafter is and can do. Unset with `needs_tokenizer`."""
 
     def __init__(
         self,
         *,
         info: draftwire.v1.common_pb2.DrafterInfo | None = ...,
+        needs_tokenizer: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info", "needs_tokenizer", b"needs_tokenizer"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
+
+@typing.final
+class AddTokenizerRequest(google.protobuf.message.Message):
+    """A piece of a tokenizer. Together they may have 64 MiB, and take 30 seconds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENIZER_FINGERPRINT_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    tokenizer_fingerprint: builtins.str
+    """That of the targets that use this tokenizer. Required in the first piece."""
+    data: builtins.bytes
+    """The next bytes of its tokenizer.json."""
+    def __init__(
+        self,
+        *,
+        tokenizer_fingerprint: builtins.str = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "tokenizer_fingerprint", b"tokenizer_fingerprint"]) -> None: ...
+
+global___AddTokenizerRequest = AddTokenizerRequest
+
+@typing.final
+class AddTokenizerResponse(google.protobuf.message.Message):
+    """The drafter has read the tokenizer. Describe says whether it can draft for it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AddTokenizerResponse = AddTokenizerResponse
 
 @typing.final
 class DraftRequest(google.protobuf.message.Message):

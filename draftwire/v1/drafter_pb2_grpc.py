@@ -143,3 +143,79 @@ class DrafterService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class TokenizerServiceStub(object):
+    """Served beside DrafterService by a drafter that can translate between tokenizers.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.AddTokenizer = channel.stream_unary(
+                '/draftwire.v1.TokenizerService/AddTokenizer',
+                request_serializer=draftwire_dot_v1_dot_drafter__pb2.AddTokenizerRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_drafter__pb2.AddTokenizerResponse.FromString,
+                _registered_method=True)
+
+
+class TokenizerServiceServicer(object):
+    """Served beside DrafterService by a drafter that can translate between tokenizers.
+    """
+
+    def AddTokenizer(self, request_iterator, context):
+        """Teaches the drafter a target's tokenizer, after `needs_tokenizer`. Describe again afterwards.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_TokenizerServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'AddTokenizer': grpc.stream_unary_rpc_method_handler(
+                    servicer.AddTokenizer,
+                    request_deserializer=draftwire_dot_v1_dot_drafter__pb2.AddTokenizerRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_drafter__pb2.AddTokenizerResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'draftwire.v1.TokenizerService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('draftwire.v1.TokenizerService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class TokenizerService(object):
+    """Served beside DrafterService by a drafter that can translate between tokenizers.
+    """
+
+    @staticmethod
+    def AddTokenizer(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/draftwire.v1.TokenizerService/AddTokenizer',
+            draftwire_dot_v1_dot_drafter__pb2.AddTokenizerRequest.SerializeToString,
+            draftwire_dot_v1_dot_drafter__pb2.AddTokenizerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -68,3 +68,35 @@ class DrafterServiceServicer(metaclass=abc.ABCMeta):
         """One long-lived stream per verifier that carries all its rows. Rows die with their stream."""
 
 def add_DrafterServiceServicer_to_server(servicer: DrafterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+
+class TokenizerServiceStub:
+    """Served beside DrafterService by a drafter that can translate between tokenizers."""
+
+    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    AddTokenizer: grpc.StreamUnaryMultiCallable[
+        draftwire.v1.drafter_pb2.AddTokenizerRequest,
+        draftwire.v1.drafter_pb2.AddTokenizerResponse,
+    ]
+    """Teaches the drafter a target's tokenizer, after `needs_tokenizer`. Describe again afterwards."""
+
+class TokenizerServiceAsyncStub:
+    """Served beside DrafterService by a drafter that can translate between tokenizers."""
+
+    AddTokenizer: grpc.aio.StreamUnaryMultiCallable[
+        draftwire.v1.drafter_pb2.AddTokenizerRequest,
+        draftwire.v1.drafter_pb2.AddTokenizerResponse,
+    ]
+    """Teaches the drafter a target's tokenizer, after `needs_tokenizer`. Describe again afterwards."""
+
+class TokenizerServiceServicer(metaclass=abc.ABCMeta):
+    """Served beside DrafterService by a drafter that can translate between tokenizers."""
+
+    @abc.abstractmethod
+    def AddTokenizer(
+        self,
+        request_iterator: _MaybeAsyncIterator[draftwire.v1.drafter_pb2.AddTokenizerRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[draftwire.v1.drafter_pb2.AddTokenizerResponse, collections.abc.Awaitable[draftwire.v1.drafter_pb2.AddTokenizerResponse]]:
+        """Teaches the drafter a target's tokenizer, after `needs_tokenizer`. Describe again afterwards."""
+
+def add_TokenizerServiceServicer_to_server(servicer: TokenizerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,8 +1,10 @@
-"""Checkpoints, their namespaces, and the prefix store under both services."""
+"""Checkpoints, and the prefix store under both services."""
 
 import shutil
 import stat
+import threading
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -11,12 +13,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from draftwire import DrafterClient, DraftwireError
-from draftwire.draft import Advance, Open
+from draftwire.draft import Advance, Close, Open, Path, Taps
 from draftwire.inputs.tokens import common_prefix
 from draftwire.runtime.cache.prefix_store import PrefixIndex
 from draftwire.sources.files import ModelFiles
-from draftwire_drafter.providers.spec import ProviderSpec
-from support.models import edited_copy
+from draftwire_drafter.checkpoints import folder as disk
 from support.servers import eventually
 
 LONG = [5 + i * 7 % 300 for i in range(400)]
@@ -28,16 +29,6 @@ def visit(drafter, model, tokens=LONG, salt=""):
         stream.send(Open(1, tokens, cache_salt=salt), Advance(1, len(tokens), (), 8))
         ready, path = stream.receive(30), stream.receive(30)
     return ready.cached_tokens, (path.token_ids, path.confidences)
-
-
-def test_the_namespace_follows_the_weights_and_not_the_folder(tiny, tmp_path):
-    def namespace(model, **options):
-        return ProviderSpec.find(str(model)).build(threads=1, **options).checkpoint_namespace()
-
-    changed = edited_copy(tiny, tmp_path / "changed", lambda tensors: tensors["model.norm.weight"][3].add_(0.5))
-    assert namespace(tiny).startswith("draft-model-v1:")
-    assert namespace(tiny) == namespace(shutil.copytree(tiny, tmp_path / "moved"))
-    assert len({namespace(tiny), namespace(changed), namespace(tiny, int8=False)}) == 3
 
 
 def test_a_checkpoint_survives_kill_9_and_drafts_as_cold(servers, tiny, tmp_path):
@@ -53,6 +44,34 @@ def test_a_checkpoint_survives_kill_9_and_drafts_as_cold(servers, tiny, tmp_path
     assert visit(second, tiny, salt="a secret salt") == (len(LONG), cold)
     assert visit(second, tiny, salt="another") == (0, cold)
     assert [second.metric("checkpoint_restores_total", result=result) for result in ("hit", "miss")] == [1, 1]
+
+
+@pytest.mark.parametrize("torn", [False, True])
+@pytest.mark.parametrize("prefix", ["", "mtp+"])
+def test_other_rows_draft_while_a_checkpoint_is_read(servers, headed, tmp_path, monkeypatch, prefix, torn):
+    target, states = ModelFiles.open(headed).as_target(), np.random.RandomState(0).randn(399, 1, 72).astype("f4")
+
+    def opening(row, tokens):
+        taps = [Taps(row, 0, states[: len(tokens) - 1])] if prefix else []
+        return Open(row, tokens), *taps, Advance(row, len(tokens), (), 4)
+
+    first = servers.drafter(prefix + headed, folder=tmp_path / "state")
+    with DrafterClient(first.address) as client, client.draft(target) as stream:
+        stream.send(*opening(1, LONG))
+        _, cold = stream.receive(30), stream.receive(30)
+    first.stop()
+    second, read, release = servers.drafter(prefix + headed, folder=tmp_path / "state"), disk._read, threading.Event()
+    monkeypatch.setattr(disk, "_read", lambda path, whole: release.wait(30) and read(path, whole))
+    if torn:
+        DAMAGE["torn"](next((tmp_path / "state").iterdir()))
+    with DrafterClient(second.address) as client, client.draft(target) as stream:
+        stream.send(*opening(1, LONG), *opening(2, LONG), Close(2), *opening(3, [7, 8]))
+        assert [stream.receive(10).row for _ in range(2)] == [3, 3]
+        release.set()
+        ready, path = stream.receive(30), stream.receive(30)
+        assert (ready.row, ready.cached_tokens) == (1, 0 if torn else len(LONG) - bool(prefix))
+        assert isinstance(path, Path) and path.token_ids == cold.token_ids
+    second.await_no_rows()
 
 
 def rewritten(file, **metadata):

@@ -35,7 +35,7 @@ def target(tiny):
 @pytest.fixture(scope="module")
 def itself(shared, tiny):
     """The target as its own drafter, unquantised, so that every guess must be right."""
-    return shared.drafter(tiny, int8=False)
+    return shared.drafter(tiny, quantization="none")
 
 
 def open_stream(servers, drafter, target):
@@ -180,7 +180,7 @@ def test_prompt_lookup(tokens, expected):
 
 
 def test_the_combined_provider_looks_up_long_matches_and_asks_the_model_otherwise(servers, tiny, plain, target):
-    stream = open_stream(servers, servers.drafter(f"ngram+{tiny}", int8=False), target)
+    stream = open_stream(servers, servers.drafter(f"ngram+{tiny}", quantization="none"), target)
     stream.send(Open(1, [*PROMPT, 60, 61, *PROMPT]), Advance(1, 12, (), 2))
     stream.receive(30)
     assert stream.receive(30).token_ids == (60, 61)
@@ -243,7 +243,7 @@ def test_a_ranked_vocabulary_limits_drafts_and_not_answers(servers, plain, tiny,
     ranked = json.loads(run("rank-vocabulary", corpus, "--model", tiny, "--size", 200).stdout)
     assert (len(set(ranked)), ranked[:3]) == (200, [2, 92, 83])  # the end, z, q
     (file := tmp_path / "ids.json").write_text(json.dumps(ranked))
-    drafter = servers.drafter(tiny, vocabulary_file=file, int8=False)
+    drafter = servers.drafter(tiny, vocabulary_file=file, quantization="none")
     verifier = servers.verifier(tiny, drafter, depth=1)
     assert verifier.client.info().drafters[0].draft_vocabulary_size == 200
     options = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 5}

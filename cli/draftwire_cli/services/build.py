@@ -30,7 +30,7 @@ def load_provider(config: DrafterConfig) -> Provider:
     return ProviderSpec.find(config.model, config.target).build(
         device=config.device,
         threads=config.threads,
-        int8=config.quantization == "int8",
+        quantization=config.quantization,
         vocabulary_file=config.draft_vocabulary,
         progress=not config.supervised,
     )

@@ -3,6 +3,7 @@
 A file is a cache entry: whatever is wrong with one, the result is a logged miss.
 """
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -12,7 +13,8 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -22,7 +24,7 @@ from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.provider import Checkpoint, Provider
-from draftwire.runtime.cache.prefix_store import PrefixIndex, croppable
+from draftwire.runtime.cache.prefix_store import Entry, PrefixIndex, croppable
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,9 @@ _PARTIAL = ".draftwire-partial"
 _STATE = "state."
 _MAX_UNWRITTEN = 32
 _READ_ADVANTAGE = 20  # reading a token's state is at least this much cheaper than computing it
+
+Load = Callable[[], Checkpoint | None]
+"""Moves what has been read into the provider's own memory, which only the drafting thread may touch."""
 
 
 class _Foreign(DraftwireError):
@@ -77,6 +82,7 @@ class CheckpointFolder:
             raise DraftwireError(
                 f"cannot keep checkpoints in {folder}: {error.strerror}", Code.FAILED_PRECONDITION
             ) from None
+        self._reader = ThreadPoolExecutor(1, "checkpoint-reader")
         self._writer = threading.Thread(target=self._write_all, name="checkpoints", daemon=True)
         self._writer.start()
 
@@ -105,25 +111,38 @@ class CheckpointFolder:
         if not isinstance(error, _Foreign) and os.access(self._folder, os.W_OK) and path.is_file():
             path.unlink(missing_ok=True)
 
-    def get(self, key: str, tokens: Sequence[int], to_beat: int) -> Checkpoint | None:
-        """The longest stored prefix, if it is enough longer than `to_beat` to be worth reading."""
+    def read(self, key: str, tokens: Sequence[int], to_beat: int) -> Future[Load] | None:
+        """Starts to read the longest stored prefix, if it is enough longer than `to_beat` to be worth it."""
         with self._lock:
             length, entry = self._index.find((self._namespace, key), tokens)
         if entry is None or (length - to_beat) * _READ_ADVANTAGE < len(entry.tokens):
             return None
+        return self._reader.submit(self._read_entry, entry, tuple(tokens[:length]))
+
+    @contextlib.contextmanager
+    def _or_forget(self, entry: Entry[Path]) -> Iterator[None]:
         try:
-            metadata, tensors = _read(entry.value, whole=True)
-            stored = tuple(tensors.pop("tokens").tolist())
-            same = (metadata["namespace"], metadata["key"]) == entry.key and stored[:length] == tuple(tokens[:length])
-            require(same, "it was replaced by another checkpoint")
-            state = {name.removeprefix(_STATE): tensor for name, tensor in tensors.items()}
-            checkpoint = self._provider.load_checkpoint(stored, state)
-            os.utime(entry.value)  # the order of eviction survives a restart
+            yield
         except Exception as error:
             with self._lock:
                 self._discard(self._index.remove(entry), error)
+
+    def _read_entry(self, entry: Entry[Path], prefix: tuple[int, ...]) -> Load:
+        def load() -> Checkpoint | None:
+            with self._or_forget(entry):
+                state = {name.removeprefix(_STATE): tensor for name, tensor in tensors.items()}
+                checkpoint = self._provider.load_checkpoint(stored, state)
+                return checkpoint if stored == prefix else checkpoint.cropped(len(prefix))
             return None
-        return checkpoint if length == len(stored) else checkpoint.cropped(length)
+
+        with self._or_forget(entry):
+            metadata, tensors = _read(entry.value, whole=True)
+            stored = tuple(tensors.pop("tokens").tolist())
+            same = (metadata["namespace"], metadata["key"]) == entry.key and stored[: len(prefix)] == prefix
+            require(same, "it was replaced by another checkpoint")
+            os.utime(entry.value)  # the order of eviction survives a restart
+            return load
+        return lambda: None
 
     def put(self, key: str, checkpoint: Checkpoint) -> None:
         """Returns at once. A disk that cannot keep up loses checkpoints, not time."""
@@ -161,6 +180,7 @@ class CheckpointFolder:
 
     def close(self, timeout: float = 10.0) -> None:
         """Waits, within the timeout, for what is still to be written."""
+        self._reader.shutdown(wait=False)
         deadline = time.monotonic() + timeout
         try:
             self._unwritten.put(None, timeout=timeout)

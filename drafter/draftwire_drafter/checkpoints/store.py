@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from draftwire.provider import Checkpoint, Provider
 from draftwire.runtime.cache.prefix_store import PrefixStore
-from draftwire_drafter.checkpoints.folder import CheckpointFolder
+from draftwire_drafter.checkpoints.folder import CheckpointFolder, Load
 
 
 def key_of(salt: str, *target: str) -> str:
@@ -23,10 +24,10 @@ class Checkpoints:
         self.memory = PrefixStore(memory_bytes)
         self.folder = CheckpointFolder(folder, disk_bytes, provider) if folder and self._kept else None
 
-    def find(self, key: str, tokens: Sequence[int]) -> Checkpoint | None:
+    def find(self, key: str, tokens: Sequence[int]) -> tuple[Checkpoint | None, Future[Load] | None]:
+        """The longest prefix in memory, and the reading of a longer one from disk."""
         found = self.memory.get(key, tokens)
-        stored = self.folder.get(key, tokens, len(found.tokens) if found else 0) if self.folder else None
-        return stored or found
+        return found, self.folder.read(key, tokens, len(found.tokens) if found else 0) if self.folder else None
 
     def keep(self, key: str, checkpoint: Checkpoint) -> None:
         if self._kept and checkpoint.tokens:

@@ -1,35 +1,31 @@
-"""Drafting with a small model that shares the target's tokenizer and its noise."""
+"""Drafting with a small model that adds the target's noise to its own logits."""
 
+import functools
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from draftwire.errors import Code, require
-from draftwire.provider import (
-    Checkpoint,
-    Constraints,
-    Draft,
-    DraftGroup,
-    DraftLimit,
-    PrefillGroup,
-    Sampling,
-    TargetView,
-)
+from draftwire.inputs.tokens import common_prefix
+from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, TargetView
 from draftwire.runtime.backends.ops import NO_TOKEN, Ops, Pick
 from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.models.loading import load_model
-from draftwire.runtime.models.model import Extension, Model
-from draftwire.runtime.weights.formats import FORMATS
-from draftwire.runtime.weights.reading import digest_files
+from draftwire.runtime.weights.formats import Format
 from draftwire.sources.files import ModelFiles
-from draftwire_drafter.providers.grouping import AppendingProvider
-from draftwire_drafter.providers.model_row import Guess, ModelRow
+from draftwire_drafter.providers.model_row import Guess, ModelRow, Vocabulary
 from draftwire_drafter.providers.ngram import lookup
+from draftwire_drafter.providers.pairing import TargetTokenizers, TokenMap
+from draftwire_drafter.providers.rows import Drafts, RowProvider
+from draftwire_drafter.providers.text_row import SPELLING, TextCheckpoint, TextRow
+from draftwire_drafter.providers.translation import UNMATCHED
 
 # Combined with a model, lookup needs a longer match than alone: it has a better guess to beat.
 _LOOKUP_MATCH = 4
@@ -38,97 +34,113 @@ _LOOKUP_CONFIDENCE = 0.8
 _RIVALS = 4  # to each guess, that a branch may start from
 _DOUBT = 0.1  # how far from certainty, either way, a confidence is moved when outcomes are ranked
 
+_NEWLINES = ("\u010a", "\n", "<0x0A>")  # as vocabularies spell it. Of all tokens it changes least what comes next
 
-class DraftModelProvider(AppendingProvider):
-    supports_external_tokens = True
-    supports_target_adapters = True
 
+def _held_as(files: ModelFiles, ops: Ops, quantization: Format | None) -> str:
+    """How the weights are held, in the words that checkpoint folders of the first release were written under."""
+    if quantization and quantization.name != "Q8_0":
+        return quantization.name
+    stored = f"torch.{files.config.get('dtype') or files.config.get('torch_dtype') or 'float32'}"
+    if not ops.name.startswith("native"):
+        return "torch.float32" if ops.device.type == "cpu" else stored
+    if quantization:
+        return "torch.int8"
+    return "torch.uint8" if stored == "torch.bfloat16" and "avx512" in ops.name else stored
+
+
+class DraftModelProvider(RowProvider[ModelRow]):
     def __init__(
         self,
         files: ModelFiles,
         ops: Ops,
+        weights_digest: Future[str],
         *,
-        int8: bool = True,
+        quantization: Format | None,
+        target: str | ModelFiles | None = None,
         vocabulary: Sequence[int] | None = None,
         with_lookup: bool = False,
         progress: bool = False,
     ) -> None:
-        self.model = model = load_model(
-            files, ops, quantization=FORMATS["Q8_0"] if int8 else None, listed=vocabulary, progress=progress
-        )
+        self.model = model = load_model(files, ops, quantization=quantization, listed=vocabulary, progress=progress)
         require(not model.speculation_problem, str(model.speculation_problem), Code.FAILED_PRECONDITION)
-        self.with_lookup = with_lookup
-        self.listed = torch.tensor(vocabulary) if vocabulary else None
+        self._listed, self._with_lookup = vocabulary, with_lookup
+        self._newline = next((files.vocabulary[each] for each in _NEWLINES if each in files.vocabulary), 0)
+        self._vocabulary = functools.cache(self._new_vocabulary)
+        self.target_tokenizers = TargetTokenizers(files, target)
         self.tokenizer_fingerprint = files.tokenizer_fingerprint
         self.max_context = model.max_context
         self.bytes_per_token, self.bytes_per_row = model.footprint.token_bytes, model.footprint.row_bytes
-        weights = digest_files(files.weight_files())
-        identity = [files.config_digest, weights, model.stored_as, str(model.footprint.dtype)]
+        held = _held_as(files, ops, quantization)
+        identity = [files.config_digest, weights_digest.result(), held, str(model.footprint.dtype)]
         self._namespace = f"draft-model-v1:{hashlib.sha256(json.dumps(identity).encode()).hexdigest()}"
 
     def checkpoint_namespace(self) -> str:
         return self._namespace
 
     def load_checkpoint(self, tokens: tuple[int, ...], tensors: Mapping[str, Tensor]) -> Checkpoint:
-        return CacheCheckpoint.capture(tokens, self.model.load_cache(tensors))
+        cache = self.model.load_cache({name: tensor for name, tensor in tensors.items() if name != SPELLING})
+        if SPELLING in tensors:
+            return TextCheckpoint(tokens, CacheCheckpoint.capture(tensors[SPELLING].tolist(), cache))
+        return CacheCheckpoint.capture(tokens, cache)
 
     def draft_vocabulary(self, target: TargetView) -> Sequence[int] | None:
-        return None if self.listed is None else self.listed.tolist()
+        ids = self._vocabulary(self._token_map(target)).ids  # made now, in the handshake, and not by the first row
+        return sorted(ids[ids < UNMATCHED].tolist()) if self._listed and ids is not None else None
 
-    def empty_prefill(self) -> PrefillGroup:
-        return _Prefill(self.model)
+    def _token_map(self, target: TargetView) -> TokenMap:
+        found = self.target_tokenizers.find(target.tokenizer_fingerprint)
+        assert found, "the handshake refuses a target whose tokenizer is unknown"
+        return found
 
-    def empty_drafts(self) -> DraftGroup:
-        return _Drafts(self)
+    def _new_vocabulary(self, tokens: TokenMap) -> Vocabulary:
+        size = self.model.vocab_size
+        if not tokens.ids:
+            return Vocabulary(torch.tensor(self._listed) if self._listed else None, None, size, self._newline)
+        ids = torch.tensor(tokens.ids[:size])
+        own = {token: index for index, token in enumerate(tokens.ids[:size])}
+        return Vocabulary(ids[list(self._listed)] if self._listed else ids, own, size, self._newline)
+
+    def restore(self, checkpoint: Checkpoint | None, target: TargetView) -> ModelRow:
+        token_map = self._token_map(target)
+        vocabulary, translator = self._vocabulary(token_map), token_map.translator
+        followed = list(checkpoint.tokens) if checkpoint else []
+        if translator is None:
+            cache = checkpoint.restore() if isinstance(checkpoint, CacheCheckpoint) else self.model.new_cache()
+            return ModelRow(followed, cache, vocabulary)
+        if isinstance(checkpoint, TextCheckpoint):
+            spelled = checkpoint.spelled
+            tokens = translator.rewind(spelled.tokens, checkpoint.undone)
+            cache = spelled.cache.fork(common_prefix(spelled.tokens, tokens))
+        else:
+            tokens, cache = list(translator.start), self.model.new_cache()
+        return TextRow(
+            tokens, cache, vocabulary, translator=translator, max_context=self.max_context, followed=followed
+        )
+
+    def capture(self, row: ModelRow) -> Checkpoint:
+        if isinstance(row, TextRow):
+            return TextCheckpoint(tuple(row.followed), CacheCheckpoint.capture(row.tokens, row.cache))
+        return CacheCheckpoint.capture(row.tokens[: row.cache.length], row.cache)
+
+    def prefill(self, rows: Sequence[ModelRow]) -> None:
+        if behind := [row.unread(0) for row in rows if row.cache.length < len(row.tokens) and row.fits]:
+            self.model.extend(behind)
+
+    def new_drafts(self) -> DraftGroup:
+        return _Drafts(self, self._with_lookup)
 
 
-class _Rows:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.rows: list[ModelRow] = []
-
-    def _restore(self, checkpoint: Checkpoint | None) -> ModelRow:
-        cache = checkpoint.restore() if isinstance(checkpoint, CacheCheckpoint) else self.model.new_cache()
-        self.rows.append(ModelRow(list(checkpoint.tokens) if checkpoint else [], cache))
-        return self.rows[-1]
-
-    def capture(self, row: int) -> Checkpoint:
-        state = self.rows[row]
-        return CacheCheckpoint.capture(state.tokens[: state.cache.length], state.cache)
-
-    def drop(self, row: int) -> None:
-        del self.rows[row]
-
-
-class _Prefill(_Rows, PrefillGroup):
-    def append(self, checkpoint: Checkpoint | None, target: TargetView) -> None:
-        self._restore(checkpoint)
-
-    def extend(self, chunks: Sequence[Sequence[int]]) -> None:
-        for row, chunk in zip(self.rows, chunks, strict=True):
-            row.tokens += chunk
-        behind = [row for row in self.rows if row.cache.length < len(row.tokens)]
-        if behind:
-            self.model.extend([Extension(row.cache, row.tokens[row.cache.length :], 0) for row in behind])
-
-
-class _Drafts(_Rows, DraftGroup):
-    def __init__(self, provider: DraftModelProvider) -> None:
-        super().__init__(provider.model)
-        self._provider = provider
-
-    def append(self, checkpoint: Checkpoint, sampling: Sampling, constraints: Constraints, target: TargetView) -> None:
-        row = self._restore(checkpoint)
-        row.sampling, row.constraints = sampling, constraints
-
-    def commit(self, row: int, tokens: Sequence[int]) -> None:
-        self.rows[row].commit(tokens)
+class _Drafts(Drafts[ModelRow]):
+    def __init__(self, provider: DraftModelProvider, with_lookup: bool) -> None:
+        super().__init__(provider)
+        self.model, self._with_lookup = provider.model, with_lookup
 
     def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
         asked = [(row, limit) for row, limit in zip(self.rows, limits, strict=True) if limit.depth]
         for row, limit in asked:
             if row.constraints.forced:
-                row.assume(0, row.constraints.forced[: limit.depth], 1.0)
+                row.force(row.constraints.forced[: limit.depth])
             else:
                 self._look_up(row, 0, limit.depth)
         self._guess(asked)
@@ -137,6 +149,10 @@ class _Drafts(_Rows, DraftGroup):
     def branch(
         self, drafts: Sequence[Draft], limits: Sequence[DraftLimit], counts: Sequence[int]
     ) -> Sequence[Sequence[Draft]]:
+        # Through text, an outcome of the target's is no place in the model's guesses, so there is only lookahead.
+        straight = [count * isinstance(row, TextRow) for row, count in zip(self.rows, counts, strict=True)]
+        ahead = super().branch(drafts, limits, straight) if any(straight) else [()] * len(counts)
+        counts = [0 if text else count for text, count in zip(straight, counts, strict=True)]
         rows = [each for each in zip(self.rows, drafts, limits, counts, strict=True) if each[3]]
         for row, draft, _, _ in rows:
             self._look_up(row, len(draft.tokens), 1)
@@ -149,12 +165,12 @@ class _Drafts(_Rows, DraftGroup):
             self._look_up(branch, branch.premise, limit.depth)
         self._guess(asked)
         return [
-            [branch.path(branch.premise + limit.depth) for branch in row.branches] if count else []
-            for row, limit, count in zip(self.rows, limits, counts, strict=True)
+            [branch.path(branch.premise + limit.depth) for branch in row.branches] if count else paths
+            for row, limit, count, paths in zip(self.rows, limits, counts, ahead, strict=True)
         ]
 
     def _look_up(self, row: ModelRow, start: int, depth: int) -> None:
-        if self._provider.with_lookup:
+        if self._with_lookup:
             row.assume(start, lookup(row.tokens + row.guessed[:start], depth, _LOOKUP_MATCH), _LOOKUP_CONFIDENCE)
 
     def _outcomes(self, row: ModelRow, drafted: int, count: int) -> list[tuple[int, Guess]]:
@@ -165,14 +181,14 @@ class _Drafts(_Rows, DraftGroup):
         open_at = {at: guess.logits for at, guess in enumerate(row.guesses[: drafted + 1]) if guess.logits is not None}
         rivals: list[tuple[float, int, Guess]] = []
         if count > 1 and open_at:
-            listed, logits = self._provider.listed, torch.stack(list(open_at.values()))
+            ids, logits = row.vocabulary.ids, torch.stack(list(open_at.values()))
+            columns = (torch.arange(logits.shape[1]) if ids is None else ids).to(logits.device)
             picks = [Pick(replace(row.sampling, top_k=0, top_p=1, min_p=0), len(row.tokens) + at) for at in open_at]
             tokens = [row.guesses[at].token for at in open_at]
             left = [math.prod(chances[:at]) * (1 - chances[at]) for at in open_at]  # the chance not yet spoken for
             for _ in range(min(_RIVALS, logits.shape[1] - 1)):
-                columns = torch.tensor(tokens) if listed is None else torch.searchsorted(listed, torch.tensor(tokens))
-                logits[torch.arange(len(tokens)), columns] = -math.inf
-                tokens, confidences = self.model.ops.sample(logits, picks, listed)
+                logits.masked_fill_(columns == columns.new_tensor(tokens)[:, None], -math.inf)
+                tokens, confidences = self.model.ops.sample(logits, picks, ids)
                 for index, (at, token, confidence) in enumerate(zip(open_at, tokens, confidences, strict=True)):
                     share = left[index] * (1 - 2 * _DOUBT) * confidence
                     left[index] -= share
@@ -183,10 +199,20 @@ class _Drafts(_Rows, DraftGroup):
     def _guess(self, asked: Sequence[tuple[ModelRow, DraftLimit]]) -> None:
         """One pass for each token, shared by all the rows that still want one."""
         while asked := [(row, limit) for row, limit in asked if row.wants_more(limit)]:
-            logits = self.model.extend([row.unread() for row, _ in asked])
-            picks = [Pick(row.sampling, row.cache.length) for row, _ in asked]
-            tokens, confidences = self.model.ops.sample(logits, picks, self._provider.listed)
-            for (row, _), guess in zip(asked, map(Guess, tokens, confidences, logits), strict=True):
+            rows = [row for row, _ in asked]
+            logits = self.model.extend([row.unread(1) for row in rows])
+            going = []
+            for each, guess in zip(asked, self._pick(rows, logits), strict=True):
                 if guess.token != NO_TOKEN:
-                    row.guesses.append(guess)
-            asked = [each for each, token in zip(asked, tokens, strict=True) if token != NO_TOKEN]
+                    each[0].guesses.append(guess)
+                    going.append(each)
+            asked = going
+
+    def _pick(self, rows: Sequence[ModelRow], logits: Tensor) -> list[Guess]:
+        """One call for each run of rows that have the same target tokenizer: usually, one in all."""
+        guesses: list[Guess] = []
+        for vocabulary, run in itertools.groupby(rows, key=lambda row: row.vocabulary):
+            picks = [Pick(row.sampling, row.position) for row in run]
+            block = logits if len(picks) == len(rows) else logits[len(guesses) : len(guesses) + len(picks)]
+            guesses += map(Guess, *self.model.ops.sample(block, picks, vocabulary.ids), block.unbind())
+        return guesses

@@ -8,25 +8,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.provider import (
-    Checkpoint,
-    Constraints,
-    Draft,
-    DraftGroup,
-    DraftLimit,
-    PrefillGroup,
-    Sampling,
-    TargetView,
-)
+from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, PrefillGroup, TargetView
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.cache.state import Cache
-from draftwire.runtime.heads import drafting as head_rows
-from draftwire.runtime.heads.drafting import HeadRequest, HeadRow
-from draftwire.runtime.heads.head import Head
+from draftwire.runtime.heads import drafting
+from draftwire.runtime.heads.drafting import HeadRow
 from draftwire.runtime.heads.loading import load_head
-from draftwire.runtime.weights.formats import FORMATS
+from draftwire.runtime.weights.formats import Format
 from draftwire.sources.heads import HeadSource
-from draftwire_drafter.providers.grouping import AppendingProvider
+from draftwire_drafter.providers.rows import Drafts, Prefill, RowProvider, Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +37,22 @@ class HeadCheckpoint(Checkpoint):
         return self.cache.tensors() if self.cache.length else None
 
 
-class HeadProvider(AppendingProvider):
-    supports_external_tokens = True
-    supports_target_adapters = True  # the states that it reads are the adapted target's own
+class HeadProvider(RowProvider[HeadRow]):
+    """It drafts for an adapted target too: the states that it reads are that target's own."""
 
-    def __init__(self, source: HeadSource, ops: Ops, *, int8: bool, vocabulary: Sequence[int] | None) -> None:
-        self.head, digest = load_head(source, ops, quantization=FORMATS["Q8_0"] if int8 else None, listed=vocabulary)
+    def __init__(
+        self, source: HeadSource, ops: Ops, *, quantization: Format | None, vocabulary: Sequence[int] | None
+    ) -> None:
+        self.head, digest = load_head(source, ops, quantization=quantization, listed=vocabulary)
         self._source = source
         self.tokenizer_fingerprint, self.max_context = source.tokenizer_fingerprint, self.head.max_context
         waiting_state = 4 * len(source.tap_layers) * source.target.as_target().hidden_size
         self.bytes_per_token = self.head.footprint.token_bytes + waiting_state
         settings = {key: value for key, value in source.config.items() if key != "transformers_version"}
-        identity = [settings | {"_name_or_path": ""}, digest, int8, ops.device.type, str(self.head.footprint.dtype)]
+        held = quantization is not None and (
+            quantization.name == "Q8_0" or quantization.name
+        )  # as the first release wrote it
+        identity = [settings | {"_name_or_path": ""}, digest, held, ops.device.type, str(self.head.footprint.dtype)]
         self._namespace = f"head-v1:{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()}"
 
     def checkpoint_namespace(self) -> str:
@@ -75,68 +69,37 @@ class HeadProvider(AppendingProvider):
             raise DraftwireError(problem, Code.FAILED_PRECONDITION)
         return self._source.tap_layers
 
-    def empty_prefill(self) -> PrefillGroup:
-        return _Prefill(self.head)
-
-    def empty_drafts(self) -> DraftGroup:
-        return _Drafts(self.head)
-
-
-class _Rows:
-    def __init__(self, head: Head) -> None:
-        self.head = head
-        self.rows: list[HeadRow] = []
-
-    def _restore(self, checkpoint: Checkpoint | None) -> HeadRow:
+    def restore(self, checkpoint: Checkpoint | None, target: TargetView) -> HeadRow:
         if isinstance(checkpoint, HeadCheckpoint):
-            cache = checkpoint.cache.fork(checkpoint.cache.length)
-            self.rows.append(HeadRow(list(checkpoint.tokens), cache, checkpoint.output))
-        else:
-            self.rows.append(HeadRow([], self.head.new_cache()))
-        return self.rows[-1]
+            return HeadRow(list(checkpoint.tokens), checkpoint.cache.fork(checkpoint.cache.length), checkpoint.output)
+        return HeadRow([], self.head.new_cache())
 
+    def capture(self, row: HeadRow) -> Checkpoint:
+        self.prefill([row])
+        return HeadCheckpoint(tuple(row.tokens), row.cache.fork(row.cache.length), row.output)
+
+    def prefill(self, rows: Sequence[HeadRow]) -> None:
+        drafting.catch_up(self.head, rows)
+        self.head.ops.wait()  # a slice is timed
+
+    def new_prefill(self) -> PrefillGroup:
+        return _Prefill(self)
+
+    def new_drafts(self) -> DraftGroup:
+        return _Drafts(self)
+
+
+class _Observing(Rows[HeadRow]):
     def observe(self, row: int, states: Tensor) -> None:
         self.rows[row].states.append(states)
 
-    def capture(self, row: int) -> Checkpoint:
-        state = self.rows[row]
-        head_rows.catch_up(self.head, [state])
-        self.head.ops.wait()
-        return HeadCheckpoint(tuple(state.tokens), state.cache.fork(state.cache.length), state.output)
 
-    def drop(self, row: int) -> None:
-        del self.rows[row]
+class _Prefill(_Observing, Prefill[HeadRow]):
+    pass
 
 
-class _Prefill(_Rows, PrefillGroup):
-    def append(self, checkpoint: Checkpoint | None, target: TargetView) -> None:
-        self._restore(checkpoint)
-
-    def extend(self, chunks: Sequence[Sequence[int]]) -> None:
-        for row, chunk in zip(self.rows, chunks, strict=True):
-            row.tokens += chunk
-        head_rows.catch_up(self.head, self.rows)
-        self.head.ops.wait()  # the slice is timed
-
-
-class _Drafts(_Rows, DraftGroup):
-    def __init__(self, head: Head) -> None:
-        super().__init__(head)
-        self._constraints: list[Constraints] = []
-
-    def append(self, checkpoint: Checkpoint, sampling: Sampling, constraints: Constraints, target: TargetView) -> None:
-        self._restore(checkpoint).sampling = sampling
-        self._constraints.append(constraints)
-
-    def commit(self, row: int, tokens: Sequence[int]) -> None:
-        self.rows[row].tokens += tokens
+class _Drafts(_Observing, Drafts[HeadRow]):
+    _provider: HeadProvider
 
     def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
-        rows = zip(self.rows, limits, self._constraints, strict=True)
-        return head_rows.draft(
-            self.head, [HeadRequest(row, limit.allows_more, rules.forced) for row, limit, rules in rows]
-        )
-
-    def drop(self, row: int) -> None:
-        super().drop(row)
-        del self._constraints[row]
+        return drafting.draft(self._provider.head, self.rows, [limit.allows_more for limit in limits])

@@ -1,7 +1,8 @@
 """One row of a draft model: its committed tokens, and the guesses that it has made beyond them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -13,8 +14,7 @@ from draftwire.runtime.models.model import Extension
 _PRIOR = 4  # guesses' worth of trust that confidences start with
 
 
-@dataclass(frozen=True)
-class Guess:
+class Guess(NamedTuple):
     token: int
     confidence: float
     logits: Tensor | None = None  # that it was picked from, in which its rivals can be found
@@ -39,12 +39,28 @@ class Record:
         return Record(self.tried + len(tried), self.right + right, self.expected + expected)
 
 
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """A model's tokens under one target's ids."""
+
+    ids: Tensor | None  # of each logit, unless that is its column
+    own: Mapping[int, int] | None  # the model's id for each of those, unless they are the same
+    size: int  # of the model's table
+    stand_in: int  # is read in place of a token that the model lacks
+
+    def to_model(self, tokens: list[int]) -> list[int]:
+        if self.own is not None:
+            return [self.own.get(token, self.stand_in) for token in tokens]
+        return [token if token < self.size else self.stand_in for token in tokens]
+
+
 @dataclass
 class ModelRow:
     """The cache holds some prefix of the tokens and guesses. A guess that comes true is never computed twice."""
 
     tokens: list[int]
     cache: Cache
+    vocabulary: Vocabulary
     sampling: Sampling = field(default_factory=Sampling)
     constraints: Constraints = field(default_factory=Constraints)
     guesses: list[Guess] = field(default_factory=list)
@@ -52,9 +68,21 @@ class ModelRow:
     premise: int = 0  # how many of the guesses a branch takes for granted
     branches: "list[ModelRow]" = field(default_factory=list)
 
+    unsettled: ClassVar[int] = 1  # committed tokens that may be read again
+
     @property
     def guessed(self) -> list[int]:
         return [guess.token for guess in self.guesses]
+
+    @property
+    def fits(self) -> bool:
+        """Whether the model can read it. The engine sees to that, unless the row is longer than it looks."""
+        return True
+
+    @property
+    def position(self) -> int:
+        """Of the next guess in the target's row."""
+        return len(self.tokens) + len(self.guesses)
 
     def path(self, length: int) -> Draft:
         return Draft(self.guessed[:length], [guess.confidence for guess in self.guesses[:length]])
@@ -71,6 +99,9 @@ class ModelRow:
         if (same := common_prefix(self.guessed[start:], tokens)) < len(tokens):
             self._keep_guesses(start + same)
         self.guesses[start : start + len(tokens)] = [Guess(token, confidence) for token in tokens]
+
+    def force(self, tokens: Sequence[int]) -> None:
+        self.assume(0, tokens, 1.0)
 
     def branch(self, accepted: int, guess: Guess) -> "ModelRow":
         """A twin that supposes so many guesses right, and then this one."""
@@ -91,9 +122,10 @@ class ModelRow:
         del self.guesses[:right]
         self.tokens += tokens
 
-    def unread(self) -> Extension:
-        """What the model must read to guess one more token."""
+    def unread(self, logits: int) -> Extension:
+        """What the model has yet to read. To guess another token it needs logits, and so at least the last one."""
         known = len(self.tokens)
-        self.cache.truncate(known + len(self.guesses) - 1)
+        self.cache.truncate(known + len(self.guesses) - logits)
         start = self.cache.length
-        return Extension(self.cache, self.tokens[start:] + self.guessed[max(0, start - known) :], 1)
+        tokens = self.tokens[start:] + [guess.token for guess in self.guesses[max(0, start - known) :]]
+        return Extension(self.cache, self.vocabulary.to_model(tokens), logits, None, max(0, known - self.unsettled))

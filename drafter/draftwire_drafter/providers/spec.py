@@ -1,20 +1,29 @@
 """What a `--model` of the drafter names, and the provider that is built from it."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.provider import Provider
-from draftwire.sources.files import ModelFiles, read_config
+from draftwire.sources.files import ModelFiles, digest_files, read_config
 from draftwire.sources.heads import HeadSource, find_eagle3, find_mtp, is_eagle3
 from draftwire_drafter.providers.ngram import NgramProvider
+from draftwire_drafter.providers.pairing import Pairing, map_tokens, stored_tokenizer
 from draftwire_drafter.providers.vocabulary import read_vocabulary
+
+if TYPE_CHECKING:
+    from draftwire.runtime.models.model import Model
 
 _GROUP = "draftwire.providers"
 _WITH_LOOKUP = "ngram+"
 HEAD_OF = "mtp+"
+
+QUANTIZATIONS = {"int8": "Q8_0", "q8_0": "Q8_0", "q5_0": "Q5_0", "q4_0": "Q4_0", "none": None}
+"""The format that float weights are rounded to. Those that are quantised already stay as they are."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +32,17 @@ class ProviderSpec:
 
     name: str
     source: ModelFiles | HeadSource | type[Provider]
+    target: str | ModelFiles | None = None
 
     @classmethod
-    def find(cls, name: str, target: str | None = None) -> "ProviderSpec":
-        """`target` is for an EAGLE-3 head, whose checkpoint has no tokenizer and often no embeddings."""
+    def find(cls, name: str, target: str | ModelFiles | None = None) -> "ProviderSpec":
+        """An EAGLE-3 head gets its tokenizer and embeddings from `target`, and a draft model learns its tokenizer."""
         if name == "ngram":
             return cls(name, NgramProvider)
-        if not Path(name).is_dir():
+        if not (Path(name).exists() or name.removeprefix(_WITH_LOOKUP).startswith("ollama:")):
             if name.startswith(HEAD_OF):
+                if isinstance(target, ModelFiles) and name == HEAD_OF + target.name:  # it may have --tokenizer
+                    return cls(name, find_mtp(target))
                 return cls(name, find_mtp(ModelFiles.open(name.removeprefix(HEAD_OF))))
             if re.fullmatch(r"[\w.]+:[\w.]+", name):
                 return cls(name, _load_class(EntryPoint(name, name, _GROUP)))
@@ -38,7 +50,7 @@ class ProviderSpec:
                 return cls(name, _load_class(entry))
         model = name.removeprefix(_WITH_LOOKUP)
         if not is_eagle3(config := read_config(model)):
-            return cls(name, ModelFiles.open(model))
+            return cls(name, ModelFiles.open(model), target)
         require(model == name, f"{_WITH_LOOKUP} goes with a draft model, and {model!r} is an EAGLE-3 head")
         return cls(name, find_eagle3(name, config, target))
 
@@ -49,35 +61,59 @@ class ProviderSpec:
             return self.source.target_tap_layers is not Provider.target_tap_layers
         return isinstance(self.source, HeadSource)
 
+    def pairing(self, target: ModelFiles) -> Pairing:
+        """Raises if it cannot draft for this target. Only a draft model can for one with another tokenizer."""
+        same = self.source.tokenizer_fingerprint in ("", target.tokenizer_fingerprint)
+        if isinstance(self.source, ModelFiles) and not same:
+            return map_tokens(stored_tokenizer(self.source), stored_tokenizer(target)).pairing
+        problems = [*self.source.mismatches(target.as_target())] if isinstance(self.source, HeadSource) else []
+        if not same:
+            problems.append(f"the tokenizers of {self.name!r} and {target.name!r} give different ids to some tokens")
+        require(not problems, "; ".join(problems), Code.FAILED_PRECONDITION)
+        return Pairing.SAME
+
     def build(
         self,
         *,
         device: str = "cpu",
         threads: int | None = None,
-        int8: bool = True,
+        quantization: str = "int8",
         vocabulary_file: Path | None = None,
+        beside: "Model | None" = None,
         progress: bool = False,
     ) -> Provider:
+        """`beside` is the target, for a provider that runs on its queue."""
         if isinstance(self.source, type):
             require(vocabulary_file is None, f"a draft vocabulary needs a draft model, which {self.name!r} is not")
             try:
                 return self.source()
             except Exception as error:
                 raise DraftwireError(f"cannot create the provider {self.name!r}: {first_line(error)}") from None
+        files = self.source.target if isinstance(self.source, HeadSource) else self.source
+        vocabulary = read_vocabulary(vocabulary_file, files.vocab_size) if vocabulary_file else None
+        if isinstance(self.source, ModelFiles):  # hashing frees the GIL, so it ends while torch is still importing
+            digest = ThreadPoolExecutor(1, "digest").submit(digest_files, files.weight_files())
         from draftwire.runtime.backends.devices import open_ops  # torch loads only now, so that `check` is quick
+        from draftwire.runtime.backends.sharded import ShardedOps
+        from draftwire.runtime.weights.formats import FORMATS
         from draftwire_drafter.providers.draft_model import DraftModelProvider
         from draftwire_drafter.providers.head import HeadProvider
 
-        ops, files = (
-            open_ops(device, threads),
-            self.source.target if isinstance(self.source, HeadSource) else self.source,
-        )
-        vocabulary = read_vocabulary(vocabulary_file, files.vocab_size) if vocabulary_file else None
+        if beside and isinstance(beside.ops, ShardedOps):  # the other ranks hold no drafter
+            beside = None
+        ops = beside.ops if beside else open_ops(device, threads)
+        rounding = FORMATS[name] if (name := QUANTIZATIONS[quantization]) else None
         if isinstance(self.source, HeadSource):
-            return HeadProvider(self.source, ops, int8=int8, vocabulary=vocabulary)
-        with_lookup = self.name.startswith(_WITH_LOOKUP)
+            return HeadProvider(self.source, ops, quantization=rounding, vocabulary=vocabulary)
         return DraftModelProvider(
-            files, ops, int8=int8, vocabulary=vocabulary, with_lookup=with_lookup, progress=progress
+            files,
+            ops,
+            digest,
+            quantization=rounding,
+            target=self.target,
+            vocabulary=vocabulary,
+            with_lookup=self.name.startswith(_WITH_LOOKUP),
+            progress=progress,
         )
 
 

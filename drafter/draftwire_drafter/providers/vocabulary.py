@@ -1,10 +1,8 @@
-"""Draft vocabularies: the frequent tokens that a draft model's head is cut down to."""
+"""Draft vocabularies: the frequent tokens that a draft model's output matrix is cut down to."""
 
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-
-from tokenizers import Tokenizer
 
 from draftwire.errors import require
 from draftwire.inputs.textfile import read_json
@@ -27,11 +25,9 @@ def rank_vocabulary(files: ModelFiles, texts: Iterable[str], size: int) -> tuple
     End-of-sequence ids come first, since a corpus seldom has them. Ties, unseen tokens among them,
     go to the lower id: tokenizers number their merges by frequency.
     """
-    tokenizer = Tokenizer.from_file(str(files.folder / "tokenizer.json"))
-    tokenizer.no_truncation()
     counts: Counter[int] = Counter()
     for text in texts:
-        counts.update(tokenizer.encode(text, add_special_tokens=False).ids)
+        counts.update(files.tokenizer.encode(text, add_special_tokens=False).ids)
     require(counts, "the corpus holds no text")
     ends = files.eos_token_ids()
     ranked = sorted(range(files.vocab_size), key=lambda token: (token not in ends, -counts[token], token))[:size]

@@ -15,9 +15,8 @@ from rich.progress import Progress
 from draftwire.errors import Code, require
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.models.loading import load_model
-from draftwire.runtime.weights.reading import digest_files
 from draftwire.sampling import Sampling
-from draftwire.sources.files import ModelFiles
+from draftwire.sources.files import ModelFiles, digest_files
 from draftwire_drafter.training.answers import BATCH_ROWS, Answer, Question, Teacher, answers
 from draftwire_drafter.training.export import export
 from draftwire_drafter.training.trainer import Trainer

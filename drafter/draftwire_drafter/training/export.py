@@ -18,8 +18,8 @@ SHARD = "model-mtp.safetensors"
 
 def export(files: ModelFiles, head: Mapping[str, Tensor], output: Path) -> None:
     """config.json comes last, so that nothing takes a half-written folder for a model."""
-    shards = files.weight_files()
-    described = {path for pattern in DESCRIPTIONS for path in files.folder.glob(pattern) if path.name != "config.json"}
+    folder, shards = files.pretrained_folder(), files.weight_files()
+    described = {path for pattern in DESCRIPTIONS for path in folder.glob(pattern) if path.name != "config.json"}
     for path in (*shards, *described):
         shutil.copyfile(path, output / path.name)
     tensors = {name: tensor.to("cpu", torch.bfloat16).contiguous() for name, tensor in head.items()}
@@ -31,4 +31,4 @@ def export(files: ModelFiles, head: Mapping[str, Tensor], output: Path) -> None:
         "weight_map": {name: path.name for name, path in Weights(written).files.items()},
     }
     (output / INDEX).write_text(json.dumps(index, indent=2) + "\n")
-    shutil.copyfile(files.folder / "config.json", output / "config.json")
+    shutil.copyfile(folder / "config.json", output / "config.json")

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from transformers.optimization import get_cosine_schedule_with_warmup
 
 from draftwire.runtime.heads.fallback_layer import layer_config
 from draftwire.runtime.weights.reading import Weights
@@ -54,7 +55,8 @@ class Trainer:
         self.head = TrainedHead(config).to(device)
         self.head.body.norm.weight.data.copy_(weights.read_any(f"{root}norm.weight"))
         self._optimizer = torch.optim.AdamW(self.head.parameters(), rate, (0.9, 0.95), weight_decay=0.05, fused=True)
-        self._batches, self._rate, self._seed, self._device = _batches(data), rate, seed, device
+        self._optimizer.param_groups[0]["initial_lr"] = rate  # so that the schedule can start at any step
+        self._batches, self._seed, self._device = _batches(data), seed, device
         self.step, self.steps, self.epoch_steps = 0, epochs * len(self._batches), len(self._batches)
 
     def _run(self, batch: Sequence[Answer]) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,6 +71,8 @@ class Trainer:
 
     def train(self) -> Iterator[float]:
         """Yields each step's loss. The order depends only on the seed and the step, so a resumed run goes the same."""
+        warm_up = math.ceil(_WARM_UP * self.steps)
+        schedule = get_cosine_schedule_with_warmup(self._optimizer, warm_up, self.steps + 1, last_epoch=self.step)
         while self.step < self.steps:
             epoch, index = divmod(self.step, self.epoch_steps)
             order = random.Random(f"{self._seed}/{epoch}").sample(self._batches, self.epoch_steps)
@@ -80,11 +84,8 @@ class Trainer:
             loss.backward()
             nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
             self.step += 1
-            done = self.step / (self.steps + 1)
-            self._optimizer.param_groups[0]["lr"] = self._rate * min(
-                done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2
-            )
             self._optimizer.step()
+            schedule.step()
             yield loss.item()
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from draftwire.provider import Draft, Sampling
+from draftwire.provider import Constraints, Draft, Sampling
 from draftwire.runtime.backends.ops import NO_TOKEN, Pick
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.heads.head import Head
@@ -22,13 +22,10 @@ class HeadRow:
     output: Tensor | None = None  # of the cache's last entry
     states: list[Tensor] = field(default_factory=list)  # for the entries that the cache lacks
     sampling: Sampling = field(default_factory=Sampling)
+    constraints: Constraints = field(default_factory=Constraints)
 
-
-@dataclass(frozen=True)
-class HeadRequest:
-    row: HeadRow
-    wants_more: Callable[[Sequence[float]], bool]  # given the confidences so far
-    forced: Sequence[int] = ()
+    def commit(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
 
 
 def catch_up(head: Head, rows: Sequence[HeadRow]) -> None:
@@ -42,28 +39,31 @@ def catch_up(head: Head, rows: Sequence[HeadRow]) -> None:
             row.output, row.states = output.clone(), []
 
 
-def draft(head: Head, wishes: Sequence[HeadRequest]) -> list[Draft]:
-    """One pass for each token. The guesses leave no trace: they rest on states that the target will replace."""
+def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Sequence[float]], bool]]) -> list[Draft]:
+    """One pass for each token, while a row wants more after its confidences so far.
+
+    The guesses leave no trace: they rest on states that the target will replace.
+    """
     head.ops.activate()
-    catch_up(head, [wish.row for wish in wishes])
-    tokens: list[list[int]] = [[] for _ in wishes]
-    confidences: list[list[float]] = [[] for _ in wishes]
-    last = {i: wish.row.output for i, wish in enumerate(wishes) if wish.row.output is not None and wish.wants_more(())}
+    catch_up(head, rows)
+    tokens: list[list[int]] = [[] for _ in rows]
+    confidences: list[list[float]] = [[] for _ in rows]
+    last = {i: row.output for i, row in enumerate(rows) if row.output is not None and wants_more[i](())}
     going, outputs = list(last), torch.stack(list(last.values())) if last else torch.empty(0)
     while going:
-        picks = [Pick(wishes[i].row.sampling, len(wishes[i].row.tokens) + len(tokens[i])) for i in going]
+        picks = [Pick(rows[i].sampling, len(rows[i].tokens) + len(tokens[i])) for i in going]
         kept = []
         for place, guess in enumerate(zip(*head.ops.sample(head.logits(outputs), picks, head.listed), strict=True)):
             i = going[place]
-            forced = wishes[i].forced[len(tokens[i]) :]
+            forced = rows[i].constraints.forced[len(tokens[i]) :]
             token, confidence = (forced[0], 1.0) if forced else guess
             if token != NO_TOKEN:
                 tokens[i].append(token)
                 confidences[i].append(confidence)
-                kept += [place] if wishes[i].wants_more(confidences[i]) else []
+                kept += [place] if wants_more[i](confidences[i]) else []
         if going := [going[place] for place in kept]:
-            rows = [Extension(wishes[i].row.cache, tokens[i][-1:], 1) for i in going]
-            outputs = head.extend(rows, head.ops.take(outputs, kept))
-    for wish in wishes:
-        wish.row.cache.truncate(len(wish.row.tokens) - 1)
+            hidden = outputs if len(kept) == len(outputs) else head.ops.take(outputs, kept)
+            outputs = head.extend([Extension(rows[i].cache, tokens[i][-1:], 1) for i in going], hidden)
+    for row in rows:
+        row.cache.truncate(len(row.tokens) - 1)
     return list(map(Draft, tokens, confidences))

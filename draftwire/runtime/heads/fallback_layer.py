@@ -1,5 +1,6 @@
 """One decoder layer and the final norm of a model's family, as transformers implements them: the body of a head."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from draftwire.sources.files import ModelFiles
 
 def layer_config(files: ModelFiles) -> Any:
     """A head's layer attends to its whole row, and has experts if the model's last layer does."""
-    config: Any = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False).get_text_config()
+    config: Any = transformers.AutoConfig.for_model(**copy.deepcopy(files.config)).get_text_config()
     values = config.to_dict()
     changes = {
         "num_hidden_layers": 1,
@@ -43,7 +44,7 @@ class TransformersLayer(Runner):
 
     def __call__(self, rows: Sequence[Extension], x: Tensor) -> Tensor:
         outputs = []
-        for (cache, tokens, wanted, _), own in zip(rows, x.split([len(row.tokens) for row in rows]), strict=True):
+        for (cache, tokens, wanted, *_), own in zip(rows, x.split([len(row.tokens) for row in rows]), strict=True):
             assert isinstance(cache, SnapshotCache)
             state, _ = cache.checkout()  # attention state is cropped, so nothing is left to read again
             positions = range(cache.length, cache.length + len(tokens))

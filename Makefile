@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
 
 # A change to the kernels or the dependencies installs again.
-INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard draftwire/runtime/backends/cpu/csrc/*)
+INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(shell find draftwire -name "*.[ch]")
 INSTALL := $(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e
 
 .PHONY: demo test lint stubs

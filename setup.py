@@ -6,8 +6,8 @@ from setuptools import Extension, setup
 
 kernels = Extension(
     "draftwire.runtime.backends.cpu._kernels",
-    sources=sorted(glob("draftwire/runtime/backends/cpu/csrc/*.c")),
-    depends=sorted(glob("draftwire/runtime/backends/cpu/csrc/*.h")),
+    sources=sorted(glob("draftwire/runtime/backends/cpu/csrc/**/*.c", recursive=True)),
+    depends=sorted(glob("draftwire/runtime/backends/cpu/csrc/**/*.h", recursive=True)),
     # Contraction would let the compiler round the same sum differently in two tile shapes.
     extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-pthread"],
     extra_link_args=["-pthread"],

@@ -9,30 +9,29 @@ import torch
 _HUGE_PAGE = 2 << 20
 
 
-def host_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A tensor that is streamed through often. Big ones ask for huge pages and go back to the OS when freed."""
-    count = math.prod(shape)
-    size = count * dtype.itemsize
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(shape, dtype=dtype)
+def _mapped(size: int) -> torch.Tensor:
+    """Zeros that ask for huge pages, and go back to the OS when they are freed."""
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     start = -torch.frombuffer(region, dtype=torch.uint8, count=1).data_ptr() % _HUGE_PAGE
-    with contextlib.suppress(OSError):  # the kernel may have huge pages off
+    with contextlib.suppress(OSError, AttributeError):  # the system may have huge pages off, or lack them
         region.madvise(mmap.MADV_HUGEPAGE, start, size)
-    return torch.frombuffer(region, dtype=dtype, count=count, offset=start).view(shape)
+    return torch.frombuffer(region, dtype=torch.uint8, count=size, offset=start)
+
+
+def host_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that is streamed through often."""
+    size = math.prod(shape) * dtype.itemsize
+    return torch.empty(shape, dtype=dtype) if size < _HUGE_PAGE else _mapped(size).view(dtype).view(shape)
 
 
 class Arena:
-    """Packs small tensors side by side, so that they get huge pages too."""
+    """Packs weights side by side, so that small ones get huge pages too. Memory that is never written costs nothing."""
 
     def __init__(self) -> None:
         self._left = torch.empty(0, dtype=torch.uint8)
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size >= _HUGE_PAGE:
-            return host_empty(shape, dtype)
+    def zeros(self, size: int) -> torch.Tensor:
         if size > len(self._left):
-            self._left = host_empty((16 * _HUGE_PAGE,), torch.uint8)
+            self._left = _mapped(max(size, 128 * _HUGE_PAGE))
         taken, self._left = self._left[:size], self._left[size + -size % 64 :]
-        return taken.view(dtype).view(shape)
+        return taken

@@ -1,6 +1,7 @@
 """Chooses the ops for a device."""
 
 import logging
+import os
 
 import torch
 
@@ -27,13 +28,14 @@ def open_ops(device_name: str = "cpu", threads: int | None = None) -> Ops:
     if device.type == "cpu":
         try:
             from draftwire.runtime.backends.cpu.ops import NativeOps
-        except ImportError:
+        except ImportError as error:
             log.warning(
-                "the CPU kernels are not built, so torch ops serve: slower, and not exact at near-ties. "
-                "Reinstall with a C compiler on PATH to get them"
+                "the CPU kernels are not built (%s), so torch ops serve: slower, and not exact at near-ties. "
+                "Reinstall with a C compiler on PATH to get them",
+                first_line(error),
             )
         else:
             torch.set_num_threads(1)  # torch's own pool would spin on the cores that the kernels need
-            return NativeOps(threads)
+            return NativeOps(threads, os.environ.get("DRAFTWIRE_CPU_LEVEL"))
     torch.set_num_threads(threads)
     return CudaOps(device, threads) if device.type == "cuda" else TorchOps(device, threads)

@@ -27,8 +27,11 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
-    scale: Tensor | None = None
     bias: Tensor | None = None
+
+    @property
+    def dense(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, slots=True)

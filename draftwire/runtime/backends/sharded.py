@@ -4,6 +4,7 @@ Rank 0 runs the decoder and keeps the KV cache. For each linear it sends the inp
 slices. An output is summed by one rank in the usual order, so its bits are those of an unsharded target.
 """
 
+import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -16,10 +17,14 @@ from torch import Tensor
 
 from draftwire.compute import Ranks
 from draftwire.errors import Code, DraftwireError, first_line, require
-from draftwire.runtime.backends.ops import GROUP, Attention, Matrix, Ops, Pick
+from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.ops import GROUP, Attention, Experts, Matrix, Ops, Pick
 from draftwire.runtime.cache.paged import KVCache, KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 from draftwire.sources.config import DecoderConfig
+
+log = logging.getLogger(__name__)
 
 _FOREVER = timedelta(days=3650)  # a follower waits for as long as the server is idle
 _STOP = -1
@@ -38,7 +43,7 @@ class ShardedOps(Ops):
         self.device, self.threads, self.exact = local.device, local.threads, local.exact
         self.name = f"{local.name}-x{ranks.count}"
         self.slices: list[Matrix] = []
-        self._joined = False
+        self._joined = self._warned = False
         self._lost: str | None = None
         local.activate()
         try:
@@ -109,26 +114,29 @@ class ShardedOps(Ops):
             return self._local.pack(parts, bias, quantization=quantization, dense=dense)
         outputs = sum(map(len, parts))
         size = math.ceil(outputs / self._ranks.count / GROUP) * GROUP
-        parts, bias = (
-            [*map(Stored.of, self._slice([part.floats() for part in parts], size))],
-            None if bias is None else torch.cat(self._slice([bias], size)),
+        parts = self._slice(parts, size)
+        bias = (
+            None
+            if bias is None
+            else torch.cat([each.data[:, 0] for each in self._slice([Stored.of(bias[:, None])], size)])
         )
-        own = self._local.pack(parts, bias)
+        own = self._local.pack(parts, bias, quantization=quantization)
         # Unsharded, a matrix is dense only if all of it can be.
-        everywhere = torch.tensor([int(own.data.dtype is torch.uint8)])
+        everywhere = torch.tensor([int(own.dense)])
         self._together(lambda: dist.all_reduce(everywhere, dist.ReduceOp.MIN, self._group))
-        if own.data.dtype is torch.uint8 and not everywhere.item():
+        if own.dense and not everywhere.item():
             own = self._local.pack(parts, bias, dense=False)
         self.slices.append(own)
         return _Shard(own.data, outputs, own.inputs, index=len(self.slices) - 1)
 
-    def _slice(self, parts: Sequence[Tensor], size: int) -> list[Tensor]:
+    def _slice(self, parts: Sequence[Stored], size: int) -> list[Stored]:
         """This rank's rows of the stacked parts, with zeros to make all ranks' slices alike."""
-        taken, start = [], self._ranks.rank * size
+        taken, start, last = [], self._ranks.rank * size, parts[-1]
         for part in parts:
             taken.append(part[max(0, start) : max(0, start + size)])
             start -= len(part)
-        return [*taken, parts[0].new_zeros(size - sum(map(len, taken)), *parts[0].shape[1:])]
+        zeros = Stored(last.format, last.data.new_zeros(size - sum(map(len, taken)), last.data.shape[1]))
+        return [part for part in (*taken, zeros) if len(part)]
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         if not isinstance(matrix, _Shard):
@@ -139,8 +147,23 @@ class ShardedOps(Ops):
         out = torch.cat(self._compute(x, self.slices[matrix.index]), dim=1)[:, : matrix.outputs]
         return out.contiguous() if residual is None else out + residual
 
-    def keep_table(self, table: Stored) -> Stored:
-        return self._local.keep_table(table if self._ranks.rank == 0 else table[:0])
+    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+        return self._local.keep_table(table if self._ranks.rank == 0 else table[:1])
+
+    def pack_experts(
+        self,
+        spec: ExpertsSpec,
+        stored: Sequence[tuple[Stored, Stored, Stored]],
+        scales: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+    ) -> Experts:
+        if self._ranks.rank:
+            return Experts(spec, (), (), None)
+        if not self._warned:
+            self._warned = True
+            log.warning("routed experts are not sharded: rank 0 holds all of them")
+        return self._local.pack_experts(spec, stored, scales, quantization=quantization)
 
     # Everything else is rank 0's own work.
 
@@ -159,8 +182,26 @@ class ShardedOps(Ops):
     def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
         return self._local.kv_layout(config, dtype)
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._local.norm(x, weight, eps)
+    def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
+        return self._local.page_layout(spec, layers, dtype)
+
+    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
+        return self._local.embed(table, tokens)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        return self._local.norm(x, weight, eps, residual, scale)
+
+    def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
+        return self._local.gated(x, activation, values)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._local.soft_cap(x, cap)
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        return self._local.experts(x, scores, experts, residual)
+
+    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+        return self._local.begin(paged, recurrent)
 
     def gated_silu(self, x: Tensor) -> Tensor:
         return self._local.gated_silu(x)

@@ -1,51 +1,32 @@
-"""The ops on the C kernels. The kernels trust their addresses, so every shape is checked here."""
+"""The ops on the C kernels."""
 
-from collections.abc import Iterator, Sequence
+import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from draftwire.runtime.backends.cpu import _kernels
-from draftwire.runtime.backends.cpu.tape import WORDS, Op, Tape, encode, word
-from draftwire.runtime.backends.ops import GROUP, Attention, Matrix, Ops, Pick, Stack
-from draftwire.runtime.cache.paged import KVCache, pages_for
-from draftwire.runtime.memory import Arena
+from draftwire.errors import require
+from draftwire.runtime.backends.cpu import _kernels, jobs
+from draftwire.runtime.backends.cpu.mixers import NativePass
+from draftwire.runtime.backends.cpu.packing import Packed, Packer
+from draftwire.runtime.backends.cpu.queue import Queue, Tape, address
+from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.ops import Attention, Experts, Matrix, Ops, Pick, Stack
+from draftwire.runtime.cache.paged import KVCache, PagedRow
 from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 from draftwire.sources.config import DecoderConfig
-
-# These mirror csrc/kernels.h.
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.uint8: 4}  # bytes are DENSE
-_PAIRS = {torch.bfloat16: torch.int32, torch.int8: torch.int16}  # these keep two inputs' weights in one word
-_PANEL = 16
-_PICK = np.dtype("f8, f8, f8, i8, u8, u8, i8, i8")
 
 _KEPT_RECORDINGS = 32  # tokens; a longer pass takes so long that recording it again costs nothing
 
 
-def _address(tensor: Tensor | None, *shape: int) -> int:
-    if tensor is None:
-        return 0
-    if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
-        raise ValueError(f"expected contiguous fp32 of shape {shape}, got {tensor.dtype} of {tuple(tensor.shape)}")
-    return tensor.data_ptr()
-
-
-def _groups(parts: Sequence[Tensor], block: Tensor) -> Iterator[Tensor]:
-    """The stacked rows of `parts`, a block at a time. Larger temporaries would fragment the heap by gigabytes."""
-    filled = 0
-    for part in parts:
-        while len(part):
-            count = min(len(part), len(block) - filled)
-            block[filled : filled + count, : part.shape[1]] = part[:count]
-            part, filled = part[count:], (filled + count) % len(block)
-            if not filled:
-                yield block
-    if filled:
-        block[filled:] = 0
-        yield block
+class _Recording(NamedTuple):
+    tape: Tape
+    inputs: Sequence[Tensor]
+    outputs: tuple[Tensor, ...]
+    batches: Sequence[jobs.Pinned]  # where its calls look for the pass's rows
 
 
 class NativeOps(Ops):
@@ -53,12 +34,13 @@ class NativeOps(Ops):
     device = torch.device("cpu")
 
     def __init__(self, threads: int, level: str | None = None) -> None:
-        level = level or _kernels.levels()[0]
+        levels = _kernels.levels()
+        level = level or levels[0]
+        require(level in levels, f"this CPU runs the kernel levels {', '.join(levels)}, but not {level!r}")
         self.name, self.threads = f"native-{level}", threads
-        self._queue = _kernels.open_queue(level, threads)
-        self._tape: Tape | None = None
-        self._weights = Arena()
-        self._dense = level == "avx512"
+        self._queue = Queue(level, threads)
+        self._packer = Packer(self._queue)
+        self._dense = level.startswith("avx512")
 
     def pack(
         self,
@@ -67,173 +49,224 @@ class NativeOps(Ops):
         *,
         quantization: Format | None = None,
         dense: bool = True,
-    ) -> Matrix:
-        return self._pack([part.floats() for part in parts], bias, quantization is not None, dense)
-
-    def _pack(self, parts: Sequence[Tensor], bias: Tensor | None, int8: bool, dense: bool) -> Matrix:
-        outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-        stored = parts[0].dtype if all(part.dtype is parts[0].dtype for part in parts) else torch.float32
+    ) -> Packed:
         bias = None if bias is None else bias.float().clone()
-        dense = dense and self._dense and stored is torch.bfloat16 and not int8
-        if dense and (condensed := self._condense(parts)) is not None:
-            return Matrix(condensed, outputs, inputs, None, bias)
-        dtype = torch.int8 if int8 else stored
-        unit = _PAIRS.get(dtype, dtype)
-        depth, together = inputs + inputs % 2, unit.itemsize // dtype.itemsize
-        data = self._weights.empty(((outputs + -outputs % GROUP) // _PANEL, depth // together, _PANEL, together), dtype)
-        scale = self._output(outputs) if int8 else None
-        panels = data.view(unit).view(-1, GROUP // _PANEL, depth // together, _PANEL)
-        for group, block in enumerate(_groups(parts, torch.zeros(GROUP, depth, dtype=stored))):
-            if scale is not None:
-                step = block.float().abs().amax(dim=1).clamp_min(1e-30) / 127
-                scale[group * GROUP : (group + 1) * GROUP] = step[: outputs - group * GROUP]
-                block = (block / step[:, None]).round().to(dtype)
-            panels[group] = block.view(unit).unflatten(0, (-1, _PANEL)).transpose(1, 2)
-        return Matrix(data, outputs, inputs, scale, bias)
+        dense = dense and self._dense and not quantization and all(part.format.name == "BF16" for part in parts)
+        return (dense and self._packer.condense(parts, bias)) or self._packer.pack([parts], bias, quantization)
 
-    def _condense(self, parts: Sequence[Tensor]) -> Tensor | None:
-        """The same weights in three quarters of the bytes, unless their sizes are spread too widely."""
-        depth = parts[0].shape[1] + -parts[0].shape[1] % 8
-        room = depth // 4 + 32
-        size = 64 + depth * GROUP * 3 // 2 + (room * 8 + 63) // 64 * 64
-        data = self._weights.empty((-(-sum(map(len, parts)) // GROUP), size), torch.uint8)
-        for group, block in zip(data, _groups(parts, torch.zeros(GROUP, depth, dtype=torch.bfloat16)), strict=True):
-            self._submit(Op.CONDENSE, block.data_ptr(), group.data_ptr(), depth)
-        return data if data[:, :64].view(torch.int64)[:, 2].max() <= room else None
+    def pack_experts(
+        self,
+        spec: ExpertsSpec,
+        stored: Sequence[tuple[Stored, Stored, Stored]],
+        scales: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+    ) -> Experts:
+        """All the experts' matrices of one kind are one stack."""
+        stacks = [each[:2] for each in stored], [each[2:] for each in stored]
+        up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
+        return Experts(spec, [up], [down], scales)
 
-    def _output(self, *shape: int) -> Tensor:
-        return self._tape.empty(*shape) if self._tape else torch.empty(*shape, dtype=torch.float32)
+    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+        if isinstance(packed, Packed) and not packed.dense:
+            return packed
+        return self._packer.pack([[table]], None, None) if table.format.quantised else super().keep_table(table)
 
-    def _submit(self, op: Op, *fields: int) -> None:
-        if self._tape:
-            self._tape.steps += encode(op, *fields)
-        else:
-            _kernels.run(self._queue, encode(op, *fields))
+    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
+        if not isinstance(table, Packed):
+            return super().embed(table, tokens)
+        if tokens and not 0 <= min(tokens) <= max(tokens) < table.outputs:
+            raise IndexError("a token has no embedding")
+        (segment,), ids, out = table.segments, array.array("q", tokens), self._queue.output(len(tokens), table.inputs)
+        self._queue.submit(
+            jobs.embed(weight=segment.weight.address, tokens=ids.buffer_info()[0], out=out.data_ptr(), rows=len(ids))
+        )
+        return out
 
     def replayable(self, stack: Stack) -> Stack:
-        def record(rows: int, width: int, attention: Attention) -> _Recording:
-            self._tape = tape = Tape()
-            try:
-                source = tape.empty(rows, width)
-                outputs = stack(source, attention)
-            finally:
-                self._tape = None
-            steps = np.frombuffer(tape.steps, np.int64).reshape(-1, WORDS)
-            return _Recording(tape, source, outputs, steps, np.flatnonzero(steps[:, 0] == Op.ATTENTION))
-
         recordings: dict[int, _Recording] = {}
 
-        def replay(x: Tensor, attention: Attention) -> tuple[Tensor, ...]:
-            rows, width = x.shape
-            if not isinstance(attention, _NativeAttention) or attention.tokens != rows:
-                raise ValueError("the attention was prepared for another pass")
-            recording = recordings.get(rows) or record(rows, width, attention)
-            if rows <= _KEPT_RECORDINGS:
-                recordings[rows] = recording
-            recording.source.copy_(x)
-            recording.steps[recording.attending, 1 : 1 + len(attention.fields)] = attention.fields
-            _kernels.run(self._queue, recording.steps.data)
+        def record(given: Sequence[Tensor], mixers: NativePass) -> _Recording:
+            with self._queue.recording() as tape:
+                inputs = [tape.empty(*each.shape) for each in given]
+                outputs = stack(inputs[0], mixers, *inputs[1:])
+            for each in (*inputs, *outputs):
+                tape.check(each)
+            return _Recording(tape, inputs, outputs, mixers.batches)
+
+        def replay(x: Tensor, mixers: Pass, *more: Tensor) -> tuple[Tensor, ...]:
+            if not isinstance(mixers, NativePass) or mixers.tokens != len(x):
+                raise ValueError("the mixers were prepared for another pass")
+            recording = recordings.get(mixers.tokens) or record([x, *more], mixers)
+            if mixers.tokens <= _KEPT_RECORDINGS:
+                recordings[mixers.tokens] = recording
+            for buffer, given in zip(recording.inputs, (x, *more), strict=True):
+                buffer.copy_(given)
+            for slot, batch in zip(recording.batches, mixers.batches, strict=True):
+                slot.overwrite(batch)
+            self._queue.submit(recording.tape.calls)
             return recording.outputs
 
         return replay
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        rows, outputs = x.shape[0], matrix.outputs
-        out = self._output(rows, outputs)
-        self._submit(
-            Op.LINEAR,
-            _address(x, rows, matrix.inputs),
-            matrix.data.data_ptr(),
-            _address(matrix.scale, outputs),
-            _address(matrix.bias, outputs),
-            _address(residual, rows, outputs),
-            out.data_ptr(),
-            rows,
-            matrix.inputs,
-            outputs,
-            _FORMATS[matrix.data.dtype],
-        )
+        return self._linear(x, matrix, residual)
+
+    def _linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None, routes: Tensor | None = None, fanout: int = 1
+    ) -> Tensor:
+        assert isinstance(matrix, Packed)
+        queue, rows = self._queue, x.shape[0] * fanout
+        source, out = queue.input(x, x.shape[0], matrix.inputs), queue.output(rows, matrix.outputs)
+        bias, added = address(matrix.bias, matrix.outputs), queue.input(residual, rows, matrix.outputs)
+        for segment in matrix.segments:
+            skip = 4 * segment.first
+            call = jobs.linear(
+                x=source,
+                weight=segment.weight.address,
+                bias=bias and bias + skip,
+                residual=added and added + skip,
+                out=out.data_ptr() + skip,
+                rows=rows,
+                stride=matrix.outputs,
+                routes=0 if routes is None else routes.data_ptr(),
+                experts=matrix.experts,
+                fanout=fanout,
+            )
+            queue.submit(call)
         return out
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        rows, width = x.shape
-        out = self._output(rows, width)
-        self._submit(Op.NORM, _address(x, rows, width), _address(weight, width), out.data_ptr(), rows, width, word(eps))
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        queue, spec, (rows, width) = self._queue, experts.spec, x.shape
+        (up,), (down,) = experts.up, experts.down
+        if not isinstance(up, Packed) or not 0 < spec.top_k <= spec.count == up.experts or down.outputs != width:
+            raise ValueError("the experts are not those of their spec")
+        routes, shares = queue.output(rows, spec.top_k), queue.output(rows, spec.top_k)  # the first holds int32
+        call = jobs.route(
+            scores=queue.input(scores, rows, spec.count),
+            scales=address(experts.scales, spec.count),
+            routes=routes.data_ptr(),
+            shares=shares.data_ptr(),
+            rows=rows,
+            experts=spec.count,
+            top_k=spec.top_k,
+            normalised=spec.normalised,
+        )
+        queue.submit(call)
+        inner = self.gated(self._linear(x, up, None, routes, spec.top_k), spec.activation)
+        each, out = self._linear(inner, down, None, routes), queue.output(rows, width)
+        call = jobs.combine(
+            x=each.data_ptr(),
+            shares=shares.data_ptr(),
+            residual=queue.input(residual, rows, width),
+            out=out.data_ptr(),
+            rows=rows,
+            top_k=spec.top_k,
+            width=width,
+        )
+        queue.submit(call)
         return out
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        queue, rows, width = self._queue, x.shape[0], weight.shape[0]
+        runs, out = x.shape[1] // width, queue.output(*x.shape)
+        call = jobs.norm(
+            x=queue.input(x, rows, runs * width),
+            weight=address(weight, width),
+            residual=queue.input(residual, *x.shape),
+            out=out.data_ptr(),
+            rows=rows,
+            runs=runs,
+            width=width,
+            eps=eps,
+            scale=scale,
+        )
+        queue.submit(call)
+        return out
+
+    def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
+        queue, (rows, columns) = self._queue, x.shape
+        width = columns // 2 if values is None else values.shape[1]
+        shared, out = columns == 1, queue.output(rows, width)
+        gates = queue.input(x, rows, 2 * width if values is None else 1 if shared else width)
+        call = jobs.gated(
+            gates=gates,
+            values=gates + 4 * width if values is None else queue.input(values, rows, width),
+            out=out.data_ptr(),
+            rows=rows,
+            width=width,
+            gate_stride=columns,
+            value_stride=columns if values is None else width,
+            shared=shared,
+            activation=jobs.ACTIVATIONS[activation.name],
+        )
+        queue.submit(call)
+        return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        rows, width = x.shape
+        source = self._queue.input(x, rows, width)
+        self._queue.submit(jobs.soft_cap(x=source, out=source, rows=rows, width=width, cap=cap))
+        return x
+
+    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+        return NativePass(self._queue, paged, recurrent)
 
     def gated_silu(self, x: Tensor) -> Tensor:
-        rows, width = x.shape[0], x.shape[1] // 2
-        out = self._output(rows, width)
-        self._submit(Op.GATED_SILU, _address(x, rows, 2 * width), out.data_ptr(), rows, width)
-        return out
+        return self.gated(x, Activation.SILU)
 
     def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
-        return _NativeAttention(self, config, rows, rotary)
+        import numpy as np
+
+        scale = float(1 / np.sqrt(np.float32(config.head_dim)))
+        sizes = config.heads, config.kv_heads, config.head_dim, scale, config.norm_eps, tuple(config.frequencies)
+        own, windows = [PagedRow(c.pages, 0, c.length, n) for c, n in rows], sorted(set(config.windows))
+        groups = [Paged(AttentionSpec(*sizes, window=w), rows[0][0].layout, own, rotary) for w in windows]
+        made = _ByLayer(self._queue, groups, None)
+        made.groups = [windows.index(w) for w in config.windows]
+        return made
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
-        out = self._output(rows)
-        self._submit(Op.LOGSUMEXP, _address(logits, rows, width), out.data_ptr(), rows, width)
+        source, out = self._queue.input(logits, rows, width), self._queue.output(rows)
+        self._queue.submit(jobs.logsumexp(x=source, out=out.data_ptr(), rows=rows, width=width))
         return out
 
     def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
         rows, width = len(picks), logits.shape[1]
         if ids is not None and (ids.shape != (width,) or ids.dtype is not torch.int64 or not ids.is_contiguous()):
             raise ValueError("expected one int64 id for each column")
-        table = np.array(
-            [(s.temperature, s.top_p, s.min_p, s.top_k, s.seed, at, *(*bans, -1, -1)[:2]) for s, at, bans in picks],
-            dtype=_PICK,
+        table = jobs.Pinned(b"".join(map(_pick, picks)))
+        tokens, confidences = array.array("q", [0]) * rows, array.array("f", [0]) * rows
+        call = jobs.sample(
+            logits=self._queue.input(logits, rows, width),
+            picks=table.address,
+            ids=0 if ids is None else ids.data_ptr(),
+            tokens=tokens.buffer_info()[0],
+            confidences=confidences.buffer_info()[0],
+            rows=rows,
+            width=width,
         )
-        tokens, confidences = torch.empty(rows, dtype=torch.int64), self._output(rows)
-        inputs = _address(logits, rows, width), table.ctypes.data, 0 if ids is None else ids.data_ptr()
-        self._submit(Op.SAMPLE, *inputs, tokens.data_ptr(), confidences.data_ptr(), rows, width)
+        self._queue.submit(call)
         return tokens.tolist(), confidences.tolist()
 
 
-class _Recording(NamedTuple):
-    tape: Tape
-    source: Tensor
-    outputs: tuple[Tensor, ...]
-    steps: NDArray[np.int64]
-    attending: NDArray[np.intp]  # the steps that must be pointed at each pass's rows
-
-
-class _NativeAttention(Attention):
-    def __init__(self, ops: NativeOps, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor):
-        layout = rows[0][0].layout
-        if (layout.layers, layout.heads, layout.head_dim) != (config.layers, config.kv_heads, config.head_dim):
-            raise ValueError("the cache belongs to another model")
-        spans = []
-        pages: list[Tensor] = []
-        self.tokens = 0
-        for cache, count in rows:
-            if cache.layout != layout or count < 1 or len(cache.pages) < pages_for(cache.length + count):
-                raise ValueError("a cache is not ready for this pass")
-            spans.append((self.tokens, count, cache.length, len(pages)))
-            self.tokens += count
-            pages += cache.pages
-        tables = np.array([page.data_ptr() for page in pages], np.int64), np.array(spans, np.int64)
-        angles = _address(rotary, self.tokens, 2, config.head_dim // 2)
-        self.fields = (angles, *(table.ctypes.data for table in tables), len(spans))
-        self._held = (rotary, pages, tables)  # so that they outlive the pass, whatever happens to its rows
-        self._ops, self._config, self._format = ops, config, _FORMATS[layout.dtype]
+class _ByLayer(NativePass, Attention):
+    groups: list[int]
 
     def __call__(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None) -> Tensor:
-        config = self._config
-        out = self._ops._output(self.tokens, config.heads * config.head_dim)
-        self._ops._submit(
-            Op.ATTENTION,
-            *self.fields,
-            _address(qkv, self.tokens, (config.heads + 2 * config.kv_heads) * config.head_dim),
-            out.data_ptr(),
-            _address(q_norm, config.head_dim),
-            _address(k_norm, config.head_dim),
-            config.heads,
-            config.kv_heads,
-            config.head_dim,
-            layer,
-            config.windows[layer],
-            self._format,
-            word(config.norm_eps),
-        )
-        return out
+        return self.attend(self.groups[layer], layer, qkv, q_norm, k_norm)
+
+
+def _pick(pick: Pick) -> bytes:
+    sampling, (banned, also_banned, *_) = pick.sampling, (*pick.banned, -1, -1)
+    return jobs.Pick(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        top_k=sampling.top_k,
+        seed=sampling.seed,
+        position=pick.position,
+        banned=banned,
+        also_banned=also_banned,
+    )

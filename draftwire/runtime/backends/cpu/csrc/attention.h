@@ -22,22 +22,6 @@ typedef struct {
     float *scratch;  /* per thread: QUERIES x (longest + 2 * width) */
 } AttentionPass;
 
-static uint16_t to_f16(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, 4);
-    uint32_t sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
-    if (magnitude > 0x7f800000) return 0x7e00;
-    if (magnitude >= 0x477ff000) return sign | 0x7c00;
-    if (magnitude < 0x38800000) return sign | (uint32_t)rintf(fabsf(x) * 0x1p24f);
-    return sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
-}
-
-static uint16_t to_bf16(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, 4);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 static void scatter(int64_t format, char *to, int64_t at, int64_t stride, const float *from, int64_t n) {
     for (int64_t i = 0; i < n; i++, at += stride) {
         if (format == F32) ((float *)to)[at] = from[i];
@@ -49,12 +33,12 @@ static void scatter(int64_t format, char *to, int64_t at, int64_t stride, const 
 static char *slab(const AttentionPass *pass, const Span *span, int64_t position, int64_t head, int part) {
     const Attention *job = pass->job;
     int64_t index = (job->layer * job->kv_heads + head) * 2 + part;
-    return job->pages[span->pages + position / PAGE_TOKENS] + index * PAGE_TOKENS * pass->width * format_bytes(job->format);
+    return job->batch->pages[span->pages + position / PAGE_TOKENS] + index * PAGE_TOKENS * pass->width * format_bytes(job->format);
 }
 
 static void rotate(const Attention *job, float *x, const float *norm_weight, int64_t token) {
-    int64_t half = job->head_dim / 2;
-    const float *cosines = job->rotary + token * job->head_dim, *sines = cosines + half;
+    int64_t half = job->rotated;
+    const float *cosines = job->batch->rotary + token * 2 * half, *sines = cosines + half;
     if (norm_weight) rms_norm(x, norm_weight, x, job->head_dim, job->eps);
     for (int64_t i = 0; i < half; i++) {
         float a = x[i], b = x[half + i];
@@ -64,18 +48,19 @@ static void rotate(const Attention *job, float *x, const float *norm_weight, int
 }
 
 static float *head_of(const Attention *job, int64_t token, int64_t head) {
-    return job->qkv + (token * (job->heads + 2 * job->kv_heads) + head) * job->head_dim;
+    return job->qkv + (token * (job->heads + 2 * job->stores * job->kv_heads) + head) * job->head_dim;
 }
 
 static void store_task(const void *argument, int64_t index, int thread) {
     const AttentionPass *pass = argument;
     const Attention *job = pass->job;
-    const Span *span = &job->spans[index / job->kv_heads];
+    const Span *span = &job->batch->spans[index / job->kv_heads];
     int64_t head = index % job->kv_heads;
     for (int64_t i = 0; i < span->count; i++) {
         int64_t token = span->first + i, position = span->position + i, slot = position % PAGE_TOKENS;
         float *key = head_of(job, token, job->heads + head), *value = key + job->kv_heads * job->head_dim;
         rotate(job, key, job->k_norm, token);
+        if (job->value_norm) rms_norm(value, NULL, value, job->head_dim, job->eps);
         scatter(job->format, slab(pass, span, position, head, 0), slot, PAGE_TOKENS, key, job->head_dim);
         scatter(job->format, slab(pass, span, position, head, 1), slot * pass->width, 1, value, job->head_dim);
     }
@@ -165,7 +150,9 @@ static void attend_task(const void *argument, int64_t index, int thread) {
     }
     for (int64_t q = 0; q < count; q++) {
         float *seen = scores + q * longest + from[q];
-        totals[q] = exp_sum(seen, seen, to[q] - from[q], largest(seen, to[q] - from[q]), 1 / sqrtf(dim));
+        const int64_t n = to[q] - from[q];
+        if (job->soft_cap) cap_softly(seen, seen, n, job->scale, job->soft_cap);
+        totals[q] = exp_sum(seen, seen, n, largest(seen, n), job->soft_cap ? 1 : job->scale);
     }
 
     /* Positions that all queries see are mixed together, the edges query by query. A weight of zero
@@ -181,22 +168,22 @@ static void attend_task(const void *argument, int64_t index, int thread) {
     }
 }
 
-static bool attention(Pool *pool, const Attention *job) {
+static bool attention(const Queue *queue, const Attention *job) {
     AttentionPass pass = {.job = job, .width = round_up(job->head_dim, PAGE_TOKENS)};
     int64_t sharing = job->heads / job->kv_heads;
-    for (const Span *span = job->spans; span < job->spans + job->span_count; span++) {
+    for (const Span *span = job->batch->spans; span < job->batch->spans + job->batch->span_count; span++) {
         pass.tile_count += ceil_div(span->count * sharing, QUERIES);
         pass.longest = max64(pass.longest, round_up(span->position + span->count, PAGE_TOKENS));
     }
-    int64_t floats = pool_threads(pool) * QUERIES * (pass.longest + 2 * pass.width);
-    pass.scratch = pool_scratch(pool, floats * sizeof(float) + pass.tile_count * sizeof(QueryTile));
+    int64_t floats = pool_threads(queue->pool) * QUERIES * (pass.longest + 2 * pass.width);
+    pass.scratch = pool_scratch(queue->pool, floats * sizeof(float) + pass.tile_count * sizeof(QueryTile));
     if (!pass.scratch) return false;
     QueryTile *tile = (QueryTile *)(pass.scratch + floats);
     pass.tiles = tile;
-    for (const Span *span = job->spans; span < job->spans + job->span_count; span++)
+    for (const Span *span = job->batch->spans; span < job->batch->spans + job->batch->span_count; span++)
         for (int64_t first = 0; first < span->count * sharing; first += QUERIES)
             *tile++ = (QueryTile){span, first, min64(QUERIES, span->count * sharing - first)};
-    pool_run(pool, store_task, &pass, job->span_count * job->kv_heads);
-    pool_run(pool, attend_task, &pass, pass.tile_count * job->kv_heads);
+    if (job->stores) pool_run(queue->pool, store_task, &pass, job->batch->span_count * job->kv_heads);
+    pool_run(queue->pool, attend_task, &pass, pass.tile_count * job->kv_heads);
     return true;
 }

@@ -1,4 +1,4 @@
-/* The jobs that Python hands to the kernels, and the table that each SIMD level fills in.
+/* What the kernels share, and the tables that each SIMD level fills in.
  *
  * Every output element is reduced in one fixed order by one thread, so its bits depend on neither
  * the other rows of the pass nor the thread count. Build with -ffp-contract=off: a multiply and an
@@ -9,16 +9,21 @@
 
 #include <math.h>
 #include <stdbool.h>
-#include <stdint.h>
 #include <string.h>
 
+#include "jobs.h"
 #include "pool.h"
-
-enum { F32, F16, BF16, INT8, DENSE }; /* element formats; native_ops.py has the same numbers */
 
 #define PANEL 16       /* outputs that lie side by side in a packed weight */
 #define GROUP 64       /* outputs per task; packed weights are padded to it */
+#define BLOCK 32       /* inputs that are rounded to bytes together, against quantised weights */
 #define PAGE_TOKENS 32 /* tokens per KV page; a page's head width is padded to it too */
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+/* Into the second-level cache, which can have more reads in flight than the first. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 
 /* DENSE is bf16 in 12 bits, without loss. A weight keeps its low byte, and four bits name its high
  * byte (the sign and most of the exponent) in its group's table. The rare weight whose high byte is
@@ -41,91 +46,94 @@ typedef struct {
 #define DENSE_STRAYS(depth) ((depth) / 4 + 32) /* the room in a group's list */
 #define DENSE_GROUP_BYTES(depth) (64 + (depth) * GROUP * 3 / 2 + (DENSE_STRAYS(depth) * 8 + 63) / 64 * 64)
 
+/* `BLOCK` inputs of one row, as bytes. The last two fields have an entry for each group of the weights' layout. */
 typedef struct {
-    const uint16_t *weights; /* [GROUP, depth] */
-    char *group;             /* its stray_count exceeds the room if the weights do not suit the format */
-    int64_t depth;
-} Condense;
+    int8_t codes[BLOCK];
+    float step;
+    float sums[2];     /* of the inputs, as they were rounded */
+    int32_t biases[2]; /* what an integer sum starts from, so that the weights' codes count as centred */
+} InputBlock;
 
+/* Some rows of x against some outputs of a quantised weight, over all inputs. */
 typedef struct {
-    const float *x;        /* [rows, inputs] */
-    const char *weight;    /* [panels, inputs, PANEL]; bf16 and int8 are [panels, inputs / 2, PANEL, 2] */
-    const float *scale;    /* [outputs], for int8 */
-    const float *bias;     /* [outputs] or NULL */
-    const float *residual; /* [rows, outputs] or NULL */
-    float *out;            /* [rows, outputs] */
-    int64_t rows, inputs, outputs, format;
-} Linear;
+    const InputBlock *x; /* [blocks, rows] */
+    const char *weight;
+    const Layout *layout;
+    int64_t blocks, panel_bytes;
+    const char *ahead; /* what to fetch meanwhile, moving on by `ahead_step` for each block */
+    int64_t ahead_step;
+    float *sums; /* [rows, GROUP] */
+} Sweep;
 
+/* The kernels for quantised weights, which come in more levels than the rest. */
 typedef struct {
-    const float *x, *weight; /* [rows, width], [width] */
-    float *out;
-    int64_t rows, width;
-    double eps;
-} Norm;
+    int64_t tile_rows, sweep_outputs;
+    void (*round_inputs)(const Layout *, const float *x, int64_t inputs, InputBlock *to, int64_t stride);
+    void (*sweep)(const Sweep *, int64_t rows);
+} IntegerKernels;
 
-/* An op on each row of x alone. */
-typedef struct {
-    const float *x;
-    float *out;
-    int64_t rows, width;
-} Rowwise;
+typedef struct Kernels Kernels;
 
-/* The new tokens of one row. */
-typedef struct {
-    int64_t first, count; /* where they lie in the pass */
-    int64_t position;     /* of the first one in its row */
-    int64_t pages;        /* where the row's pages start in the page table */
-} Span;
-
-typedef struct {
-    const float *rotary; /* [tokens, 2, head_dim / 2]: cosines, sines */
-    char *const *pages;  /* each [layers, kv_heads, 2, ...]: keys [width, tokens], values [tokens, width] */
-    const Span *spans;
-    int64_t span_count;           /* the fields so far change from pass to pass */
-    float *qkv;                   /* [tokens, heads + 2 * kv_heads, head_dim]; overwritten */
-    float *out;                   /* [tokens, heads, head_dim] */
-    const float *q_norm, *k_norm; /* [head_dim] or NULL */
-    int64_t heads, kv_heads, head_dim, layer, window, format;
-    double eps;
-} Attention;
-
-/* How to pick at one position. */
-typedef struct {
-    double temperature, top_p, min_p;
-    int64_t top_k;
-    uint64_t seed, position;
-    int64_t banned[2]; /* columns, or -1 */
-} Pick;
-
-typedef struct {
-    const float *logits; /* [rows, width] */
-    const Pick *picks;   /* [rows] */
-    const int64_t *ids;  /* the token id of each column, ascending, or NULL if they are the same */
-    int64_t *tokens;     /* [rows]; -1 where the logits allow no pick */
-    float *confidences;  /* [rows] */
-    int64_t rows, width;
-} Sample;
-
-/* Each returns false if it ran out of memory. */
 typedef struct {
     const char *name;
-    bool (*linear)(Pool *, const Linear *);
-    bool (*norm)(Pool *, const Norm *);
-    bool (*gated_silu)(Pool *, const Rowwise *);
-    bool (*logsumexp)(Pool *, const Rowwise *);
-    bool (*attention)(Pool *, const Attention *);
-    bool (*sample)(Pool *, const Sample *);
+    const Kernels *kernels;
+    const IntegerKernels *integers;
 } Level;
 
-void condense(const Condense *job);
+typedef struct {
+    Level level;
+    Pool *pool;
+} Queue;
 
-extern const Level level_portable, level_avx2, level_avx512;
+/* Each returns false if it ran out of memory. */
+#define DECLARE_KERNEL(op, Job) bool (*op)(const Queue *, const Job *);
+struct Kernels {
+    OPS(DECLARE_KERNEL)
+};
+
+/* These are the same at every level. */
+bool repack(const Queue *, const Repack *);
+bool condense(const Queue *, const Condense *);
+bool embed(const Queue *, const Embed *);
+
+/* Fills `found` with the levels that this CPU runs, best first, and returns their count. */
+#define MAX_LEVELS 5
+int supported_levels(Level found[MAX_LEVELS]);
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-static inline int64_t format_bytes(int64_t format) { return format == F32 ? 4 : format == INT8 ? 1 : 2; }
+static inline int64_t format_bytes(int64_t format) { return format == F32 ? 4 : 2; }
+
+static inline uint32_t bits_of(float x) { return (union { float x; uint32_t bits; }){x}.bits; }
+static inline float float_of(uint32_t bits) { return (union { uint32_t bits; float x; }){bits}.x; }
+
+static inline uint16_t to_f16(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000, magnitude = bits_of(x) & 0x7fffffff;
+    if (magnitude > 0x7f800000) return 0x7e00;
+    if (magnitude >= 0x477ff000) return sign | 0x7c00;
+    if (magnitude < 0x38800000) return sign | (uint32_t)rintf(fabsf(x) * 0x1p24f);
+    return sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+static inline uint16_t to_bf16(float x) {
+    return x != x ? 0x7fc0 : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
+}
+
+static inline float from_f16(uint16_t bits) {
+    uint32_t magnitude = (bits & 0x7fff) << 13;
+    uint32_t finite = bits_of(float_of(magnitude) * 0x1p112f); /* moves the exponent's bias; exact for subnormals */
+    return float_of(finite | (magnitude >= 0x0f800000 ? 0x7f800000 : 0) | (uint32_t)(bits & 0x8000) << 16);
+}
+
+static inline float float_at(int64_t format, const char *array, int64_t index) {
+    uint32_t bits = 0;
+    memcpy(&bits, array + index * format_bytes(format), format_bytes(format));
+    return format == F16 ? from_f16(bits) : float_of(format == BF16 ? bits << 16 : bits);
+}
+
+/* The integer nearest to x, which must be small. */
+static inline int32_t nearest(float x) { return (int32_t)(bits_of(x + 0x1.8p23f) - bits_of(0x1.8p23f)); }
 
 #endif

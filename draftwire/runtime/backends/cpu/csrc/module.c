@@ -1,37 +1,31 @@
-/* The Python face of the kernels. Arrays arrive as addresses; native_ops.py checks their shapes. */
+/* The Python face of the kernels. Arrays arrive as addresses; ops.py checks their shapes. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
 
 #include "kernels.h"
 
-typedef struct {
-    const Level *level;
-    Pool *pool;
-} Queue;
-
-/* Fills `found` with the levels that this CPU runs, best first. */
-static int supported(const Level *found[3]) {
-    int count = 0;
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512bw")) found[count++] = &level_avx512;
-        found[count++] = &level_avx2;
-    }
-#endif
-    found[count++] = &level_portable;
-    return count;
-}
-
 static PyObject *levels(PyObject *module, PyObject *unused) {
-    const Level *found[3];
-    int count = supported(found);
+    Level found[MAX_LEVELS];
+    int count = supported_levels(found);
     PyObject *names = PyTuple_New(count);
     for (int i = 0; names && i < count; i++) {
-        PyObject *name = PyUnicode_FromString(found[i]->name);
+        PyObject *name = PyUnicode_FromString(found[i].name);
         if (!name || PyTuple_SetItem(names, i, name)) Py_CLEAR(names);
     }
     return names;
+}
+
+/* jobs.h in words, a line each: "struct NAME BYTES FIELD:TYPE;...", "op NAME STRUCT", "format NAME" and
+ * "activation NAME". The last three come in the order of their numbers. */
+static PyObject *describe(PyObject *module, PyObject *unused) {
+#define FIELD(type, name) " " #name ":" #type ";"
+#define STRUCT(name) "struct " #name " %zu" name##_FIELDS(FIELD) "\n"
+#define OP(op, Job) "op " #op " " #Job "\n"
+#define FORMAT(name) "format " #name "\n"
+#define ACTIVATION(name) "activation " #name "\n"
+#define SIZE(name) , sizeof(name)
+    return PyUnicode_FromFormat(STRUCTS(STRUCT) OPS(OP) FORMATS(FORMAT) ACTIVATIONS(ACTIVATION) STRUCTS(SIZE));
 }
 
 static void close_queue(PyObject *capsule) {
@@ -44,65 +38,60 @@ static PyObject *open_queue(PyObject *module, PyObject *args) {
     const char *name;
     int threads;
     if (!PyArg_ParseTuple(args, "si", &name, &threads)) return NULL;
-    const Level *found[3], *level = NULL;
-    for (int i = supported(found); i--;)
-        if (!strcmp(found[i]->name, name)) level = found[i];
+    Level found[MAX_LEVELS], *level = NULL;
+    for (int i = supported_levels(found); i--;)
+        if (!strcmp(found[i].name, name)) level = &found[i];
     if (!level || threads < 1) return PyErr_Format(PyExc_ValueError, "cannot run %s on %d threads", name, threads);
     Queue *queue = malloc(sizeof(Queue));
     if (!queue) return PyErr_NoMemory();
-    *queue = (Queue){level, pool_create(threads)};
+    *queue = (Queue){*level, pool_create(threads)};
     if (queue->pool) return PyCapsule_New(queue, NULL, close_queue);
     free(queue);
     return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
 }
 
-/* One op and its job, whose fields are all eight bytes wide. tape.py has the same numbers. */
-typedef struct {
-    int64_t op;
-    union {
-        Linear linear;
-        Norm norm;
-        Rowwise rowwise;
-        Attention attention;
-        Sample sample;
-        Condense condense;
-    };
-} Step;
+#define NUMBER(op, Job) OP_##op,
+enum { OPS(NUMBER) };
 
-_Static_assert(sizeof(void *) == 8 && sizeof(Step) == 16 * 8, "a step is 16 words of 64 bits");
-
-static bool take(const Queue *queue, const Step *step) {
-    switch (step->op) {
-    case 0: return queue->level->linear(queue->pool, &step->linear);
-    case 1: return queue->level->norm(queue->pool, &step->norm);
-    case 2: return queue->level->gated_silu(queue->pool, &step->rowwise);
-    case 3: return queue->level->logsumexp(queue->pool, &step->rowwise);
-    case 4: return queue->level->attention(queue->pool, &step->attention);
-    case 5: return queue->level->sample(queue->pool, &step->sample);
-    default: condense(&step->condense); return true;
+/* A call is an op's number and then its job. Returns the exception that the first bad one earns, or NULL. */
+static PyObject *run_calls(const Queue *queue, const char *calls, size_t bytes) {
+    while (bytes) {
+        int64_t number = -1;
+        if (bytes >= sizeof number) memcpy(&number, calls, sizeof number);
+#define CASE(op, Job)                                                         \
+    case OP_##op: {                                                           \
+        struct { int64_t number; Job job; } call;                             \
+        if (bytes < sizeof call) return PyExc_ValueError;                     \
+        memcpy(&call, calls, sizeof call);                                    \
+        if (!queue->level.kernels->op(queue, &call.job)) return PyExc_MemoryError; \
+        calls += sizeof call, bytes -= sizeof call;                           \
+        break;                                                                \
     }
+        switch (number) {
+            OPS(CASE)
+        default: return PyExc_ValueError;
+        }
+    }
+    return NULL;
 }
 
-/* Takes a buffer of steps in order, without the GIL. */
+/* Takes a buffer of calls in order, without the GIL. */
 static PyObject *run(PyObject *module, PyObject *args) {
-    PyObject *capsule;
-    Py_buffer steps;
-    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &steps)) return NULL;
+    PyObject *capsule, *error = NULL;
+    Py_buffer calls;
+    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &calls)) return NULL;
     const Queue *queue = PyCapsule_GetPointer(capsule, NULL);
-    bool done = queue;
-    PyThreadState *state = PyEval_SaveThread();
-    for (size_t at = 0; done && at + sizeof(Step) <= (size_t)steps.len; at += sizeof(Step)) {
-        Step step;
-        memcpy(&step, (const char *)steps.buf + at, sizeof step);
-        done = take(queue, &step);
-    }
-    PyEval_RestoreThread(state);
-    PyBuffer_Release(&steps);
-    return done ? Py_NewRef(Py_None) : queue ? PyErr_NoMemory() : NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (queue) error = run_calls(queue, calls.buf, calls.len);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&calls);
+    if (error) PyErr_SetString(error, error == PyExc_ValueError ? "an unknown op, or a job cut short" : "no memory for a kernel");
+    return queue && !error ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef methods[] = {
     {"levels", levels, METH_NOARGS, NULL},
+    {"describe", describe, METH_NOARGS, NULL},
     {"open_queue", open_queue, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

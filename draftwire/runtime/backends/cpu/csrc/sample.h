@@ -19,9 +19,7 @@ static uint64_t mix(uint64_t z) {
 
 /* An integer that falls as x rises. */
 static uint32_t rank_key(float x) {
-    uint32_t bits;
-    x += 0.0f; /* -0 ties with +0 */
-    memcpy(&bits, &x, 4);
+    uint32_t bits = bits_of(x + 0.0f); /* -0 ties with +0 */
     return bits >> 31 ? bits : bits ^ 0x7fffffff;
 }
 
@@ -57,8 +55,8 @@ static void sample_task(const void *argument, int64_t row, int thread) {
     float *logits = pass->scratch + thread * 2 * n, *weights = logits + n;
 
     memcpy(logits, job->logits + row * n, n * sizeof(float));
-    for (int i = 0; i < 2; i++)
-        if (pick->banned[i] >= 0 && pick->banned[i] < n) logits[pick->banned[i]] = -INFINITY;
+    if (pick->banned >= 0 && pick->banned < n) logits[pick->banned] = -INFINITY;
+    if (pick->also_banned >= 0 && pick->also_banned < n) logits[pick->also_banned] = -INFINITY;
     const float top = largest(logits, n);
     job->tokens[row] = -1;
     job->confidences[row] = 0;
@@ -103,9 +101,9 @@ static void sample_task(const void *argument, int64_t row, int thread) {
     job->confidences[row] = 1 / rivals;
 }
 
-static bool sample(Pool *pool, const Sample *job) {
-    SamplePass pass = {job, pool_scratch(pool, pool_threads(pool) * 2 * job->width * sizeof(float))};
+static bool sample(const Queue *queue, const Sample *job) {
+    SamplePass pass = {job, pool_scratch(queue->pool, pool_threads(queue->pool) * 2 * job->width * sizeof(float))};
     if (!pass.scratch) return false;
-    pool_run(pool, sample_task, &pass, job->rows);
+    pool_run(queue->pool, sample_task, &pass, job->rows);
     return true;
 }

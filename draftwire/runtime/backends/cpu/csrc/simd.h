@@ -1,14 +1,10 @@
 /* Vectors of LANES floats. Each instruction set defines the same few functions. */
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 typedef int16_t svec __attribute__((vector_size(4 * LANES)));
-typedef int8_t bvec __attribute__((vector_size(2 * LANES)));
 
 INLINE vec load(const void *from) {
     vec v;
@@ -24,22 +20,16 @@ INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) |
 INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vec load_bf16(const void *p) { return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
-INLINE svec load_int8(const void *p) { return (svec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(p)); }
-INLINE ivec dot_pairs(svec a, svec b) { return (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE vec load_int8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p))); }
 #elif LANES == 8
 INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vec load_bf16(const void *p) { return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16); }
-INLINE svec load_int8(const void *p) { return (svec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
-INLINE ivec dot_pairs(svec a, svec b) { return (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE vec load_int8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p))); }
 #elif defined(__aarch64__)
 INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
 INLINE vec load_bf16(const void *p) { return (vec)vshll_n_u16(vld1_u16(p), 16); }
-INLINE svec load_int8(const void *p) { return vmovl_s8(vld1_s8(p)); }
-INLINE ivec dot_pairs(svec a, svec b) {
-    return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
-}
 #else
 INLINE vec madd(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec load_bf16(const void *p) {
@@ -52,13 +42,12 @@ INLINE vec load_f16(const void *p) {
     uvec finite = (uvec)((vec)magnitude * 0x1p112f); /* moves the exponent's bias; exact for subnormals */
     return (vec)(finite | ((uvec)(magnitude >= 0x0f800000) & 0x7f800000) | (bits & 0x80000000));
 }
-INLINE svec load_int8(const void *p) {
-    bvec b;
-    memcpy(&b, p, sizeof b);
-    return __builtin_convertvector(b, svec);
-}
-INLINE ivec dot_pairs(svec a, svec b) {
-    return ((ivec)((uvec)a << 16) >> 16) * ((ivec)((uvec)b << 16) >> 16) + ((ivec)a >> 16) * ((ivec)b >> 16);
+#endif
+
+#if LANES == 4
+INLINE vec load_int8(const void *p) {
+    const int8_t *b = p;
+    return __builtin_convertvector((ivec){b[0], b[1], b[2], b[3]}, vec);
 }
 #endif
 

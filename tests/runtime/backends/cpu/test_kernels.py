@@ -8,18 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftwire.compute import usable_cores
-from draftwire.runtime.backends.cpu import _kernels
-from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.weights.formats import FORMATS, Stored
-
-
-@pytest.fixture(scope="module", params=_kernels.levels())
-def ops(request):
-    return NativeOps(3, request.param)
-
-
-def randn(seed, *shape):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+from draftwire.runtime.weights.formats import Stored
+from draftwire.sources.blocks import Activation
+from support.quantised import randn
 
 
 @given(
@@ -39,21 +30,6 @@ def test_linear_takes_any_shape_and_rounds_no_weight(ops, rows, inputs, outputs,
     assert torch.equal(ops.linear(torch.eye(inputs), ops.pack([*map(Stored.of, parts)])), weight.float().T)
 
 
-@given(rows=st.integers(1, 27), inputs=st.integers(1, 150), outputs=st.integers(1, 140))
-def test_int8_linear_is_within_its_rounding_and_row_invariant(ops, rows, inputs, outputs):
-    weight, x = randn(0, outputs, inputs), randn(1, rows, inputs)
-    matrix = ops.pack([Stored.of(weight)], quantization=FORMATS["Q8_0"])
-    result = ops.linear(x, matrix)
-    bound = x.abs().sum(1, keepdim=True) * weight.abs().amax(1) / 250
-    assert ((result - x @ weight.T).abs() <= bound).all()
-    assert torch.equal(result[-1:], ops.linear(x[-1:], matrix))
-
-
-def test_int8_sums_do_not_overflow_on_long_aligned_rows(ops):
-    result = ops.linear(torch.ones(1, 20000), ops.pack([Stored.of(torch.ones(1, 20000))], quantization=FORMATS["Q8_0"]))
-    assert result.item() == pytest.approx(20000, rel=1e-3)
-
-
 def test_every_fp16_value_widens_exactly(ops):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)[:, None]
     widened = ops.linear(torch.ones(1, 1), ops.pack([Stored.of(values)]))[0]
@@ -66,13 +42,13 @@ def test_rowwise_ops(ops, rows, width, scale):
     close = {"atol": 1e-6, "rtol": 1e-5}
     torch.testing.assert_close(ops.norm(x, weight, 1e-5), torch.rms_norm(x, [width], weight, 1e-5), **close)
     gates, values = both.chunk(2, dim=1)
-    torch.testing.assert_close(ops.gated_silu(both), torch.nn.functional.silu(gates) * values, **close)
+    torch.testing.assert_close(ops.gated(both, Activation.SILU), torch.nn.functional.silu(gates) * values, **close)
     torch.testing.assert_close(ops.logsumexp(x), x.logsumexp(1), **close)
 
 
 def test_nan_is_carried_through_and_not_hidden(ops):
     x = torch.tensor([[math.nan, 1.0, 2.0, 3.0]])
-    assert ops.gated_silu(x)[0, 0].isnan()
+    assert ops.gated(x, Activation.SILU)[0, 0].isnan()
     assert ops.logsumexp(x).isnan().all()
     assert ops.norm(x, torch.ones(4), 1e-5).isnan().all()
 
@@ -99,4 +75,4 @@ def test_the_denser_packing_loses_no_weight_and_gives_way_when_it_would(ops, spr
     weight[::7, ::50] = torch.tensor([0.0, 1e30, -1e-30, 1e-39, 3e-9, -7e5, 1e-12, 65536, -0.0, 1e-20, 1])
     matrix = ops.pack([Stored.of(weight.bfloat16())])
     assert torch.equal(ops.linear(torch.eye(520), matrix), weight.bfloat16().float().T)
-    assert (matrix.data.nbytes < 0.8 * 2 * 192 * 520) == (ops.name == "native-avx512" and not spread)
+    assert (matrix.data.nbytes < 0.8 * 2 * 192 * 520) == (ops.name.startswith("native-avx512") and not spread)

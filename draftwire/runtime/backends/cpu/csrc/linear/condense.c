@@ -1,12 +1,12 @@
 /* Packs a group of bf16 weights into the DENSE format of kernels.h. */
-#include "kernels.h"
+#include "../kernels.h"
 
 #define NO_CODE 16
 
 /* Code 0 is a zero; the others go to the commonest high bytes of a sample. */
 static void choose_table(const Condense *job, uint8_t table[16], uint8_t codes[256]) {
     int64_t counts[256] = {0}, size = GROUP * job->depth;
-    for (int64_t i = 0; i < size; i += size > 65536 ? 3 : 1) counts[job->weights[i] >> 8]++;
+    for (int64_t i = 0; i < size; i += size > 65536 ? 3 : 1) counts[job->source[i] >> 8]++;
     memset(codes, NO_CODE, 256);
     table[0] = codes[0] = 0;
     for (int code = 1; code < 16; code++) {
@@ -18,7 +18,7 @@ static void choose_table(const Condense *job, uint8_t table[16], uint8_t codes[2
     }
 }
 
-void condense(const Condense *job) {
+bool condense(const Queue *queue, const Condense *job) {
     const int64_t depth = job->depth, panel_bytes = depth / DENSE_INPUTS * DENSE_BLOCK;
     DenseHeader header = {0};
     uint8_t codes[256], *panels = (uint8_t *)job->group + sizeof header;
@@ -29,7 +29,7 @@ void condense(const Condense *job) {
         for (int64_t first = 0; first < depth; first += DENSE_INPUTS, block += DENSE_BLOCK) {
             uint8_t both[4] = {0};
             for (int i = 0; i < DENSE_INPUTS; i++) {
-                uint16_t bits = job->weights[output * depth + first + i];
+                uint16_t bits = job->source[output * depth + first + i];
                 int code = codes[bits >> 8];
                 if (code == NO_CODE) {
                     if (header.stray_count < DENSE_STRAYS(depth)) strays[header.stray_count] = (Stray){first + i, output, bits};
@@ -43,4 +43,5 @@ void condense(const Condense *job) {
         }
     }
     memcpy(job->group, &header, sizeof header);
+    return true;
 }

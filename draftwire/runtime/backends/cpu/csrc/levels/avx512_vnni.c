@@ -1,0 +1,7 @@
+#if defined(__x86_64__)
+#define NAME(table) avx512_vnni_##table
+#define TARGET "avx512vnni,avx512f,avx512bw,avx2,fma,f16c"
+#define LANES 16
+#define DOT_PRODUCTS 1
+#include "level.h"
+#endif

@@ -1,0 +1,122 @@
+"""Attention and the DeltaNet recurrence on the C kernels."""
+
+import array
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from draftwire.runtime.backends.cpu import jobs
+from draftwire.runtime.backends.cpu.queue import Queue, address
+from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Pass, Recurrent
+from draftwire.runtime.cache.paged import PAGE_TOKENS
+
+_KV_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+class NativePass(Pass):
+    """It holds the rows' state, so that it outlives the pass whatever happens to the rows."""
+
+    def __init__(self, queue: Queue, paged: Sequence[Paged], recurrent: Recurrent | None) -> None:
+        self._queue, self._paged, self._recurrent = queue, paged, recurrent
+        self.tokens = sum(row.count for row in (paged[0].rows if paged else recurrent.rows if recurrent else ()))
+        self._tables: list[object] = []
+        self.batches = [*map(self._paged_batch, paged), *map(self._recurrent_batch, [recurrent] if recurrent else [])]
+
+    def _table(self, structs: bytes) -> int:
+        self._tables.append(table := jobs.Pinned(structs))
+        return table.address
+
+    def _paged_batch(self, group: Paged) -> jobs.Pinned:
+        spec, layout, rows, rotary = group
+        if (layout.heads, layout.head_dim) != (spec.kv_heads, spec.head_dim) or 2 * len(
+            spec.frequencies
+        ) > spec.head_dim:
+            raise ValueError("the cache belongs to another model")
+        spans, pages, first = [], array.array("Q"), 0
+        for row in rows:
+            position = row.length - row.start
+            if row.count < 1 or not 0 <= position <= len(row.pages) * PAGE_TOKENS - row.count:
+                raise ValueError("a cache is not ready for this pass")
+            spans.append(jobs.Span(first=first, count=row.count, position=position, pages=len(pages)))
+            first += row.count
+            pages.extend(map(Tensor.data_ptr, row.pages))
+        self._tables.append([[*row.pages] for row in rows])
+        batch = jobs.PagedBatch(
+            rotary=address(rotary, self.tokens, 2, len(spec.frequencies)),
+            pages=self._table(pages.tobytes()),
+            spans=self._table(b"".join(spans)),
+            span_count=len(spans),
+        )
+        return jobs.Pinned(batch)
+
+    def _recurrent_batch(self, recurrent: Recurrent) -> jobs.Pinned:
+        spec, rows = recurrent
+        layers, structs = len(rows[0].state), []
+        state = (layers, spec.value_heads, spec.key_dim, spec.value_dim)
+        for row, end in zip(rows, itertools.accumulate(row.count for row in rows), strict=True):
+            past = len(row.past)
+            if row.count < 1 or past < spec.kernel - 1 or not 0 <= row.settle <= past + row.count - spec.kernel + 1:
+                raise ValueError("a recurrent state is not ready for this pass")
+            struct = jobs.RecurrentRow(
+                state=address(row.state, *state),
+                past=address(row.past, past, layers, spec.width),
+                settled=address(row.settled, *state),
+                kept=address(row.kept, past + row.count - row.settle, layers, spec.width),
+                past_count=past,
+                first=end - row.count,
+                count=row.count,
+                settle=row.settle,
+            )
+            structs.append(struct)
+        return jobs.Pinned(jobs.RecurrentBatch(rows=self._table(b"".join(structs)), row_count=len(rows), layers=layers))
+
+    def attend(
+        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores: bool = True
+    ) -> Tensor:
+        spec, layout, *_ = self._paged[group]
+        out = self._queue.output(self.tokens, spec.heads * spec.head_dim)
+        call = jobs.attention(
+            batch=self.batches[group].address,
+            qkv=self._queue.input(qkv, self.tokens, (spec.heads + 2 * stores * spec.kv_heads) * spec.head_dim),
+            out=out.data_ptr(),
+            q_norm=address(q_norm, spec.head_dim),
+            k_norm=address(k_norm, spec.head_dim),
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            rotated=len(spec.frequencies),
+            layer=range(layout.layers)[layer],
+            window=spec.window,
+            format=jobs.FORMATS[_KV_FORMATS[layout.dtype]],
+            stores=stores,
+            value_norm=spec.value_norm,
+            scale=spec.scale,
+            soft_cap=spec.soft_cap,
+            eps=spec.eps,
+        )
+        self._queue.submit(call)
+        return out
+
+    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+        assert self._recurrent
+        spec, rows = self._recurrent
+        out = self._queue.output(self.tokens, spec.value_heads * spec.value_dim)
+        call = jobs.delta_net(
+            batch=self.batches[-1].address,
+            x=self._queue.input(x, self.tokens, spec.width),
+            out=out.data_ptr(),
+            convolution=address(weights.convolution, spec.kernel, spec.channels),
+            rate=address(weights.rate, spec.value_heads),
+            bias=address(weights.bias, spec.value_heads),
+            key_heads=spec.key_heads,
+            value_heads=spec.value_heads,
+            key_dim=spec.key_dim,
+            value_dim=spec.value_dim,
+            kernel=spec.kernel,
+            tiled=getattr(spec, "tiled", False),
+            layer=range(len(rows[0].state))[layer],
+        )
+        self._queue.submit(call)
+        return out

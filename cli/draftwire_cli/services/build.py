@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from draftwire.channels import Endpoint
 from draftwire.compute import Compute, Ranks
 from draftwire.errors import require
+from draftwire.inputs.textfile import parse_json, read_text
 from draftwire.link import Link
 from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
@@ -17,6 +18,7 @@ from draftwire_cli import options as o
 from draftwire_cli.services import planning
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 from draftwire_drafter.providers.spec import ProviderSpec
+from draftwire_verifier.api.settings import ChatSettings
 
 if TYPE_CHECKING:
     from draftwire.runtime.models.model import Model
@@ -75,7 +77,7 @@ def build_verifier(
 ) -> "Verifier":
     kv_bytes, prefix_bytes = o.size("--kv-budget", config.kv_budget), o.size("--prefix-budget", config.prefix_budget)
     tap_bytes, timeout = o.size("--tap-buffer", config.tap_buffer), o.timeout(config.draft_timeout)
-    adapters = _adapters(config)
+    adapters, chat = _adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens, config.lookahead)
     review = planning.review(config.model, plan, config.device, read_remote_model=False)
     files, plan = review.admitted(), planning.effective(plan)
@@ -95,8 +97,15 @@ def build_verifier(
     if_free = config.drafter is not None and config.lookahead is None and not isinstance(plan, Disabled)
     compute = config.compute or Compute.here(config.device, config.threads)
     drafting = DraftSettings(plan, config.fixed_depth, timeout, compute, tap_bytes, if_free)
-    settings = Settings(drafting, kv_bytes, prefix_bytes, config.max_context, adapters, limits)
+    settings = Settings(drafting, kv_bytes, prefix_bytes, config.max_context, adapters, limits, chat)
     return Verifier(files, model, settings, link)
+
+
+def _chat(config: VerifierConfig) -> ChatSettings:
+    variables = parse_json(config.chat_template_kwargs, "--chat-template-kwargs")
+    require(isinstance(variables, dict), "--chat-template-kwargs must be a JSON object")
+    template = read_text(config.chat_template) if config.chat_template else None
+    return ChatSettings(template, variables, config.generation_config, config.served_model_name or ())
 
 
 def _adapters(config: VerifierConfig) -> dict[str, str]:

@@ -70,6 +70,14 @@ class VerifierConfig(ServiceConfig):
         Option(help="Draft ahead while the target verifies.", show_default="if the drafter has compute of its own"),
     ] = None
     adapter: Annotated[list[str] | None, Option(help="NAME=FOLDER of a LoRA adapter. May be repeated.")] = None
+    served_model_name: Annotated[
+        list[str] | None, Option(help="A name for the model over HTTP, beside its own. May be repeated.")
+    ] = None
+    chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
+    chat_template_kwargs: Annotated[str, Option(help="A JSON object of variables for the chat template.")] = "{}"
+    generation_config: Annotated[
+        bool, Option(help="Use the publisher's sampling settings where a request states none.")
+    ] = False
     kv_dtype: Annotated[o.KVDtype, Option(help="The precision of the KV cache.")] = o.KVDtype.float16
     kv_budget: KVBudget = "4GiB"
     prefix_budget: PrefixBudget = "1GiB"

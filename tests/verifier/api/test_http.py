@@ -63,7 +63,7 @@ def test_chat_equals_grpc_whole_and_streamed(api, plain, tiny):
     *chunks, last = api.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
     for index, each in enumerate(expected):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
-        assert "".join(choice.delta.content for choice in own) == each.text
+        assert "".join(choice.delta.content or "" for choice in own) == each.text
         assert [choice.delta.role for choice in own] == ["assistant"] + [None] * (len(own) - 1)
         assert [choice.finish_reason for choice in own] == [None] * (len(own) - 1) + [each.finish_reason]
     assert (last.choices, last.usage.total_tokens, last.speculation) == (
@@ -142,19 +142,24 @@ def test_response_formats(api, tiny):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools.0"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"audio": {"voice": "x"}}, "audio"),
+        ({"token_ids": [5]}, "token_ids"),
+        ({"echo": True}, "echo"),
+        ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages.0.function_call"),
         ({"best_of": 2}, "best_of"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
-            "content.0.type",
+            "messages.0.content.*image_url",
         ),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "pirate", "content": "x"}]}, "messages.0.role"),
         ({"messages": []}, "empty"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": -1}, "temperature"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"logit_bias": {"the": 1}}, "logit_bias"),
         ({"stop_token_ids": [-1]}, "stop_token_ids"),
         ({"top_logprobs": 2}, "top_logprobs"),
@@ -205,7 +210,7 @@ def test_a_failure_in_mid_stream_is_an_error_event(held, tiny):
         assert next(chunks).choices[0].finish_reason is None
         LOOP.call_soon_threadsafe(held.service.abort, DraftwireError("it broke", Code.INTERNAL))
         with pytest.raises(openai.APIError, match="it broke"):
-            next(chunks)
+            assert not any(chunk.choices[0].finish_reason for chunk in chunks)
 
 
 @pytest.mark.parametrize("stream", [False, True])

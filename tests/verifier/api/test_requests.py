@@ -7,15 +7,11 @@ from collections import Counter
 import jsonschema
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
 
 from draftwire import Code, Completion, DraftwireError
 from draftwire.runtime.models.model import Extension
 from draftwire.sources.files import ModelFiles
-from draftwire_verifier.output import stops
-from draftwire_verifier.output.text import Detokenizer, TargetTokenizer
+from draftwire_verifier.output.text import TargetTokenizer
 from support.models import EOS, VOCAB, reference_logits, write_model, write_tokenizer
 from support.scripted import oracle
 
@@ -115,50 +111,6 @@ def test_the_earliest_stop_string_wins_and_everything_ends_with_it(at_every_offs
     )
 
 
-@given(
-    chunks=st.lists(st.text("ab", max_size=3), max_size=10),
-    strings=st.lists(st.text("ab", min_size=1, max_size=4), max_size=3),
-)
-def test_stop_scanning_never_leaks_or_loses_text(chunks, strings):
-    released = held = seen = ""
-    for chunk in chunks:
-        text, held, stopped = stops.scan(held, chunk, strings)
-        released, seen = released + text, seen + chunk
-        found = [seen.find(each) for each in strings if each in seen]
-        assert stopped == bool(found)
-        if stopped:
-            assert released == seen[: min(found)]
-            break
-        assert released + held == seen
-        assert not held or any(each.startswith(held) for each in strings)
-
-
-@given(
-    text=st.text(st.characters(codec="utf-8", exclude_characters="\ufffd"), max_size=20),
-    junk=st.lists(st.integers(0, VOCAB - 1), max_size=20),
-)
-def test_streamed_text_equals_the_whole_text(tokenizer, text, junk):
-    detokenizer = Detokenizer(tokenizer)
-    assert "".join(map(detokenizer.push, tokenizer.encode(text))) == text
-    detokenizer = Detokenizer(tokenizer)
-    assert "".join(map(detokenizer.push, junk)) + detokenizer.flush() == tokenizer.decode(junk)
-
-
-def test_sentencepiece_spaces_and_byte_fallback_survive_streaming():
-    class Pieces:
-        vocabulary = ("▁a", "b", "▁", "<0xE4>", "<0xB8>", "<0xAD>")
-        tokenizer = Tokenizer(
-            models.BPE({piece: index for index, piece in enumerate(vocabulary)}, [], byte_fallback=True)
-        )
-        steps = (decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0))
-        tokenizer.decoder = decoders.Sequence(list(steps))
-        decode = tokenizer.decode
-
-    ids = [0, 1, 0, 3, 4, 5, 3, 4, 5, 2, 2, 0]
-    assert "".join(map(Detokenizer(Pieces).push, ids)) == "ab a中中   a"
-    assert "".join(map(Detokenizer(Pieces, [1]).push, ids)) == " ab a中中   a"
-
-
 GRAMMARS = [
     ({"json_schema": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
     ({"regex": r"[0-9]{3}-(ab|cd){4}é"}, lambda text: re.fullmatch(r"[0-9]{3}-(ab|cd){4}é", text)),
@@ -227,7 +179,7 @@ def nested(depth):
         ("", {}, "empty"),
         ([], {}, "empty"),
         ([VOCAB], {}, f"id {VOCAB}"),
-        ([5] * 512, {}, "512 tokens, but the context holds 512"),
+        ([5] * 512, {}, "maximum context length is 512 tokens. However, your messages resulted in 512"),
         pytest.param("x" * (3 << 20), {}, "over 2097152 bytes", id="huge"),
         ([{"role": "pirate", "content": "x"}], {}, "messages.0.role"),
         ("x", {"temperature": float("nan")}, "temperature"),
@@ -235,7 +187,7 @@ def nested(depth):
         ("x", {"top_p": -0.1}, "top_p"),
         ("x", {"min_p": 2}, "min_p"),
         ("x", {"seed": -2}, "seed"),
-        ("x", {"max_tokens": 0}, "max_tokens"),
+        ("x", {"max_tokens": -2}, "max_tokens"),
         ("x", {"max_tokens": 3, "min_tokens": 4}, "min_tokens"),
         ("x", {"repetition_penalty": 0}, "repetition_penalty"),
         ("x", {"presence_penalty": float("nan")}, "presence_penalty"),
@@ -256,7 +208,7 @@ def nested(depth):
         ("x", {"json_schema": nested(70)}, "over 64 deep"),
         ("x", {"json_schema": {"description": "d" * 300000}}, "grammar is over"),
         ("x", {"json_schema": {"$ref": "other.json"}}, "grammar cannot be used"),
-        ("x", {"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ("x", {"json_schema": {"type": "array", "uniqueItems": True}, "strict": True}, "uniqueItems"),
     ],
 )
 def test_bad_input_gets_a_clear_refusal(pair, prompt, options, message):

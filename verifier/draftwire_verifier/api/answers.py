@@ -1,53 +1,63 @@
-"""Carries answers from the engine to a front, within a bounded buffer."""
+"""Carries what rows emit to a front, within a bounded buffer, and turns it into pieces as they are read."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Sequence
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.generation import Completion
 from draftwire.serving.mailbox import Mailbox
-from draftwire_verifier.engine.generation import Generation
-from draftwire_verifier.metrics import VerifierMetrics
+from draftwire_verifier.api.intake import Choice
+from draftwire_verifier.output.answer import Emission
 
 
 class Answers:
-    """The pieces of one or more answers, each with the index of its request, in the order that they were made."""
+    """The pieces of one or more answers, each with the index of its choice, in the order that they were made."""
 
-    def __init__(self, count: int, max_unread_bytes: int, metrics: VerifierMetrics) -> None:
-        self.mailbox: Mailbox[tuple[int, Completion]] = Mailbox()
-        self.unfinished, self.failed = count, False
-        self._max_unread_bytes, self._metrics = max_unread_bytes, metrics
+    def __init__(self, max_unread_bytes: int) -> None:
+        self.mailbox: Mailbox[tuple[int, Emission]] = Mailbox()
+        self.choices: Sequence[Choice] = ()
+        self.finished: list[Completion] = []  # the last piece of each that has ended
+        self.error: DraftwireError | None = None
+        self._max_unread_bytes = max_unread_bytes
         self._written = self._read = 0  # bytes; each has one writer
 
-    def put(self, index: int, row: Generation, item: Completion | DraftwireError) -> None:
+    def put(self, index: int, item: Emission | DraftwireError) -> None:
         """On the compute thread, which a slow reader must never hold up."""
-        if isinstance(item, Completion):
-            self._written += _size(item)
+        if self.error:
+            return
+        if isinstance(item, Emission):
+            self._written += item.nbytes
             if self._written - self._read <= self._max_unread_bytes:
                 self.mailbox.put((index, item))
                 return
-            row.done = True
             item = DraftwireError("the client is not reading its answer", Code.RESOURCE_EXHAUSTED)
+        self.error = item
+        self.cancel()
         self.mailbox.put(item)
 
+    def cancel(self) -> None:
+        """On the compute thread."""
+        for choice in self.choices:
+            choice.row.done = True
+
     async def __aiter__(self) -> AsyncIterator[tuple[int, Completion]]:
-        while self.unfinished:
+        begun: set[int] = set()
+        while len(self.finished) < len(self.choices):
+            await asyncio.sleep(0)  # a backlog must not keep the loop from other clients
             try:
-                index, piece = await self.mailbox.get()
-            except DraftwireError:
-                self.failed = True
+                index, emission = await self.mailbox.get()
+            except DraftwireError as error:
+                self.error = error
                 raise
-            self._read += _size(piece)
+            self._read += emission.nbytes
+            row, answer = self.choices[index]
+            piece = answer.read(emission)
+            # The row's own totals: running figures until the last piece, which is when the row stops writing them.
+            piece.usage, piece.speculation, piece.timings = row.usage, row.speculation, row.timings
+            if index not in begun:
+                begun.add(index)
+                piece.seed = row.sampling.seed
             if piece.finish_reason:
-                self.unfinished -= 1
-                self._count(piece, piece.finish_reason)
+                piece.usage.reasoning_tokens = answer.reasoning_tokens
+                self.finished.append(piece)
             yield index, piece
-
-    def _count(self, last: Completion, reason: str) -> None:
-        self._metrics.requests[reason].inc()
-        if last.usage.completion_tokens > 1:
-            self._metrics.per_token.observe(last.timings.decode_seconds / (last.usage.completion_tokens - 1))
-
-
-def _size(piece: Completion) -> int:
-    """Roughly the piece's bytes on the wire."""
-    return 64 + len(piece.text) + sum(16 * (1 + len(entry.top)) for entry in piece.logprobs)

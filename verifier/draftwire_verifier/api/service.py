@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from draftwire.serving.host import Host
 from draftwire.v1 import verifier_pb2, verifier_pb2_grpc
 from draftwire_verifier.api.grpc_front import Servicer
-from draftwire_verifier.api.http_front import create_app
+from draftwire_verifier.api.http.front import create_app
 
 if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier

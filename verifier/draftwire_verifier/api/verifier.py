@@ -20,6 +20,7 @@ from draftwire.sources.files import ModelFiles
 from draftwire.verify import Reply
 from draftwire_verifier.api.generations import Generations
 from draftwire_verifier.api.intake import Intake
+from draftwire_verifier.api.settings import ChatSettings
 from draftwire_verifier.engine.loop import Engine
 from draftwire_verifier.engine.pending import PendingCommand
 from draftwire_verifier.engine.scheduler import Budget, Scheduler
@@ -40,6 +41,7 @@ class Settings:
     max_context: int | None = None
     adapters: Mapping[str, str] = field(default_factory=dict)  # name to folder or Hub name
     limits: Limits = field(default_factory=Limits)
+    chat: ChatSettings = field(default_factory=ChatSettings)
     mechanisms: frozenset[Mechanism] = frozenset()  # what admission found this backend and model to have
 
 
@@ -66,7 +68,8 @@ class Verifier(Service):
             if not isinstance(model, Decoder):
                 raise DraftwireError("LoRA adapters need a target that runs natively", Code.UNIMPLEMENTED)
             adapters[name] = load_adapter(name, source, model.config, model.ops)
-        self.intake = Intake(model, TargetTokenizer(files), adapters, context, settings.limits)
+        tokenizer = TargetTokenizer(files, settings.chat.template)
+        self.intake = Intake(model, tokenizer, adapters, context, settings.limits, settings.chat)
         store = PrefixStore(settings.prefix_bytes)
         scheduler = Scheduler(budget, slack, settings.limits.max_rows, store, metrics)
         self.engine = engine = Engine(model, scheduler, settings.drafting, link, metrics)

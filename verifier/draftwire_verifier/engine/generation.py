@@ -1,4 +1,4 @@
-"""One Generate request: its tokens, its text, and when it ends."""
+"""One answer's row: it picks ids, and knows when they end. Text is made elsewhere."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,29 +7,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from draftwire.errors import DraftwireError, require
-from draftwire.generation import (
-    Completion,
-    FinishReason,
-    Logprob,
-    PositionLogprobs,
-    Request,
-    Speculation,
-    Timings,
-    Usage,
-)
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.generation import FinishReason, Speculation, Timings, Usage
+from draftwire.request import Request
 from draftwire.runtime.backends.ops import Pick
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
-from draftwire.sampling import Sampling
 from draftwire.verify import Readback
 from draftwire_verifier.engine.processors import Processors, best_tokens
 from draftwire_verifier.engine.readback import MAX_BANNED, ReadbackRequest, Result, checked
 from draftwire_verifier.engine.row import Row
-from draftwire_verifier.output import stops
-from draftwire_verifier.output.text import Detokenizer, TargetTokenizer
+from draftwire_verifier.output.answer import Emission, Scores
 
-_TEXT_CONTEXT = 4  # prompt tokens that tell the detokenizer whether an answer starts a word
+_PROMPT_SCORES = 256  # in one emission, which keeps a reply small and the event loop free
 
 
 class Generation(Row):
@@ -38,32 +28,42 @@ class Generation(Row):
     def __init__(
         self,
         request: Request,
-        prompt: list[int],
-        sampling: Sampling,
+        prompt: Sequence[int],
+        model: Model,
+        adapter: LoraAdapter | None,
+        *,
         max_length: int,
         processors: Processors,
-        adapter: LoraAdapter | None,
-        model: Model,
-        tokenizer: TargetTokenizer,
+        ends: Sequence[int],
+        stopped_by: Callable[[int, bool], bool] | None,
+        prediction: Sequence[int],
     ) -> None:
+        """`stopped_by` follows the tokens, each with whether it is the last, and says when a stop string is whole."""
         super().__init__(list(prompt), model.new_cache(), request.cache_salt, adapter)
         self.wanted = 1
-        self.request, self.sampling, self.processors = request, sampling, processors
+        self.request, self.sampling, self.processors, self.prediction = (
+            request,
+            request.sampling,
+            processors,
+            prediction,
+        )
         self.prompt_length, self.max_length = len(prompt), max_length
-        self.speculation, self.timings = Speculation(), Timings()
+        self.usage, self.speculation, self.timings = Usage(len(prompt)), Speculation(), Timings()
         self.arrived = time.perf_counter()
         self.first_token_at: float | None = None
         self.finish_reason: FinishReason | None = None
-        self.deliver: Callable[[Completion | DraftwireError], None]
-        self._ops, self._tokenizer = model.ops, tokenizer
-        self._ends = sorted({*request.stop_token_ids, *(() if request.ignore_eos else tokenizer.eos_token_ids)})
-        self._detokenizer = Detokenizer(tokenizer, prompt[-_TEXT_CONTEXT:] if request.text is not None else ())
-        self._held = ""
-        self._piece = Completion()
+        self.deliver: Callable[[Emission | DraftwireError], None]
+        self._ops, self._ends, self._stopped_by = model.ops, ends, stopped_by
         for token in request.resume_token_ids:
-            require(not self.finish_reason, "resume_token_ids goes on past the end of the answer")
+            require(not self.finish_reason and len(self.tokens) < max_length, "resume_token_ids goes on past the end")
             self.commit(token, accepted=False)
-        self._piece = Completion(seed=sampling.seed)
+        self._published, self._accepted = len(self.tokens), 0
+        self._scores: list[Scores] = []
+        self._prompt_scores: list[Scores] = []
+        if request.prompt_logprobs is not None and not request.resume_token_ids:
+            if not request.resume_prompt_logprobs:  # the first token follows nothing
+                self._prompt_scores.append(Scores(np.array(prompt[:1]), np.zeros(1, np.float32)))
+            self._scored_to(max(0, request.resume_prompt_logprobs - 1))
 
     @property
     def generated(self) -> int:
@@ -73,6 +73,10 @@ class Generation(Row):
     def decoding(self) -> bool:
         """Whether it has had its first token, which never waits for a draft."""
         return self.first_token_at is not None
+
+    def forced(self, draft: Sequence[int] = ()) -> tuple[int, list[int]]:
+        """How much of the draft the grammar allows, and the tokens that it forces after that much."""
+        return self.processors.grammar.continuation(draft) if self.processors.grammar else (len(draft), [])
 
     def _banned(self, position: int) -> Sequence[int]:
         return self._ends if position - self.prompt_length < self.request.min_tokens else ()
@@ -87,6 +91,9 @@ class Generation(Row):
 
     def picks(self, result: Result) -> Iterator[int]:
         """The target's token at each position. Lazy: each must be committed before the next is asked for."""
+        if self.max_length == self.prompt_length:
+            self.finish_reason = "length"
+            return iter(())
         return map(checked, result) if isinstance(result, list) else map(self._pick_on_host, result)
 
     def _pick_on_host(self, raw: NDArray[np.float32]) -> int:
@@ -94,42 +101,57 @@ class Generation(Row):
         logits = torch.from_numpy(self.processors.apply(raw, self._banned(position)))
         token = checked(self._ops.sample(logits[None], [Pick(self.sampling, position)])[0][0])
         if self.request.logprobs is not None:
-            total = np.float32(self._ops.logsumexp(torch.from_numpy(raw)[None]).item())
-            ids = [token, *best_tokens(raw, self.request.logprobs)]
-            picked, *top = (Logprob(each, float(raw[each] - total), self._tokenizer.token_bytes(each)) for each in ids)
-            self._piece.logprobs.append(PositionLogprobs(picked, top))
+            self._scores.append(self._score(raw, token, self.request.logprobs))
         return token
+
+    def _score(self, raw: NDArray[np.float32], token: int, best: int) -> Scores:
+        total = np.float32(self._ops.logsumexp(torch.from_numpy(raw)[None]).item())
+        require(np.isfinite(total), "the target's logits are NaN or infinite", Code.INTERNAL)
+        ids = np.array([token, *best_tokens(raw, best)])
+        return Scores(ids, raw[ids] - total)
+
+    def score(self, start: int, logits: NDArray[np.float32]) -> None:
+        """Takes the logits of the positions from `start` on, and keeps a few numbers of those that it lacks."""
+        while self.unscored is not None and start <= self.unscored < start + len(logits):
+            raw, token = logits[self.unscored - start], self.tokens[self.unscored + 1]
+            self._prompt_scores.append(self._score(raw, token, self.request.prompt_logprobs or 0))
+            self._scored_to(self.unscored + 1)
+            if len(self._prompt_scores) == _PROMPT_SCORES:
+                self._publish_prompt()
+
+    def _scored_to(self, position: int) -> None:
+        self.unscored = position if position < self.prompt_length - 1 else None
+
+    def _publish_prompt(self) -> None:
+        scores, self._prompt_scores = self._prompt_scores, []
+        self.deliver(Emission(prompt_scores=scores))
 
     def commit(self, token: int, accepted: bool) -> None:
         self.tokens.append(token)
+        if accepted:
+            self._accepted = len(self.tokens) - self._published
         ended = token in self._ends
         if not ended:
             self.processors.advance(token)
         last = ended or len(self.tokens) >= self.max_length
-        new = ("" if ended else self._detokenizer.push(token)) + (self._detokenizer.flush() if last else "")
-        may_stop = self.generated >= self.request.min_tokens
-        text, self._held, stopped = stops.scan(self._held, new, self.request.stop, may_stop=may_stop)
-        if last or stopped:
-            self.finish_reason = "stop" if ended or stopped else "length"
-            text += self._held
-        piece = self._piece
-        piece.token_ids.append(token)
-        piece.text += text
-        if accepted:
-            piece.accepted_tokens, piece.accepted_chars = len(piece.token_ids), len(piece.text)
+        if ended or (self._stopped_by and self._stopped_by(token, last)):
+            self.finish_reason = "stop"
+        elif last:
+            self.finish_reason = "length"
 
     def publish(self, now: float) -> None:
-        """Sends what was committed since the last time."""
-        piece, self._piece = self._piece, Completion()
+        """Emits what was committed since the last time."""
+        if self._prompt_scores:
+            self._publish_prompt()
         if self.first_token_at is None:
             self.first_token_at = now
             self.timings.first_token_seconds = now - self.arrived
+            self.usage.cached_tokens = min(self.restored or 0, self.prompt_length)
+        self.timings.decode_seconds, self.usage.completion_tokens = now - self.first_token_at, self.generated
         if self.finish_reason:
             self.done = True
-            self.timings.decode_seconds = now - self.first_token_at
-            piece.finish_reason, piece.speculation, piece.timings = self.finish_reason, self.speculation, self.timings
-            piece.usage = Usage(self.prompt_length, self.generated, min(self.restored or 0, self.prompt_length))
-        self.deliver(piece)
+        self.deliver(Emission(self.tokens[self._published :], self._accepted, self._scores, (), self.finish_reason))
+        self._published, self._accepted, self._scores = len(self.tokens), 0, []
 
     def fail(self, error: DraftwireError) -> None:
         self.done = True

@@ -1,6 +1,9 @@
 """Structured output, on llguidance."""
 
+import copy
 import json
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +11,14 @@ from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from draftwire.errors import DraftwireError, require
-from draftwire.generation import Request
 from draftwire.inputs.textfile import parse_json
+from draftwire.request import Request
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.text import TargetTokenizer
 
 # Free whitespace lets a small model pad an answer for ever; this much still allows indentation.
-_JSON_DEFAULTS: Any = {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}"}
+_WHITESPACE = {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}"}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
 
 
 def _depth(value: object) -> int:
@@ -25,26 +29,36 @@ def _depth(value: object) -> int:
     return depth
 
 
-def _source(request: Request, limits: Limits) -> str | None:
-    given = [request.json_object or None, request.json_schema, request.regex, request.choice]
-    require(sum(each is not None for each in given) <= 1, "give at most one of json_object, json_schema, regex, choice")
-    size = sum(
-        len(text.encode()) + 1 for text in (request.json_schema or "", request.regex or "", *(request.choice or ()))
-    )
-    require(size <= limits.max_grammar_bytes, f"the grammar is over {limits.max_grammar_bytes} bytes")
-    if request.regex is not None:
-        return LLMatcher.grammar_from_regex(request.regex)
-    if request.choice is not None:
-        require(request.choice, "choice needs at least one string")
-        return LLMatcher.grammar_from_lark(
-            "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in request.choice)
-        )
-    if request.json_schema is None and not request.json_object:
-        return None
-    schema = {"type": "object"} if request.json_schema is None else parse_json(request.json_schema, "json_schema")
-    require(isinstance(schema, dict), "json_schema must be a JSON object")
+def prepare_schema(limits: Limits, schema: object, strict: bool) -> dict[str, Any]:
+    """Unless it is strict, a keyword that cannot be enforced is skipped, and `oneOf` is read as `anyOf`."""
+    if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
+        raise DraftwireError("json_schema must be a JSON object, and so must any x-guidance in it")
     require(_depth(schema) <= limits.max_schema_depth, f"json_schema is nested over {limits.max_schema_depth} deep")
-    return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_DEFAULTS)
+    return schema | {"x-guidance": _WHITESPACE | ({} if strict else _LENIENT) | options}
+
+
+def grammar_source(request: Request, limits: Limits) -> str | None:
+    texts = (request.json_schema or "", request.regex or "", *(request.choice or ()))
+    size = sum(len(text.encode(errors="replace")) + 1 for text in texts)
+    require(size <= limits.max_grammar_bytes, f"the grammar is over {limits.max_grammar_bytes} bytes")
+    try:
+        if request.regex is not None:
+            return LLMatcher.grammar_from_regex(request.regex)
+        if request.choice is not None:
+            require(request.choice, "choice needs at least one string")
+            choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in request.choice)
+            return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
+        if request.json_schema is None and not request.json_object:
+            return None
+        schema = {"type": "object"} if request.json_schema is None else parse_json(request.json_schema, "json_schema")
+        return LLMatcher.grammar_from_json_schema(prepare_schema(limits, schema, request.strict))
+    except ValueError as error:
+        raise _unusable(str(error)) from None
+
+
+def _unusable(reason: str) -> DraftwireError:
+    reason = re.split("stack backtrace|<backtrace>", reason, flags=re.IGNORECASE)[0]  # with RUST_BACKTRACE set
+    return DraftwireError(f"the grammar cannot be used: {' '.join(reason.split())[:400]}")
 
 
 class Grammar:
@@ -53,20 +67,21 @@ class Grammar:
     def __init__(self, tokenizer: TargetTokenizer, source: str) -> None:
         self._vocab_size = tokenizer.vocab_size
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(tokenizer.grammar_tokenizer(), source, log_level=0, limits=limits)
+        try:
+            self._matcher = LLMatcher(tokenizer.grammar_tokenizer(), source, log_level=0, limits=limits)
+        except ValueError as error:
+            raise _unusable(str(error)) from None
         self.allowed()  # an empty language shows only here
 
-    @classmethod
-    def of(cls, request: Request, tokenizer: TargetTokenizer, limits: Limits) -> "Grammar | None":
-        try:
-            source = _source(request, limits)
-        except ValueError as error:
-            raise DraftwireError(f"the grammar cannot be used: {error}") from None
-        return None if source is None else cls(tokenizer, source)
+    def fork(self) -> "Grammar":
+        """For another row, at a small part of the cost of compiling."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise DraftwireError(f"the grammar cannot be used: {' '.join(self._matcher.get_error().split())[:400]}")
+            raise _unusable(self._matcher.get_error())
 
     def allowed(self) -> NDArray[np.bool_]:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -78,5 +93,9 @@ class Grammar:
         self._check()
 
     def forced(self) -> list[int]:
+        return self.continuation(())[1]
+
+    def continuation(self, draft: Sequence[int]) -> tuple[int, list[int]]:
         # On a copy: working out the forced bytes changes the matcher, and drafts must not change masks.
-        return self._matcher.deep_copy().compute_ff_tokens()
+        matcher = self._matcher.deep_copy()
+        return matcher.try_consume_tokens(list(draft)), matcher.compute_ff_tokens()

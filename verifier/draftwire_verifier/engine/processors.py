@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from draftwire.generation import Request
+from draftwire.request import Request
 from draftwire_verifier.engine.grammar import Grammar
 
 

@@ -1,100 +1,101 @@
-"""Text to tokens and back."""
+"""Text to tokens, and a token's bytes."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable
+from typing import Any
 
 import llguidance
-from transformers import AutoTokenizer
 
-from draftwire.errors import Code, DraftwireError, first_line, require
+from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.sources.files import ModelFiles
+from draftwire_verifier.output.template import ChatTemplate, Messages
 
-_INCOMPLETE = "\ufffd"
+_SLICE_CHARS = 1 << 15
+_TOKENS_PER_CUT = 64  # more than cutting a text in two adds to its count
+
+# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
+_UNPRINTABLE = (*range(33), *range(127, 161), 173)
+_BYTE_LEVEL = {256 + at: byte for at, byte in enumerate(_UNPRINTABLE)}
 
 
 class TargetTokenizer:
     """The target's tokenizer and chat template. Any thread may use it."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        try:
-            self._templates = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-        except Exception as error:  # transformers raises whatever its parsers do
-            raise DraftwireError(f"cannot load the tokenizer of {files.name!r}: {first_line(error)}") from None
-        self._backend = self._templates.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.vocab_size = files.vocab_size
-        named = {self._templates.eos_token_id} - {None}
-        self.eos_token_ids = files.eos_token_ids() or frozenset(token for token in named if token < self.vocab_size)
-        self.has_template = bool(self._templates.chat_template)
+    def __init__(self, files: ModelFiles, template: str | None = None) -> None:
+        self.files, self.backend = files, files.tokenizer
+        self.vocab_size, self.eos_token_ids = files.vocab_size, files.eos_token_ids()
+        added = self.backend.get_added_tokens_decoder()
+        self.added = frozenset(added)
+        self.special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
+        self._bytes = {token: spelling.encode() for token, spelling in self.special.items()}
+        sources = files.chat_templates if template is None else {"default": template}
+        self._templates = {name: ChatTemplate(source, files.special_tokens) for name, source in sources.items()}
+        self.has_template = "default" in self._templates
+        if template is not None:
+            self._templates["default"].compiled  # noqa: B018 (the operator hears of a syntax error now)
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
-        ids: list[int] = self._backend.encode_batch([text], add_special_tokens=special)[0].ids  # frees the GIL
+    def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
+        """A text far longer than `context` is refused for the cost of a context's worth of it."""
+        if context is not None and len(text) > max(context, _SLICE_CHARS):
+            count = 0
+            for start in range(0, len(text), _SLICE_CHARS):
+                count += len(self.encode(text[start : start + _SLICE_CHARS], special=False)) - _TOKENS_PER_CUT
+                if count > context:
+                    raise ContextError(count, context, counted=False)
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids  # frees the GIL
         return ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def render_chat(self, messages: Messages, **variables: Any) -> str:
         require(self.has_template, "this model has no chat template; send text or token ids")
-        try:
-            text = self._templates.apply_chat_template(
-                [*map(dict, messages)], tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # a template may raise anything
-            raise DraftwireError(f"the chat template refused these messages: {first_line(error)}") from None
-        return self.encode(str(text), special=False)
+        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+        return self._templates[name].render(messages, **variables)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        return self.encode(self.render_chat(messages), special=False)
 
     def encode_prompt(self, text: str) -> list[int]:
         """What a user says: through the chat template if there is one."""
         return self.encode_chat([{"role": "user", "content": text}]) if self.has_template else self.encode(text)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=True)
-        return text
+    def decode(self, ids: Iterable[int], *, skip_special: bool = True) -> str:
+        """The text that starts with these tokens."""
+        ids = [token for token in ids if not (skip_special and token in self.special)]
+        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        return text[1:] if ids and self.opens_with_space(ids[0]) else text
+
+    def opens_with_space(self, token: int) -> bool:
+        """Whether the token has a space that SentencePiece would have put before a text, and so takes off again."""
+        return self.token_bytes(token).startswith(b" ") and not self.backend.decode([token]).startswith(" ")
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character."""
+        if token not in self._bytes:
+            # A decoder treats the ends of a text apart, so the token is read between two others.
+            letter = self.backend.token_to_id("a") or 0
+            alone, pair, text = (
+                self.backend.decode(ids, skip_special_tokens=False)
+                for ids in ([letter], [letter, letter], [letter, token, letter])
+            )
+            text = text[len(alone) :].removesuffix(pair[len(alone) :])
+            piece = self.backend.id_to_token(token)
+            if "\ufffd" not in text or "\ufffd" in piece:
+                self._bytes[token] = text.encode()
+            elif fallback := re.fullmatch("<0x(..)>", piece):
+                self._bytes[token] = bytes.fromhex(fallback[1])
+            else:
+                self._bytes[token] = piece.translate(_BYTE_LEVEL).encode("latin-1", errors="replace")
+        return self._bytes[token]
 
     @functools.cached_property
-    def _byte_table(self) -> llguidance.LLTokenizer | None:
+    def _for_grammars(self) -> llguidance.LLTokenizer | None:
         try:
-            ends = sorted(self.eos_token_ids) or None
-            return llguidance.LLTokenizer(self._backend.to_str(), n_vocab=self.vocab_size, eos_token=ends)
+            ends = sorted(self.eos_token_ids)
+            return llguidance.LLTokenizer(self.backend.to_str(), self.vocab_size, ends) if ends else None
         except ValueError:  # its tokens are not byte strings
             return None
 
-    def prepare_bytes(self) -> None:
-        """Builds the table of token bytes, which takes a moment, on the caller's thread."""
-        self.token_bytes(0)
-
     def grammar_tokenizer(self) -> llguidance.LLTokenizer:
-        if self._byte_table is None or not self.eos_token_ids:
+        if self._for_grammars is None:
             raise DraftwireError("this model's tokenizer cannot follow a grammar", Code.UNIMPLEMENTED)
-        return self._byte_table
-
-    def token_bytes(self, token: int) -> bytes:
-        if self._byte_table is None or self._byte_table.is_special_token(token):
-            return str(self._backend.decode([token], skip_special_tokens=False)).encode()
-        return self._byte_table.decode_bytes([token])
-
-
-class Detokenizer:
-    """Turns tokens into text one at a time, holding back a character until it is whole.
-
-    A token's text can depend on the one before it, so a short window of tokens is decoded each time.
-    """
-
-    def __init__(self, tokenizer: TargetTokenizer, context: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._restart(list(context))
-
-    def _restart(self, window: list[int]) -> None:
-        self._window, self._old = window, len(window)
-        self._released = len(self._tokenizer.decode(window).rstrip(_INCOMPLETE))
-
-    def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._tokenizer.decode(self._window)
-        new = text.rstrip(_INCOMPLETE)[self._released :]
-        self._released += len(new)
-        if new and not text.endswith(_INCOMPLETE):
-            self._restart(self._window[self._old :])
-        return new
-
-    def flush(self) -> str:
-        return self._tokenizer.decode(self._window)[self._released :]
+        return self._for_grammars

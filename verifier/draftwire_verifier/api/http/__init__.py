@@ -1,0 +1,1 @@
+"""The HTTP front: other APIs, as dialects of the one request type."""

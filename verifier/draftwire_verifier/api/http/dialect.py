@@ -1,0 +1,84 @@
+"""What the HTTP front needs to know of an API in order to serve it."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from draftwire.errors import Code, ContextError, DraftwireError, FieldError
+from draftwire.generation import Completion
+from draftwire.request import Request
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """What a response says about itself."""
+
+    id: str
+    created: int
+    model: str
+    fingerprint: str
+
+
+class HttpError(DraftwireError):
+    """A refusal for which gRPC has no code."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message, Code.NOT_FOUND if status == 404 else Code.INVALID_ARGUMENT)
+        self.status = status
+
+
+def status_of(error: DraftwireError) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    statuses = {Code.INVALID_ARGUMENT: 400, Code.UNIMPLEMENTED: 400, Code.NOT_FOUND: 404}
+    return (statuses | {Code.RESOURCE_EXHAUSTED: 429, Code.UNAVAILABLE: 503}).get(error.code, 500)
+
+
+def sse(data: object, event: str | None = None) -> str:
+    return (f"event: {event}\n" if event else "") + f"data: {json.dumps(data)}\n\n"
+
+
+class Dialect(ABC):
+    """One HTTP request in one API. It is made on a worker thread, and `whole` runs on one too.
+
+    The front has read `model` from the body. It sets the requests' adapter, and the seed and temperature if unset.
+    """
+
+    PATH: ClassVar[str]
+
+    requests: list[Request]
+    n = 1
+    """Choices of each request. Choice i of request r has the index r * n + i."""
+    stream = False
+
+    @abstractmethod
+    def __init__(self, body: Any, exchange: Exchange) -> None: ...
+
+    @abstractmethod
+    def whole(self, answers: Sequence[Completion]) -> dict[str, Any]: ...
+
+    def opening(self) -> Iterable[str]:
+        """A stream's first events. These four return what `sse` makes."""
+        return ()
+
+    @abstractmethod
+    def events(self, index: int, piece: Completion) -> Iterable[str]: ...
+
+    @abstractmethod
+    def closing(self, lasts: Sequence[Completion]) -> Iterable[str]:
+        """After the last piece of every choice."""
+
+    def failure(self, error: DraftwireError) -> Iterable[str]:
+        """In place of `closing`: it must not look like a clean stop."""
+        return [sse(self.error(error, status_of(error)))]
+
+    @staticmethod
+    def error(error: DraftwireError, status: int) -> dict[str, Any]:
+        """OpenAI's shape, unless the API has another."""
+        kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+        param, code = error.field if isinstance(error, FieldError) else None, error.code.name.lower()
+        if isinstance(error, ContextError):
+            param, code = "messages", "context_length_exceeded"
+        return {"error": {"message": error.message, "type": kind, "param": param, "code": code}}

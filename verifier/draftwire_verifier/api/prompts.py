@@ -1,0 +1,119 @@
+"""A request's input, as the tokens of a prompt."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from draftwire.errors import ContextError, DraftwireError, FieldError, require
+from draftwire.inputs.tokens import check_token_ids
+from draftwire.request import Request
+from draftwire_verifier.limits import Limits
+from draftwire_verifier.output.template import Messages
+from draftwire_verifier.output.text import TargetTokenizer
+
+# The tokens before the prefix, the suffix and the middle, as Qwen and CodeGemma, StarCoder, DeepSeek, GLM and
+# Code Llama spell them; then those with which such models end a middle.
+_INFILL = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
+    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),
+)
+_INFILL_ENDS = (
+    *("<|endoftext|>", "\u2581<EOT>", "<|fim_pad|>", "<fim_pad>"),
+    *("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|repo_name|>"),
+)
+_CHAT_ONLY = ("tools", "allowed_tools", "continue_final_message", "chat_template_kwargs", "reasoning_effort")
+_OUR_VARIABLES = {"self", "messages", "tools", "continue_final_message"}
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    turn: Any = None  # for a chat
+    ends: Sequence[int] = ()  # beside the model's own
+
+
+def text_bytes(field: str, value: object) -> int:
+    """The size of all the text in a value."""
+    size, stack = 0, [value]
+    try:
+        while stack:
+            if isinstance(each := stack.pop(), str):
+                size += len(each.encode())
+            elif isinstance(each, dict | list):
+                stack += each.values() if isinstance(each, dict) else each
+    except UnicodeEncodeError:
+        raise DraftwireError(f"{field} holds half of a surrogate pair, which is not text") from None
+    return size
+
+
+class Prompts:
+    def __init__(self, tokenizer: TargetTokenizer, limits: Limits, template_kwargs: Mapping[str, Any]) -> None:
+        self._tokenizer, self._limits, self._template_kwargs = tokenizer, limits, template_kwargs
+        self._check_variables(template_kwargs)
+
+    def read(self, request: Request, context: int | None) -> Prompt:
+        """With a context, the prompt must leave room in it for an answer."""
+        limits, tokenizer = self._limits, self._tokenizer
+        inputs = [request.prompt, request.messages, request.token_ids, request.text]
+        require(sum(each is not None for each in inputs) == 1, "give exactly one of prompt, chat, token_ids and text")
+        require(any(inputs) or request.suffix, "the prompt is empty")
+        require(len(request.messages or ()) <= limits.max_messages, f"the chat has over {limits.max_messages} messages")
+        texts = [request.prompt, request.messages, request.text, request.suffix, request.chat_template_kwargs]
+        most = limits.max_prompt_bytes
+        require(text_bytes("the prompt", texts) <= most, f"the prompt is over {most} bytes")
+        require(not request.suffix or request.text is not None, "suffix needs a prompt of raw text")
+
+        if request.messages or (request.prompt and tokenizer.has_template):
+            prompt = self._chat(request, context)
+        elif wrong := next((name for name in _CHAT_ONLY if getattr(request, name)), None):
+            raise FieldError(wrong, "needs a chat, and a model with a chat template")
+        elif request.tool_choice == "required":
+            raise FieldError("tool_choice", "needs a chat with tools")
+        elif request.suffix:
+            prompt = self._infill(request, context)
+        elif request.token_ids is not None:
+            prompt = Prompt(request.token_ids)
+        else:
+            special = request.add_special_tokens is not False
+            prompt = Prompt(tokenizer.encode(request.prompt or request.text or "", special=special, context=context))
+        require(prompt.tokens, "the prompt has no tokens")
+        if context is not None and len(prompt.tokens) >= context:
+            raise ContextError(len(prompt.tokens), context)
+        check_token_ids("the prompt", prompt.tokens, tokenizer.vocab_size)
+        return prompt
+
+    @staticmethod
+    def _check_variables(variables: Mapping[str, Any]) -> None:
+        if taken := variables.keys() & _OUR_VARIABLES:
+            raise FieldError("chat_template_kwargs", f"cannot set {min(taken)}")
+
+    def _chat(self, request: Request, context: int | None) -> Prompt:
+        self._check_variables(request.chat_template_kwargs)
+        require(not request.tools, "tools are not supported")
+        text = self._render(request, request.messages or [{"role": "user", "content": request.prompt}], None)
+        text_bytes("the prompt", text)
+        return Prompt(self._tokenizer.encode(text, special=bool(request.add_special_tokens), context=context))
+
+    def _render(self, request: Request, messages: Messages, tools: Sequence[object] | None) -> str:
+        variables = {**self._template_kwargs, "tools": tools, "continue_final_message": request.continue_final_message}
+        if effort := request.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
+        return self._tokenizer.render_chat(messages, **variables | request.chat_template_kwargs)
+
+    def _infill(self, request: Request, context: int | None) -> Prompt:
+        tokenizer, find = self._tokenizer, self._tokenizer.backend.token_to_id
+        marks = next((ids for names in _INFILL if None not in (ids := [*map(find, names)])), None)
+        if marks is None:
+            raise FieldError("suffix", "this model has no fill-in-the-middle tokens")
+        if request.echo:
+            raise FieldError("echo", "cannot go with suffix")
+        encode = functools.partial(tokenizer.encode, special=False, context=context)
+        # SentencePiece puts a space before a text, which the suffix must not get; a line end takes it instead.
+        suffix, lead = encode(request.suffix), encode("\n")
+        if tokenizer.opens_with_space(lead[0]):
+            suffix = encode("\n" + request.suffix)[len(lead) :]
+        start = [] if request.add_special_tokens is False else tokenizer.encode("")[:1]
+        tokens = [*start, marks[0], *encode(request.text or ""), marks[1], *suffix, marks[2]]
+        return Prompt(tokens, ends=[token for token in map(find, _INFILL_ENDS) if token in tokenizer.added])

@@ -1,0 +1,29 @@
+"""A request's id and its one line in the log, which never quotes what the client sent."""
+
+import logging
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+log = logging.getLogger("draftwire_verifier.requests")
+
+ID_HEADER = "x-request-id"
+
+
+@dataclass
+class Record:
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    arrived: float = field(default_factory=time.perf_counter)
+    fields: dict[str, object] = field(default_factory=dict)
+
+
+@contextmanager
+def recorded() -> Iterator[Record]:
+    record = Record()
+    try:
+        yield record
+    finally:
+        seconds = round(time.perf_counter() - record.arrived, 3)
+        log.info("request", extra={"fields": {"id": record.id, **record.fields, "seconds": seconds}})

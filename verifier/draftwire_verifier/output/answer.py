@@ -1,0 +1,133 @@
+"""What a row emits, and the pieces that a client reads of it. None of this runs on the compute thread."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftwire.generation import Completion, FinishReason, Logprob, PositionLogprobs
+from draftwire_verifier.output.detokenizer import Detokenizer, TextRules
+from draftwire_verifier.output.text import TargetTokenizer
+
+
+class Scores(NamedTuple):
+    """The logprobs at one position: of the token that stands there, then of the best ones."""
+
+    ids: NDArray[np.int64]
+    logprobs: NDArray[np.float32]
+
+
+class Emission(NamedTuple):
+    """The tokens that a round committed, or the scores of a slice of the prompt."""
+
+    token_ids: Sequence[int] = ()
+    accepted: int = 0  # of those, from the start, were drafts
+    scores: Sequence[Scores] = ()
+    prompt_scores: Sequence[Scores] = ()
+    finish_reason: FinishReason | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds, with Python's overheads."""
+        scores = (*self.scores, *self.prompt_scores)
+        return 400 + 40 * len(self.token_ids) + sum(320 + 12 * len(each.ids) for each in scores)
+
+
+class Parser(Protocol):
+    """Sorts an answer's text into content, reasoning and tool calls."""
+
+    @property
+    def reasoning_tokens(self) -> int: ...
+
+    def push(self, token: int, text: str, piece: Completion) -> None: ...
+
+    def finish(self, reason: FinishReason, piece: Completion) -> FinishReason: ...
+
+
+class Echo(NamedTuple):
+    """A prompt's text, and where each of its tokens starts in it."""
+
+    text: str
+    offsets: Sequence[int]
+
+    @classmethod
+    def of(cls, tokenizer: TargetTokenizer, tokens: Sequence[int], given: str | None) -> "Echo":
+        detokenizer, offsets, parts = Detokenizer(tokenizer, TextRules(skip_special=False, starts_text=True)), [], []
+        for token in tokens:
+            offsets.append(detokenizer.decoded)
+            parts += [text for _, text in detokenizer.push(token, len(offsets) == len(tokens))]
+        if given is None:
+            return cls("".join(parts), offsets)
+        added = max(0, "".join(parts).find(given))  # by the tokenizer, such as BOS
+        return cls(given, [min(max(0, offset - added), len(given)) for offset in offsets])
+
+
+class Answer:
+    """Takes tokens one at a time, so the pieces join to the same whole however the rounds fell.
+
+    With `aligned`, a token's logprob comes when its text does, and never if the text lacks it. Otherwise there is
+    one for each id.
+    """
+
+    def __init__(
+        self,
+        tokenizer: TargetTokenizer,
+        rules: TextRules,
+        parser: Parser | None,
+        prompt: Echo | None,
+        *,
+        echo: bool,
+        aligned: bool,
+        scored: int,
+    ) -> None:
+        self._tokenizer, self._detokenizer, self._parser = tokenizer, Detokenizer(tokenizer, rules), parser
+        self._prompt, self._scored = prompt, scored
+        self._unechoed = prompt.text if prompt and echo else ""
+        self._start = self._released = len(self._unechoed)
+        # Harnesses that score a prompt count on its answer's one entry, even if that is an end token's.
+        self._aligned = aligned and not echo
+        self._waiting: deque[PositionLogprobs] = deque()
+        self._finish_reason: FinishReason | None = None
+
+    def read(self, emission: Emission) -> Completion:
+        piece = Completion(token_ids=list(emission.token_ids), accepted_tokens=emission.accepted)
+        if self._prompt and emission.prompt_scores:
+            start, self._scored = self._scored, self._scored + len(emission.prompt_scores)
+            offsets = self._prompt.offsets[start : self._scored]
+            piece.prompt_logprobs = [*map(self._entry, emission.prompt_scores, offsets)]
+            return piece
+        piece.text, self._unechoed = self._unechoed, ""
+        for at, token in enumerate(emission.token_ids):
+            if emission.scores and not (self._aligned and self._detokenizer.hides(token)):
+                self._waiting.append(self._entry(emission.scores[at], self._start + self._detokenizer.decoded))
+            self._push(token, bool(emission.finish_reason) and at == len(emission.token_ids) - 1, piece)
+            if at + 1 == emission.accepted:
+                piece.accepted_chars, piece.accepted_reasoning_chars = len(piece.text), len(piece.reasoning)
+        while self._waiting and (not self._aligned or self._waiting[0].text_offset < self._released):
+            piece.logprobs.append(self._waiting.popleft())
+        if reason := emission.finish_reason:
+            # An answer that was resumed at its very end has finished already.
+            self._finish_reason = self._finish_reason or (
+                self._parser.finish(reason, piece) if self._parser else reason
+            )
+            piece.finish_reason, piece.stop_reason = self._finish_reason, self._detokenizer.stop
+        return piece
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens if self._parser else 0
+
+    def _push(self, token: int, last: bool, piece: Completion) -> None:
+        for source, text in self._detokenizer.push(token, last):
+            self._released += len(text)
+            if self._parser:
+                self._parser.push(source, text, piece)
+            else:
+                piece.text += text
+
+    def _entry(self, scores: Scores, offset: int) -> PositionLogprobs:
+        pairs = zip(scores.ids.tolist(), scores.logprobs.tolist(), strict=True)
+        picked, *top = (Logprob(token, logprob, self._tokenizer.token_bytes(token)) for token, logprob in pairs)
+        return PositionLogprobs(picked, top, offset)

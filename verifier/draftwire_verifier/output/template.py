@@ -1,0 +1,120 @@
+"""Chat templates, rendered as transformers does. Importing that takes seconds, which start-up cannot spare."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from draftwire.errors import DraftwireError, first_line, require
+
+Messages = Sequence[Mapping[str, Any]]
+
+_MAX_CHARS = 16 << 20
+_CUT = "\U0010fffdcut "  # marks where a message is continued; its space shows whether the template trims
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)  # Jinja's own escapes HTML
+
+
+class ChatTemplate:
+    """A template is somebody's program, so it runs in Jinja's sandbox and sees only plain data."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
+        self._source, self._special_tokens = source, special_tokens
+        self._kept: dict[bool, int] = {}
+
+    @functools.cached_property
+    def compiled(self) -> jinja2.Template:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = _tojson
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            return sandbox.from_string(self._source)
+        except jinja2.TemplateSyntaxError as error:
+            raise DraftwireError(f"line {error.lineno} of the chat template: {first_line(error)}") from None
+
+    def render(self, messages: Messages, continue_final_message: bool = False, **variables: Any) -> str:
+        messages = self._place_system(messages, bool(variables.get("tools")))
+        if not continue_final_message:
+            return self._run(messages, **variables)
+        marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
+        text, cut, rest = self._run(marked, **variables | {"add_generation_prompt": False}).rpartition(_CUT.strip())
+        require(cut, "the chat template leaves out the last message, so it cannot be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _run(self, messages: Messages, **variables: Any) -> str:
+        # Templates read a turn's reasoning under any of three names.
+        messages = [
+            dict.fromkeys(("reasoning_content", "thinking"), each["reasoning"]) | dict(each)
+            if "reasoning" in each
+            else each
+            for each in messages
+        ]
+        defaults = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
+        template, parts, size = self.compiled, [], 0
+        try:
+            for part in template.generate(defaults | variables, messages=messages):
+                parts.append(part)
+                if (size := size + len(part)) > _MAX_CHARS:
+                    _refuse(f"it made over {_MAX_CHARS} characters")
+        except Exception as error:  # a template may raise anything
+            raise DraftwireError(f"the chat template refused these messages: {first_line(error)}") from None
+        return "".join(parts)
+
+    def _place_system(self, messages: Messages, tools: bool) -> Messages:
+        """Many templates show only one system message, or none. The others' text is then moved to where it shows."""
+        messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
+        system = [each["content"] for each in messages if each["role"] == "system"]
+        if not system or (kept := self._system_kept(tools)) > 1:
+            return messages
+        if kept == len(system) and messages[0]["role"] == "system":
+            return messages
+        rest = [each for each in messages if each["role"] != "system"]
+        if kept:
+            return [{"role": "system", "content": "\n\n".join(system)}, *rest]
+        if rest and rest[0]["role"] == "user":
+            system.append(rest.pop(0)["content"])
+        return [{"role": "user", "content": "\n\n".join(system)}, *rest]
+
+    def _system_kept(self, tools: bool) -> int:
+        """3 if a system message shows wherever it stands, 1 if only a single one at the start does, else 0."""
+
+        def shows(*roles: str) -> bool:
+            chat = [{"role": role, "content": f"probe{at}"} for at, role in enumerate(roles)]
+            with contextlib.suppress(DraftwireError):
+                text = self._run(chat, tools=[_PROBE_TOOL] if tools else None)
+                return all(each["content"] in text for each in chat)
+            return False
+
+        if tools not in self._kept:
+            anywhere = shows("system", "system", "user", "assistant", "system", "user") and shows("user", "system")
+            self._kept[tools] = 3 if anywhere else int(shows("system", "user") or not shows("user"))
+        return self._kept[tools]

@@ -4,10 +4,6 @@ name: draftwire
 
 x-service: &service
   image: draftwire:0.1.0
-  build:
-    context: .
-    dockerfile: deploy/Dockerfile
-  pull_policy: build
   restart: unless-stopped # a service whose engine dies or hangs exits, since Compose ignores health
   stop_grace_period: 45s # longer than the verifier's drain
   cap_drop: [ALL]
@@ -23,8 +19,10 @@ services:
   # It sees every prompt, so none of its ports is published.
   drafter:
     <<: *service
+    pull_policy: never # the verifier builds the image; two builds of one tag can fail each other
     command: [drafter]
     environment:
+      HF_TOKEN: # from your shell, for gated models
       DRAFTWIRE_DRAFTER_MODEL: ${DRAFT_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       DRAFTWIRE_DRAFTER_LISTEN: 0.0.0.0:50052
       DRAFTWIRE_DRAFTER_METRICS_LISTEN: 0.0.0.0:9465
@@ -40,8 +38,13 @@ services:
   # No depends_on: it serves plainly until the drafter is there.
   verifier:
     <<: *service
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+    pull_policy: build
     command: [verifier]
     environment:
+      HF_TOKEN:
       DRAFTWIRE_VERIFIER_MODEL: ${TARGET_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       DRAFTWIRE_VERIFIER_DRAFTER: drafter:50052
       DRAFTWIRE_VERIFIER_LISTEN: 0.0.0.0:50051

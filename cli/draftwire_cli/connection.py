@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -45,7 +45,9 @@ class Connection:
             "give one of --draft-model, --plan and --address",
         )
         if self.address is None:
-            return self._private_pair(None if plan else o.drafter_name(draft_model, self.max_draft_tokens), plan)
+            if draft_model == "none" or self.max_draft_tokens == 0:
+                return replace(self, max_draft_tokens=0)._private_pair(None, plan)
+            return self._private_pair(None if plan else draft_model or o.DRAFTER, plan)
         for name in ("model", "tokenizer", "quantization", "device", "threads", "fixed_depth"):
             as_default = getattr(self, name) == getattr(Connection, name)
             require(as_default, f"--{name.replace('_', '-')} belongs to the server at --address")

@@ -114,11 +114,6 @@ def with_flags(settings: type, *, unset: bool = False, without: Collection[str] 
     return decorate
 
 
-def drafter_name(draft_model: str | None, max_draft_tokens: int | None) -> str | None:
-    """What a drafter service is started with, if one is wanted."""
-    return None if draft_model == "none" or max_draft_tokens == 0 else draft_model or DRAFTER
-
-
 def size(flag: str, text: str) -> int:
     """Bytes from 1024, 512MiB, 512Mi or 2GB."""
     from pydantic import ByteSize, TypeAdapter, ValidationError

@@ -38,7 +38,9 @@ def serve(
     require(draft_model is None or flags["plan"] is None, "give --draft-model or --plan, not both")
     model = source or model
     drafter = None
-    if draft_model := None if flags["plan"] else o.drafter_name(draft_model, flags["max_draft_tokens"]):
+    if draft_model == "none":
+        flags["max_draft_tokens"] = 0
+    if draft_model := None if flags["plan"] or flags["max_draft_tokens"] == 0 else draft_model or o.DRAFTER:
         listen = os.environ.get("DRAFTWIRE_DRAFTER_LISTEN") or free_address(50052)
         metrics = os.environ.get("DRAFTWIRE_DRAFTER_METRICS_LISTEN", free_address(9465))
         drafter = {name: flags[name] for name in _FOR_BOTH} | {"listen": listen, "metrics_listen": metrics}

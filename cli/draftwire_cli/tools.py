@@ -16,7 +16,11 @@ Service = Annotated[str, Argument(metavar="HOST:PORT", help="The service's gRPC 
 
 
 def check(
-    model: o.Model = o.TARGET, draft_model: o.DraftModel = None, plan: o.PlanOption = None, device: o.Device = "cpu"
+    model: o.Model = o.TARGET,
+    draft_model: o.DraftModel = None,
+    plan: o.PlanOption = None,
+    device: o.Device = "cpu",
+    tokenizer: o.Tokenizer = None,
 ) -> None:
     """Say whether a pair or a plan would be admitted, from configs and tokenizers alone."""
     from draftwire import plan as plans
@@ -24,7 +28,7 @@ def check(
 
     require(draft_model is None or plan is None, "give --draft-model or --plan, not both")
     chosen = plans.load(plan) if plan is not None else planning.pair_plan(draft_model or o.DRAFTER)
-    review = planning.review(model, chosen, device, read_remote_model=True)
+    review = planning.review(model, chosen, device, tokenizer=tokenizer, read_remote_model=True)
     for problem in review.problems:
         print(f"problem: {printable(problem)}")
     if review.problems:
@@ -59,6 +63,7 @@ def health(
 def conform(
     address: Service,
     model: Annotated[str | None, Option(help="The target, which a drafter that taps layers needs.")] = None,
+    tokenizer: o.Tokenizer = None,
     timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for each reply.")] = 10,
     token_file: o.TokenFile = None,
     tls: o.UseTLS = False,
@@ -73,7 +78,9 @@ def conform(
 
     endpoint = Endpoint(address, o.token(token_file, "DRAFTWIRE_TOKEN"), o.tls(tls_ca, tls_cert, tls_key, tls))
     failures = 0
-    for rule, failure in run_checks(endpoint, ModelFiles.open(model).as_target() if model else None, timeout):
+    for rule, failure in run_checks(
+        endpoint, ModelFiles.open(model, tokenizer).as_target() if model else None, timeout
+    ):
         print(f"FAIL  {rule}: {printable(failure)}" if failure else f"ok    {rule}", flush=True)
         failures += bool(failure)
     require(not failures, f"{address} fails {failures} of the checks", Code.FAILED_PRECONDITION)
@@ -83,12 +90,13 @@ def rank_vocabulary(
     corpus: Annotated[list[Path], Argument(help="Text files that are like the answers you expect.")],
     model: Annotated[str, Option(help="Whose tokenizer to use.")] = o.DRAFTER,
     size: Annotated[int, Option(min=1, help="How many token ids to keep.")] = 16384,
+    tokenizer: o.Tokenizer = None,
 ) -> None:
     """Print the most frequent token ids of a corpus as JSON, for the drafter's --draft-vocabulary."""
     from draftwire.sources.files import ModelFiles
     from draftwire_drafter.providers import vocabulary
 
     paragraphs = (paragraph for path in corpus for paragraph in read_text(path).split("\n\n"))
-    ids, coverage = vocabulary.rank_vocabulary(ModelFiles.open(model), paragraphs, size)
+    ids, coverage = vocabulary.rank_vocabulary(ModelFiles.open(model, tokenizer), paragraphs, size)
     print(json.dumps(ids))
     print(f"{len(ids)} ids cover {coverage:.1%} of the corpus", file=sys.stderr)

@@ -31,6 +31,7 @@ def train_head(
     from draftwire.sources.files import ModelFiles
 
     asked, files = read_prompts(prompts), ModelFiles.open(model)
+    files.pretrained_folder()  # the head is written beside safetensors, so a GGUF is refused now and not at the end
     if (config := native_config(files.config)) is None:
         raise DraftwireError(f"{model!r} does not run natively, so no head can be trained for it", Code.UNIMPLEMENTED)
     require("mtp.fc.weight" not in files.tensor_names(), f"{model!r} has a head already; give the model without it")

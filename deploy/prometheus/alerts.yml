@@ -9,6 +9,15 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has no drafter. Its answers are right, but slower."
 
+      # The verifier no longer waits for such a drafter, so nothing else about it looks wrong.
+      - alert: DraftwireDrafterLate
+        expr: draftwire_drafters_late >= draftwire_drafters_connected > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Every drafter of {{ $labels.instance }} is too late to help. Its answers are right, but slower."
+
       # A verifier stops asking a bad drafter, so the floor on traffic is low enough for its probes.
       - alert: DraftwireAcceptanceCollapsed
         expr: |
@@ -35,8 +44,12 @@ groups:
         annotations:
           summary: "The engine on {{ $labels.instance }} has been in one step for over 30 s."
 
+      # A verifier is known by Compose's job, by its pod's labels, or by a series that only verifiers have.
       - alert: DraftwireVerifierDown
-        expr: up{job="verifier"} == 0
+        expr: |
+          up{job="verifier"} == 0
+          or up{app_kubernetes_io_name="draftwire", app_kubernetes_io_component="verifier"} == 0
+          or (up == 0 and on (job, instance) last_over_time(draftwire_max_draft_tokens[1d]))
         for: 1m
         labels:
           severity: critical

@@ -50,7 +50,7 @@ class Service(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def refused(self) -> None:
+    def refused(self, status: int) -> None:
         """Counts a request that was turned away for its token or its origin."""
 
 
@@ -107,9 +107,9 @@ class Host(Generic[S]):
         body = generate_latest(self._service.metrics.registry) if self._service else b""
         return Response(body, media_type=CONTENT_TYPE_LATEST)
 
-    def _count_refusal(self) -> None:
+    def _count_refusal(self, status: int) -> None:
         if self._service:
-            self._service.refused()
+            self._service.refused(status)
 
     async def _set_health(self, name: str, refusal: str | None) -> None:
         self._refusal = refusal

@@ -73,11 +73,11 @@ class Security:
         exposed = local_address.startswith(("127.", "::1")) and scheme == "http" and self.token is None
         return not exposed or bool(_LOCAL_HOST.fullmatch(place))
 
-    def guard(self, app: ASGIApp, refused: Callable[[], None], has_page: bool) -> ASGIApp:
+    def guard(self, app: ASGIApp, refused: Callable[[int], None], has_page: bool) -> ASGIApp:
         """The origin is checked first, then a preflight is answered, and only then is the token asked for."""
 
         def refusal(status: int, kind: str, code: str, message: str) -> JSONResponse:
-            refused()
+            refused(status)
             error = {"message": message, "type": kind, "param": None, "code": code}
             return JSONResponse({"error": error}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
 

@@ -1,6 +1,6 @@
-# promtool test rules tests/alerts.yml
+# promtool test rules tests/deploy/alerts.yml
 # In each case the instance "bad" must fire and the others must not.
-rule_files: [../deploy/prometheus/alerts.yml]
+rule_files: [../../deploy/prometheus/alerts.yml]
 tests:
   - interval: 1m
     input_series:
@@ -62,4 +62,31 @@ tests:
         eval_time: 2m
         exp_alerts:
           - exp_labels: { instance: bad, job: verifier, severity: critical }
+            exp_annotations: { summary: "bad cannot be scraped." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'draftwire_drafters_late{instance="bad"}', values: 0 1x9 }
+      - { series: 'draftwire_drafters_connected{instance="bad"}', values: 1x10 }
+      - { series: 'draftwire_drafters_late{instance="one of two"}', values: 1x10 }
+      - { series: 'draftwire_drafters_connected{instance="one of two"}', values: 2x10 }
+      - { series: 'draftwire_drafters_late{instance="plain"}', values: 0x10 }
+      - { series: 'draftwire_drafters_connected{instance="plain"}', values: 0x10 }
+    alert_rule_test:
+      - alertname: DraftwireDrafterLate
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: warning }
+            exp_annotations: { summary: "Every drafter of bad is too late to help. Its answers are right, but slower." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'up{instance="bad",job="kubernetes-pods"}', values: 1 0x30 }
+      - { series: 'draftwire_max_draft_tokens{instance="bad",job="kubernetes-pods"}', values: 6 stale }
+      - { series: 'up{instance="another program",job="kubernetes-pods"}', values: 1 0x30 }
+    alert_rule_test:
+      - alertname: DraftwireVerifierDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: bad, job: kubernetes-pods, severity: critical }
             exp_annotations: { summary: "bad cannot be scraped." }

@@ -19,6 +19,7 @@ DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/draftwire.json").read_
 def test_compose_accepts_the_stack_and_it_publishes_only_on_loopback(monkeypatch):
     monkeypatch.setenv("TARGET_MODEL", "some/target")
     monkeypatch.setenv("DRAFT_MODEL", "some/draft")
+    monkeypatch.setenv("HF_TOKEN", "hf_example")
     for override in ([], ["-f", "deploy/compose.gpu.yaml"]):
         command = [tool("docker-compose"), "-f", "compose.yaml", *override, "config", "--format", "json"]
         services = json.loads(subprocess.check_output(command, cwd=ROOT))["services"]
@@ -26,6 +27,9 @@ def test_compose_accepts_the_stack_and_it_publishes_only_on_loopback(monkeypatch
         assert verifier["environment"]["DRAFTWIRE_VERIFIER_MODEL"] == "some/target"
         assert drafter["environment"]["DRAFTWIRE_DRAFTER_MODEL"] == "some/draft"
         assert verifier["environment"].get("DRAFTWIRE_VERIFIER_DEVICE") == ("cuda" if override else None)
+        assert drafter["environment"].get("DRAFTWIRE_DRAFTER_DEVICE") == ("cuda:last" if override else None)
+        assert verifier["environment"]["HF_TOKEN"] == drafter["environment"]["HF_TOKEN"] == "hf_example"
+        assert "build" in verifier and "build" not in drafter and drafter["image"] == verifier["image"]
         assert "ports" not in drafter
         assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
         assert int(verifier["stop_grace_period"].rstrip("s")) > int(
@@ -38,7 +42,7 @@ def test_compose_accepts_the_stack_and_it_publishes_only_on_loopback(monkeypatch
 
 def test_promtool_accepts_the_config_and_the_alerts_fire_when_they_should():
     subprocess.run([tool("promtool"), "check", "config", ROOT / "deploy/prometheus/prometheus.yml"], check=True)
-    subprocess.run([tool("promtool"), "test", "rules", ROOT / "tests/alerts.yml"], check=True)
+    subprocess.run([tool("promtool"), "test", "rules", ROOT / "tests/deploy/alerts.yml"], check=True)
 
 
 def test_the_services_start_as_composed_and_every_dashboard_query_has_data(servers, tiny, tiny_draft, tmp_path):
@@ -57,7 +61,7 @@ def test_the_services_start_as_composed_and_every_dashboard_query_has_data(serve
     started = {}
     for name in ("verifier", "drafter"):
         service = COMPOSE["services"][name]
-        environment = {key: local(value) for key, value in service["environment"].items()}
+        environment = {key: local(value) for key, value in service["environment"].items() if value}
         # Drafting does not pay on a model this small, so it has to be asked for.
         started[name] = servers.command(service["command"], environment | {"DRAFTWIRE_VERIFIER_FIXED_DEPTH": "1"})
     for name, process in started.items():

@@ -168,10 +168,11 @@ class Servers(contextlib.ExitStack):
         return self.own(Hosted(drafter_service.serve, lambda: build_drafter(config, load), host))
 
     def verifier(
-        self, model, drafter=None, *, plan=None, depth=4, fixed=True, timeout=math.inf, lookahead=False, **more
+        self, model, drafter=None, *, plan=None, depth=..., fixed=True, timeout=math.inf, lookahead=False, **more
     ):
         """By default it drafts at a fixed depth and waits for every draft, so that counts replay.
 
+        That depth is 4, or 0 with neither a drafter nor a plan; None states no cap.
         What is not named here in `more` is a field of VerifierConfig.
         """
         security, connect, decoder = more.pop("security", None), more.pop("connect", True), more.pop("decoder", None)
@@ -188,6 +189,7 @@ class Servers(contextlib.ExitStack):
         if tls := more.pop("link_tls", None):
             more |= {f"drafter_tls_{part}": path for part, path in vars(tls).items()}
         limits = more.setdefault("limits", Limits())
+        depth = (4 if drafter or plan else 0) if depth is ... else depth
         flags = {
             "model": str(model),
             "drafter": getattr(drafter, "address", drafter),

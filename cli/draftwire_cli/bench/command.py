@@ -51,7 +51,13 @@ def bench(
 
         for later in draft_model[1:]:  # now, and not after the first has been measured
             plan = planning.pair_plan(later)
-            planning.review(connection.model or o.TARGET, plan, connection.device, read_remote_model=True).admitted()
+            planning.review(
+                connection.model or o.TARGET,
+                plan,
+                connection.device,
+                tokenizer=connection.tokenizer,
+                read_remote_model=True,
+            ).admitted()
 
     cases: list[Case] = []
     console = Console(stderr=True)

@@ -17,6 +17,7 @@ from draftwire.sources.files import ModelFiles
 from draftwire_cli import options as o
 from draftwire_cli.services import planning
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
+from draftwire_cli.services.fit import check_fit, host_memory
 from draftwire_drafter.providers.spec import ProviderSpec
 from draftwire_verifier.api.settings import ChatSettings
 
@@ -41,6 +42,10 @@ def load_provider(config: DrafterConfig) -> Provider:
 def build_drafter(config: DrafterConfig, load: Callable[[DrafterConfig], Provider] = load_provider) -> "DraftEngine":
     kv_bytes, prefix_bytes = o.size("--kv-budget", config.kv_budget), o.size("--prefix-budget", config.prefix_budget)
     disk_bytes = o.size("--checkpoint-budget", config.checkpoint_budget)
+    if config.device == "cuda:last":
+        import torch
+
+        config = replace(config, device=f"cuda:{max(torch.cuda.device_count() - 1, 0)}")
     provider = load(config)
 
     from draftwire_drafter.checkpoints.store import Checkpoints
@@ -53,11 +58,16 @@ def build_drafter(config: DrafterConfig, load: Callable[[DrafterConfig], Provide
 
 def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
     """The whole target, or under torchrun this rank's part of it."""
+    import torch
+
     from draftwire.runtime.backends.devices import open_ops
     from draftwire.runtime.models.loading import load_model
     from draftwire.runtime.weights.formats import FORMATS
 
     ops, ranks = open_ops(config.device, config.threads), Ranks.from_environment()
+    if ops.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(ops.device).total_memory
+        check_fit(config.model, memory, config.quantization, ranks.count)
     quantization = None if config.quantization == "none" else FORMATS[config.quantization.upper()]
     if ranks.count == 1:
         return load_model(files, ops, kv_dtype=config.kv_dtype, quantization=quantization, progress=True)
@@ -79,7 +89,9 @@ def build_verifier(
     tap_bytes, timeout = o.size("--tap-buffer", config.tap_buffer), o.timeout(config.draft_timeout)
     adapters, chat = _adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens, config.lookahead)
-    review = planning.review(config.model, plan, config.device, read_remote_model=False)
+    if config.device == "cpu":
+        check_fit(config.model, host_memory(), config.quantization, Ranks.from_environment().count)
+    review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
     files, plan = review.admitted(), planning.effective(plan)
     link = _open_link(plan, review.draft, config)
     model = load(files, config)
@@ -96,7 +108,8 @@ def build_verifier(
     )
     if_free = config.drafter is not None and config.lookahead is None and not isinstance(plan, Disabled)
     compute = config.compute or Compute.here(config.device, config.threads)
-    drafting = DraftSettings(plan, config.fixed_depth, timeout, compute, tap_bytes, if_free)
+    cap = 0 if config.plan is not None and isinstance(plan, Disabled) else config.max_draft_tokens
+    drafting = DraftSettings(plan, config.fixed_depth, timeout, compute, tap_bytes, if_free, cap)
     settings = Settings(drafting, kv_bytes, prefix_bytes, config.max_context, adapters, limits, chat)
     return Verifier(files, model, settings, link)
 

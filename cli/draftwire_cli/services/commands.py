@@ -73,7 +73,7 @@ def _follow(config: VerifierConfig) -> None:
     from draftwire.sources.files import ModelFiles
     from draftwire_cli.services.build import load_target
 
-    ops = load_target(ModelFiles.open(config.model), config).ops
+    ops = load_target(ModelFiles.open(config.model, config.tokenizer), config).ops
     assert isinstance(ops, ShardedOps)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)  # torchrun signals every rank, and rank 0 needs the others to drain

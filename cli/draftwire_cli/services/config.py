@@ -37,6 +37,7 @@ class ServiceConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig(ServiceConfig):
+    device: Annotated[str, Option(help="A torch device, or cuda:last.")] = "cpu"
     model: Annotated[str, Option(help=f"{o.DRAFTER_NAMES} With --target, auto chooses one.")]
     target: Annotated[str | None, Option(help="The model that it drafts for. An EAGLE-3 head needs it.")] = None
     listen: Listen = "127.0.0.1:50052"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import gc
 import json
 import logging
@@ -15,6 +14,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, Self, TypeVar
 
 from draftwire.errors import DraftwireError, first_line
+from draftwire.runtime.compute_queue import out_of_memory
 from draftwire.serving.host import Host, HostSettings
 from draftwire.serving.logs import configure_logs, printable
 from draftwire.serving.security import Security
@@ -41,12 +41,6 @@ def _follow_parent() -> None:
     _exit(1)
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    """torch has no class for it on a CPU."""
-    said = isinstance(error, RuntimeError) and any(words in str(error) for words in ("allocate memory", "of memory"))
-    return said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-
-
 class ServiceProcess:
     """Leaving the block ends the process."""
 
@@ -71,7 +65,7 @@ class ServiceProcess:
             _exit(0)
         if isinstance(error, DraftwireError):
             message = error.message
-        elif _out_of_memory(error):
+        elif out_of_memory(error):
             message = (
                 f"the {self._name} ran out of memory with {self._config.model!r} ({first_line(error)}); "
                 "try a smaller model, a quantised one, or smaller --kv-budget and --prefix-budget"

@@ -58,7 +58,9 @@ class Review:
         return self.target
 
 
-def review(model: str, plan: Plan, device: str, *, read_remote_model: bool) -> Review:
+def review(
+    model: str, plan: Plan, device: str, *, tokenizer: str | None = None, read_remote_model: bool = False
+) -> Review:
     """Every problem that configs, tokenizers and the names of tensors can show. No weights are loaded."""
     problems: list[str] = []
 
@@ -72,8 +74,10 @@ def review(model: str, plan: Plan, device: str, *, read_remote_model: bool) -> R
     target = draft = None
     native = True
     with noting():
-        target = ModelFiles.open(model)
+        target = ModelFiles.open(model, tokenizer)
     if target:
+        with noting():
+            target.check_tokenizer()
         with noting(f"the target {model!r} cannot be run: "):
             native = native_config(target.config) is not None
     with noting():

@@ -23,7 +23,8 @@ services:
     command: [drafter]
     environment:
       HF_TOKEN: # from your shell, for gated models
-      DRAFTWIRE_DRAFTER_MODEL: ${DRAFT_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      DRAFTWIRE_DRAFTER_MODEL: ${DRAFT_MODEL:-auto}
+      DRAFTWIRE_DRAFTER_TARGET: ${TARGET_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       DRAFTWIRE_DRAFTER_LISTEN: 0.0.0.0:50052
       DRAFTWIRE_DRAFTER_METRICS_LISTEN: 0.0.0.0:9465
       DRAFTWIRE_DRAFTER_CHECKPOINT_DIR: /data/checkpoints

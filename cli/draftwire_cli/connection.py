@@ -13,6 +13,7 @@ from typer import Option
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.logs import printable
 from draftwire_cli import options as o
+from draftwire_cli import terminal
 from draftwire_cli.pair import Pair, free_address
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Connection:
         if self.address is None:
             if draft_model == "none" or self.max_draft_tokens == 0:
                 return replace(self, max_draft_tokens=0)._private_pair(None, plan)
-            return self._private_pair(None if plan else draft_model or o.DRAFTER, plan)
+            return self._private_pair(None if plan else draft_model or "auto", plan)
         for name in ("model", "tokenizer", "quantization", "device", "threads", "fixed_depth"):
             as_default = getattr(self, name) == getattr(Connection, name)
             require(as_default, f"--{name.replace('_', '-')} belongs to the server at --address")
@@ -72,7 +73,7 @@ class Connection:
         drafter = both | {"model": draft_model, "target": model, "listen": link} if link else None
         with Pair(both | own, drafter, environment) as pair:
             if sys.stderr.isatty():
-                print(f"Starting {printable(model)}", file=sys.stderr)
+                terminal.note(f"Starting {model}")
 
             from draftwire import Client
 
@@ -80,8 +81,8 @@ class Connection:
             while len(addresses) < len(pair.services):
                 news = pair.news.get()
                 news.check()
-                if "chose" in news.said:
-                    print(printable(news.said["chose"]), file=sys.stderr)
+                if "note" in news.said:
+                    terminal.note(printable(news.said["note"]))
                 if "serving" in news.said:
                     addresses[news.service] = news.said["serving"]["grpc"]
             with Client(addresses["verifier"]) as client:

@@ -70,7 +70,7 @@ class Processes:
 
 
 class News(NamedTuple):
-    """What a service has said of itself: `chose`, `serving` or `error`. The last is always `status`, as it exits."""
+    """What a service has said of itself: `note`, `serving` or `error`. The last is always `status`, as it exits."""
 
     service: str
     said: dict[str, Any]

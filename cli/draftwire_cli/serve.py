@@ -40,7 +40,7 @@ def serve(
     drafter = None
     if draft_model == "none":
         flags["max_draft_tokens"] = 0
-    if draft_model := None if flags["plan"] or flags["max_draft_tokens"] == 0 else draft_model or o.DRAFTER:
+    if draft_model := None if flags["plan"] or flags["max_draft_tokens"] == 0 else draft_model or "auto":
         listen = os.environ.get("DRAFTWIRE_DRAFTER_LISTEN") or free_address(50052)
         metrics = os.environ.get("DRAFTWIRE_DRAFTER_METRICS_LISTEN", free_address(9465))
         drafter = {name: flags[name] for name in _FOR_BOTH} | {"listen": listen, "metrics_listen": metrics}
@@ -48,7 +48,7 @@ def serve(
         flags["drafter"] = _reachable(listen)
     require(drafter or not checkpoint_dir, "--checkpoint-dir is for a drafter service, and none will run")
     with Pair(flags | {"model": model}, drafter, os.environ) as pair:
-        _say(f"Starting {printable(model)}" + (f", with the drafter {printable(draft_model)}" if draft_model else ""))
+        _say(f"Starting {printable(model)}")
         try:
             _supervise(pair)
         except (KeyboardInterrupt, SystemExit):

@@ -1,5 +1,6 @@
 """The small commands: `check`, `health`, `conform` and `rank-vocabulary`."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from draftwire.errors import Code, require
+from draftwire.errors import Code, DraftwireError, require
 from draftwire.inputs.textfile import read_text
 from draftwire.serving.logs import printable
 from draftwire_cli import options as o
@@ -24,16 +25,27 @@ def check(
 ) -> None:
     """Say whether a pair or a plan would be admitted, from configs and tokenizers alone."""
     from draftwire import plan as plans
-    from draftwire_cli.services import planning
+    from draftwire.sources.files import ModelFiles
+    from draftwire_cli.services import auto, planning
 
     require(draft_model is None or plan is None, "give --draft-model or --plan, not both")
-    chosen = plans.load(plan) if plan is not None else planning.pair_plan(draft_model or o.DRAFTER)
+    if plan is not None or draft_model == "none":
+        chosen = plans.Disabled() if plan is None else plans.load(plan)
+    else:
+        if draft_model in (None, "auto"):
+            draft_model = "ngram"  # if the target does not open, which the review then reports
+            with contextlib.suppress(DraftwireError):
+                target = ModelFiles.open(model, tokenizer)
+                draft_model = auto.choose(target, lambda spec: spec.name, lambda text: print(printable(text)))
+        chosen = planning.pair_plan(str(draft_model))
     review = planning.review(model, chosen, device, tokenizer=tokenizer, read_remote_model=True)
     for problem in review.problems:
         print(f"problem: {printable(problem)}")
     if review.problems:
         raise Exit(1)
     print(f"admitted: {printable(model)}" + (f", drafted by {printable(review.draft.name)}" if review.draft else ""))
+    if review.pairing and review.draft and review.draft.source.tokenizer_fingerprint:
+        print(f"pairing: {review.pairing.value}")
     print(f"mechanisms: {', '.join(mechanism.name for mechanism in review.needs)}")
     planning.effective(chosen)
 

@@ -1,6 +1,6 @@
 """Decides, before any weights load, whether this backend can run a plan. Pure functions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -44,9 +44,16 @@ _ALWAYS = frozenset(Mechanism) - {
 }
 
 
-def available(native: bool) -> frozenset[Mechanism]:
-    """What code and a test stand behind, by what runs the target. docs/plans.md names the test for each."""
-    return frozenset(Mechanism) - (set() if native else {Mechanism.Communication})
+def lacks_of(native: bool) -> dict[Mechanism, str]:
+    return {} if native else {Mechanism.Communication: "transformers, which runs this target,"}
+
+
+def lacks_of_loaded(observable: bool) -> dict[Mechanism, str]:
+    return {} if observable else {Mechanism.Observation: "this target"}
+
+
+def available(lacks: Mapping[Mechanism, str]) -> frozenset[Mechanism]:
+    return frozenset(Mechanism).difference(lacks)
 
 
 @dataclass(frozen=True)
@@ -87,10 +94,9 @@ def same_device(a: str, b: str) -> bool:
     return a.removesuffix(":0") == b.removesuffix(":0")
 
 
-def missing(needs: dict[Mechanism, str], native: bool) -> Iterator[str]:
-    for mechanism, reason in needs.items():
-        if mechanism not in available(native):
-            yield f"{reason}, but transformers runs this target, and that backend lacks {mechanism.name}"
+def missing(needs: Mapping[Mechanism, str], lacks: Mapping[Mechanism, str]) -> list[str]:
+    """`lacks` says who lacks each."""
+    return [f"{reason}, but {lacks[each]} lacks {each.name}" for each, reason in needs.items() if each in lacks]
 
 
 def mismatches(drafter: DrafterInfo, target: TargetView, expected_model: str | None = None) -> Iterator[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import grpc
+from google.protobuf import descriptor_pool
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -137,7 +138,10 @@ class Host(Generic[S]):
             self.addresses["grpc"] = str(address)
             register(server)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-            reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+            beside = descriptor_pool.Default().FindServiceByName(name).file.services_by_name.values()
+            reflection.enable_server_reflection(
+                [*(each.full_name for each in beside), health.SERVICE_NAME, reflection.SERVICE_NAME], server
+            )
             await self._set_health(name, self._refusal)
             await server.start()
             stack.push_async_callback(server.stop, 1.0)

@@ -163,7 +163,7 @@ class Servers(contextlib.ExitStack):
         more.setdefault("draft_vocabulary", more.pop("vocabulary_file", None))
         more.setdefault("quantization", "int8" if more.pop("int8", True) else "none")
         config = DrafterConfig(model=str(model), checkpoint_dir=folder, **{**ONE_THREAD, **sizes, **more})
-        load = load_provider if isinstance(model, str) else lambda config: model
+        load = load_provider if isinstance(model, str) else lambda config: (config.model, model)
         host = HostSettings(listen, ANY_PORT, None, security or Security(), 0)
         return self.own(Hosted(drafter_service.serve, lambda: build_drafter(config, load), host))
 

@@ -49,7 +49,7 @@ def bench(
     if draft_model and not connection.address:
         from draftwire_cli.services import planning
 
-        for later in draft_model[1:]:  # now, and not after the first has been measured
+        for later in set(draft_model[1:]) - {"auto"}:  # now, and not after the first has been measured
             plan = planning.pair_plan(later)
             planning.review(
                 connection.model or o.TARGET,

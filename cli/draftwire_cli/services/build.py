@@ -9,13 +9,13 @@ from draftwire.channels import Endpoint
 from draftwire.compute import Compute, Ranks
 from draftwire.errors import require
 from draftwire.inputs.textfile import parse_json, read_text
-from draftwire.link import Link
+from draftwire.link import Link, admission
 from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
 from draftwire.provider import Provider
 from draftwire.sources.files import ModelFiles
 from draftwire_cli import options as o
-from draftwire_cli.services import planning
+from draftwire_cli.services import auto, planning
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 from draftwire_cli.services.fit import check_fit, host_memory
 from draftwire_drafter.providers.spec import ProviderSpec
@@ -29,31 +29,47 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def load_provider(config: DrafterConfig) -> Provider:
-    return ProviderSpec.find(config.model, config.target).build(
-        device=config.device,
-        threads=config.threads,
-        quantization=config.quantization,
-        vocabulary_file=config.draft_vocabulary,
-        progress=not config.supervised,
-    )
+def load_provider(config: DrafterConfig, say: Callable[[str], None] = log.info) -> tuple[str, Provider]:
+    """The provider and its name. `say` is told what `auto` chooses."""
+
+    def load(spec: ProviderSpec) -> tuple[str, Provider]:
+        return spec.name, spec.build(
+            device=config.device,
+            threads=config.threads,
+            quantization=config.quantization,
+            vocabulary_file=config.draft_vocabulary,
+            progress=not config.supervised,
+        )
+
+    def target() -> ModelFiles:
+        require(config.target, "--model auto and --tokenizer need --target")
+        return ModelFiles.open(str(config.target), config.tokenizer)
+
+    if config.model == "auto":
+        return auto.choose(target(), load, say)
+    spec = ProviderSpec.find(config.model, target() if config.tokenizer else config.target)
+    if config.target and not isinstance(spec.source, ModelFiles) and spec.source.tokenizer_fingerprint:
+        spec.pairing(target())  # a draft model suits any target, and need not open it
+    return load(spec)
 
 
-def build_drafter(config: DrafterConfig, load: Callable[[DrafterConfig], Provider] = load_provider) -> "DraftEngine":
+def build_drafter(
+    config: DrafterConfig, load: Callable[[DrafterConfig], tuple[str, Provider]] = load_provider
+) -> "DraftEngine":
     kv_bytes, prefix_bytes = o.size("--kv-budget", config.kv_budget), o.size("--prefix-budget", config.prefix_budget)
     disk_bytes = o.size("--checkpoint-budget", config.checkpoint_budget)
     if config.device == "cuda:last":
         import torch
 
         config = replace(config, device=f"cuda:{max(torch.cuda.device_count() - 1, 0)}")
-    provider = load(config)
+    name, provider = load(config)
 
     from draftwire_drafter.checkpoints.store import Checkpoints
     from draftwire_drafter.engine import DraftEngine
 
     checkpoints = Checkpoints(provider, prefix_bytes, config.checkpoint_dir, disk_bytes)
     compute = config.compute or Compute.here(config.device, config.threads)
-    return DraftEngine(config.model, provider, checkpoints, kv_bytes, compute)
+    return DraftEngine(name, provider, checkpoints, kv_bytes, compute)
 
 
 def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
@@ -93,8 +109,12 @@ def build_verifier(
         check_fit(config.model, host_memory(), config.quantization, Ranks.from_environment().count)
     review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
     files, plan = review.admitted(), planning.effective(plan)
-    link = _open_link(plan, review.draft, config)
+    link = _remote_link(plan, files, config)
     model = load(files, config)
+    lacks = review.lacks | admission.lacks_of_loaded(model.observable)
+    planning.refuse(admission.missing(review.needs, lacks))
+    if review.draft:
+        link = _local_link(plan, review.draft, model, config)
 
     from draftwire_verifier.api.verifier import Settings, Verifier
     from draftwire_verifier.limits import Limits
@@ -110,7 +130,16 @@ def build_verifier(
     compute = config.compute or Compute.here(config.device, config.threads)
     cap = 0 if config.plan is not None and isinstance(plan, Disabled) else config.max_draft_tokens
     drafting = DraftSettings(plan, config.fixed_depth, timeout, compute, tap_bytes, if_free, cap)
-    settings = Settings(drafting, kv_bytes, prefix_bytes, config.max_context, adapters, limits, chat)
+    settings = Settings(
+        drafting,
+        kv_bytes,
+        prefix_bytes,
+        config.max_context,
+        adapters,
+        limits,
+        chat=chat,
+        mechanisms=admission.available(lacks),
+    )
     return Verifier(files, model, settings, link)
 
 
@@ -131,23 +160,22 @@ def _adapters(config: VerifierConfig) -> dict[str, str]:
     return adapters
 
 
-def _open_link(plan: Plan, draft: ProviderSpec | None, config: VerifierConfig) -> Link | None:
-    if isinstance(plan, Disabled):
+def _remote_link(plan: Plan, target: ModelFiles, config: VerifierConfig) -> Link | None:
+    if not (isinstance(plan, External) and isinstance(plan.placement, Remote)):
         return None
-    if isinstance(plan, External) and isinstance(plan.placement, Remote):
-        token = o.token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
-        tls = o.tls(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
-        return RemoteLink([Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model)
+    token = o.token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
+    tls = o.tls(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
+    return RemoteLink([Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model)
 
+
+def _local_link(plan: Plan, draft: ProviderSpec, target: "Model", config: VerifierConfig) -> Link:
     from draftwire_drafter.local_link import LocalLink
 
-    assert draft
     own = plan.placement.device.device if isinstance(plan, External) and isinstance(plan.placement, OnDevice) else None
-    local = DrafterConfig(
-        model=draft.name,
-        target=config.model,
-        tokenizer=config.tokenizer,
-        device=own or config.device,
-        threads=config.threads,
-    )
-    return LocalLink(build_drafter(local), own_queue=own is not None)
+
+    def load(local: DrafterConfig) -> tuple[str, Provider]:
+        beside = None if own else target
+        return draft.name, draft.build(device=local.device, threads=local.threads, beside=beside, progress=True)
+
+    local = DrafterConfig(model=draft.name, device=own or config.device, threads=config.threads)
+    return LocalLink(build_drafter(local, load), own_queue=own is not None)

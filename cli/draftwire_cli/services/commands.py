@@ -15,15 +15,16 @@ if TYPE_CHECKING:
 @o.with_flags(DrafterConfig)
 def drafter(**flags: Any) -> None:
     """Serve drafts. A bearer token can also come from DRAFTWIRE_DRAFTER_TOKEN."""
-    from draftwire_cli.services.build import build_drafter
+    from draftwire_cli.services.build import build_drafter, load_provider
     from draftwire_cli.services.lifecycle import ServiceProcess
     from draftwire_drafter import service
 
     config = DrafterConfig(**flags)
 
     def load() -> "DraftEngine":
-        engine = build_drafter(config)
-        process.loaded(namespace=engine.describe(None).checkpoint_namespace)
+        engine = build_drafter(config, lambda config: load_provider(config, process.say))
+        info = engine.describe(None)
+        process.loaded(model=info.model, namespace=info.checkpoint_namespace)
         return engine
 
     with ServiceProcess("drafter", config) as process:

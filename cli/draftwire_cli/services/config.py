@@ -39,7 +39,7 @@ class ServiceConfig:
 class DrafterConfig(ServiceConfig):
     device: Annotated[str, Option(help="A torch device, or cuda:last.")] = "cpu"
     model: Annotated[str, Option(help=f"{o.DRAFTER_NAMES} With --target, auto chooses one.")]
-    target: Annotated[str | None, Option(help="The model that it drafts for. An EAGLE-3 head needs it.")] = None
+    target: Annotated[str | None, Option(help="The model that it drafts for. auto and EAGLE-3 heads need it.")] = None
     listen: Listen = "127.0.0.1:50052"
     metrics_listen: MetricsListen = "127.0.0.1:9465"
     checkpoint_dir: o.CheckpointDir = None

@@ -86,6 +86,11 @@ class ServiceProcess:
             with contextlib.suppress(OSError):
                 os.write(self._parent, json.dumps(news).encode() + b"\n")
 
+    def say(self, text: str) -> None:
+        """For the log, and for a parent that shows no log."""
+        log.info(text)
+        self.tell_parent(note=text)
+
     def loaded(self, **effective: object) -> None:
         """Logs the settings in force. No flag holds a secret."""
         flags = {name: getattr(self._config, name) for name in o.flags_of(type(self._config))}

@@ -2,18 +2,18 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from draftwire import plan as plans
 from draftwire.compute import Ranks
-from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.link import admission
 from draftwire.plan import Disabled, Embedded, External, OnTarget, Plan, Remote
 from draftwire.sources.families import native_config
 from draftwire.sources.files import ModelFiles
-from draftwire.sources.heads import HeadSource, find_mtp
+from draftwire.sources.heads import find_mtp
+from draftwire_drafter.providers.pairing import Pairing
 from draftwire_drafter.providers.spec import HEAD_OF, ProviderSpec
 
 log = logging.getLogger(__name__)
@@ -45,16 +45,23 @@ def pair_plan(draft_model: str) -> Plan:
     return plans.parse({"mode": "external", "model": draft_model, "placement": placement}, "--draft-model")
 
 
+def refuse(problems: Iterable[str]) -> None:
+    if message := "; ".join(problems):
+        raise DraftwireError(message, Code.FAILED_PRECONDITION)
+
+
 @dataclass(frozen=True)
 class Review:
     target: ModelFiles | None
     draft: ProviderSpec | None
+    pairing: Pairing | None
     needs: dict[admission.Mechanism, str]
+    lacks: dict[admission.Mechanism, str]
     problems: list[str]
 
     def admitted(self) -> ModelFiles:
-        if self.problems or self.target is None:
-            raise DraftwireError("; ".join(self.problems), Code.FAILED_PRECONDITION)
+        refuse(self.problems)
+        assert self.target
         return self.target
 
 
@@ -71,7 +78,7 @@ def review(
         except DraftwireError as error:
             problems.append(subject + error.message)
 
-    target = draft = None
+    target = draft = pairing = None
     native = True
     with noting():
         target = ModelFiles.open(model, tokenizer)
@@ -86,16 +93,14 @@ def review(
         elif (
             isinstance(plan, External) and plan.model and (read_remote_model or not isinstance(plan.placement, Remote))
         ):
-            draft = ProviderSpec.find(plan.model, model)
+            draft = ProviderSpec.find(plan.model, target or model)
     draft_files = draft.source if draft and isinstance(draft.source, ModelFiles) else None
     if draft_files:
         with noting(f"the draft model {draft_files.name!r} cannot be run: "):
             native_config(draft_files.config)
     if draft and target:
-        info = DrafterInfo(draft.name, tokenizer_fingerprint=draft.source.tokenizer_fingerprint)
-        problems += admission.mismatches(info, target.as_target())
-        if isinstance(draft.source, HeadSource):
-            problems += draft.source.mismatches(target.as_target())
+        with noting():
+            pairing = draft.pairing(target)
     deployment = admission.Deployment(
         target.config if target else {},
         draft_files.config if draft_files else None,
@@ -104,7 +109,8 @@ def review(
         Ranks.from_environment().count,
     )
     needs = admission.required(plan, deployment)
-    return Review(target, draft, needs, [*problems, *admission.missing(needs, native)])
+    lacks = admission.lacks_of(native)
+    return Review(target, draft, pairing, needs, lacks, [*problems, *admission.missing(needs, lacks)])
 
 
 def effective(plan: Plan) -> Plan:

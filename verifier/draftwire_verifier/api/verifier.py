@@ -9,7 +9,7 @@ from typing import Any
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.generation import Info
 from draftwire.link import Link
-from draftwire.link.admission import Mechanism, available
+from draftwire.link.admission import Mechanism
 from draftwire.runtime.cache.prefix_store import PrefixStore
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.lora import load_adapter
@@ -92,7 +92,7 @@ class Verifier(Service):
 
     def info(self) -> Info:
         drafting, drafters = self._settings.drafting, self.engine.drafting.drafters
-        plan, mechanisms = drafting.plan, self._settings.mechanisms or available(isinstance(self._model, Decoder))
+        plan, mechanisms = drafting.plan, self._settings.mechanisms
         if drafting.lookahead_if_free and not any(map(drafting.looks_ahead, list(drafters.connected.values()))):
             plan = plan.model_copy(update={"lookahead": False, "adaptive_lookahead": False})
         return Info(

@@ -27,6 +27,7 @@ class Connection:
     model: Annotated[str | None, Option(help=o.TARGET_NAMES, show_default=o.TARGET)] = None
     tokenizer: o.Tokenizer = None
     quantization: o.TargetQuantization = o.Quantization.none
+    chat_template: o.ChatTemplate = None
     device: o.Device = "cpu"
     threads: o.Threads = None
     max_draft_tokens: o.MaxDraftTokens = None
@@ -49,7 +50,7 @@ class Connection:
             if draft_model == "none" or self.max_draft_tokens == 0:
                 return replace(self, max_draft_tokens=0)._private_pair(None, plan)
             return self._private_pair(None if plan else draft_model or "auto", plan)
-        for name in ("model", "tokenizer", "quantization", "device", "threads", "fixed_depth"):
+        for name in ("model", "tokenizer", "quantization", "chat_template", "device", "threads", "fixed_depth"):
             as_default = getattr(self, name) == getattr(Connection, name)
             require(as_default, f"--{name.replace('_', '-')} belongs to the server at --address")
 
@@ -68,7 +69,9 @@ class Connection:
         model, link = self.model or o.TARGET, free_address() if draft_model else None
         both = {"tokenizer": self.tokenizer, "device": self.device, "threads": self.threads}
         both |= {"metrics_listen": "off", "log_level": "error"}
-        own = {name: getattr(self, name) for name in ("quantization", "max_draft_tokens", "fixed_depth")}
+        own = {
+            name: getattr(self, name) for name in ("quantization", "chat_template", "max_draft_tokens", "fixed_depth")
+        }
         own |= {"model": model, "plan": plan, "drafter": link, "listen": "127.0.0.1:0", "http_listen": "off"}
         drafter = both | {"model": draft_model, "target": model, "listen": link} if link else None
         with Pair(both | own, drafter, environment) as pair:

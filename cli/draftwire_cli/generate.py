@@ -3,13 +3,14 @@
 import contextlib
 import json
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from draftwire.errors import DraftwireError, require
 from draftwire.inputs.textfile import decode
+from draftwire.sampling import Sampling
 from draftwire.serving.logs import printable
 from draftwire_cli import options as o
 from draftwire_cli import terminal
@@ -18,51 +19,59 @@ from draftwire_cli.connection import Connection
 if TYPE_CHECKING:
     from draftwire import Client
 
-TopK = Annotated[int, Option(help="Sample from this many best tokens; 0 is all.")]
-TopP = Annotated[float, Option(help="Sample from the best tokens with this much probability.")]
-Seed = Annotated[int | None, Option(help="Makes a sampled answer repeatable.", show_default="random")]
+Chat = list[dict[str, str]]
 
 _HELP = "Ctrl-C stops an answer, /clear starts afresh, /retry answers again, and Ctrl-D or /exit leaves."
 
 
-def _sampling(temperature: float, top_k: int, top_p: float, seed: int | None) -> dict[str, Any]:
-    from draftwire.sampling import Sampling
+@dataclass(frozen=True, kw_only=True)
+class Asking(Connection):
+    """The flags that the two commands share."""
 
-    Sampling(temperature, top_k, top_p, seed=seed or 0).check()
-    return {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    draft_model: o.DraftModel = None
+    plan: o.PlanOption = None
+    temperature: o.Temperature = 0.0
+    top_k: Annotated[int, Option(help="Sample from this many best tokens; 0 is all.")] = 0
+    top_p: Annotated[float, Option(help="Sample from the best tokens with this much probability.")] = 1.0
+    seed: Annotated[int | None, Option(help="Makes a sampled answer repeatable.", show_default="random")] = None
+    chat_template_kwargs: o.ChatTemplateKwargs = "{}"
+
+    def options(self, max_tokens: int | None) -> dict[str, Any]:
+        """For a request. They are checked now, before a model is loaded for it."""
+        Sampling(self.temperature, self.top_k, self.top_p, seed=self.seed or 0).check()
+        options = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "max_draft_tokens")}
+        if variables := o.template_variables(self.chat_template_kwargs):
+            options["chat_template_kwargs"] = variables
+        return options | {"max_tokens": max_tokens}
 
 
 def _check_text(text: str) -> None:
     require(not any("\ud800" <= char <= "\udfff" for char in text), "the prompt is not UTF-8 text")
 
 
-@o.with_flags(Connection)
+@o.with_flags(Asking)
 def generate(
     prompt: Annotated[
         str, Argument(help="What to say. It goes through the model's chat template; - reads standard input.")
     ],
-    draft_model: o.DraftModel = None,
-    plan: o.PlanOption = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
-    temperature: o.Temperature = 0.0,
-    top_k: TopK = 0,
-    top_p: TopP = 1.0,
-    seed: Seed = None,
     as_json: o.Json = False,
     **flags: Any,
 ) -> None:
     """Stream one answer. Without --address it starts a drafter and a verifier, and stops them afterwards."""
-    connection, sampling = Connection(**flags), _sampling(temperature, top_k, top_p, seed)
+    asking = Asking(**flags)
+    options = asking.options(max_tokens)
     prompt = decode(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     require(prompt, "the prompt is empty")
     _check_text(prompt)
-    with connection.open(draft_model, plan) as client:
+    with asking.open(asking.draft_model, asking.plan) as client:
         from draftwire import Completion
 
-        pieces = client.stream(prompt, max_tokens=max_tokens, max_draft_tokens=connection.max_draft_tokens, **sampling)
+        pieces = client.stream(prompt, **options)
         answer = Completion.join(list(pieces if as_json else terminal.shown(pieces)))
     if as_json:
         fields = {name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason", "seed")}
+        fields |= {"reasoning": answer.reasoning} if answer.reasoning else {}
         counts = {
             "speculation": answer.speculation.summary(),
             "usage": asdict(answer.usage),
@@ -71,37 +80,30 @@ def generate(
         ahead = {fate: getattr(answer.speculation, f"lookahead_{fate}") for fate in ("drafted", "reused", "discarded")}
         print(json.dumps(fields | counts | {"lookahead": ahead}))
     else:
-        terminal.note(terminal.summary(answer, bool(temperature)))
+        terminal.note(terminal.summary(answer, bool(asking.temperature)))
 
 
-@o.with_flags(Connection)
+@o.with_flags(Asking)
 def chat(
     source: o.Source = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    draft_model: o.DraftModel = None,
-    plan: o.PlanOption = None,
     max_tokens: Annotated[
         int | None, Option(min=1, help="The most tokens in an answer.", show_default="what the context holds")
     ] = None,
-    temperature: o.Temperature = 0.0,
-    top_k: TopK = 0,
-    top_p: TopP = 1.0,
-    seed: Seed = None,
     **flags: Any,
 ) -> None:
     """Talk to a model. Accepted drafts are green. Without --address it runs a drafter and a verifier meanwhile."""
-    connection, options = Connection(**flags), _sampling(temperature, top_k, top_p, seed)
-    require(source is None or connection.model in (None, source), "give the model once: as MODEL or with --model")
-    connection = replace(connection, model=source or connection.model)
-    options |= {"max_tokens": max_tokens, "max_draft_tokens": connection.max_draft_tokens}
+    require(source is None or flags["model"] in (None, source), "give the model once: as MODEL or with --model")
+    asking = Asking(**flags | {"model": source or flags["model"]})
+    options = asking.options(max_tokens)
     _check_text(system or "")
     opening = [{"role": "system", "content": system}] if system else []
-    with connection.open(draft_model, plan) as client:
+    with asking.open(asking.draft_model, asking.plan) as client:
         model = client.info().target.model
         if sys.stdin.isatty():
             _edit_lines()
             terminal.note(f"This is {model}. {_HELP}")
-        turns: list[dict[str, str]] = []
+        turns: Chat = []
         while (line := _read_line()) not in (None, "/exit", "/quit"):
             if line == "/clear":
                 turns = []
@@ -111,8 +113,7 @@ def chat(
                 asked = turns[:-1] if line == "/retry" else [*turns, {"role": "user", "content": line}]
                 try:
                     _check_text(line)
-                    if text := _answer(client, [*opening, *asked], options):
-                        turns = [*asked, {"role": "assistant", "content": text}]
+                    turns = _continued(client, opening, asked, options) or turns
                 except DraftwireError as error:
                     if not sys.stdin.isatty():
                         raise  # later lines were written to follow this answer
@@ -142,7 +143,20 @@ def _read_line() -> str | None:
         return None
 
 
-def _answer(client: "Client", messages: list[dict[str, str]], options: dict[str, Any]) -> str:
+def _continued(client: "Client", opening: Chat, turns: Chat, options: dict[str, Any]) -> Chat | None:
+    """The turns with an answer after them, less the earliest if the context is full. None if no text came."""
+    while True:
+        try:
+            text = _answer(client, [*opening, *turns], options)
+            return [*turns, {"role": "assistant", "content": text}] if text else None
+        except DraftwireError as error:
+            if len(turns) == 1 or "maximum context length" not in error.message:
+                raise
+        turns = turns[2:]
+        terminal.note("The context is full, so the earliest turn is forgotten.")
+
+
+def _answer(client: "Client", messages: Chat, options: dict[str, Any]) -> str:
     """The text, or as much as had come when Ctrl-C stopped it."""
     from draftwire import Completion
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
 from typer import Argument, Option
 
 from draftwire.errors import DraftwireError, require
-from draftwire.inputs.textfile import read_text
+from draftwire.inputs.textfile import parse_json, read_text
 from draftwire.inputs.tokens import MAX_DRAFT_TOKENS
 
 if TYPE_CHECKING:
@@ -78,6 +78,10 @@ Threads = Annotated[int | None, Option(min=1, max=1024, help="Compute threads.",
 Device = Annotated[str, Option(help="A torch device.")]
 CheckpointDir = Annotated[Path | None, Option(help="Keep the drafter's checkpoints here across restarts.")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
+ChatTemplate = Annotated[Path | None, Option(help="A Jinja file, to use instead of the model's chat template.")]
+ChatTemplateKwargs = Annotated[
+    str, Option(help='Variables for the chat template, as JSON, such as {"enable_thinking": false}.')
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 TokenFile = Annotated[Path | None, Option(help="A file that holds the bearer token.", rich_help_panel=SECURITY)]
@@ -125,6 +129,12 @@ def size(flag: str, text: str) -> int:
         return int(TypeAdapter(Size).validate_python(text.strip().lower().removesuffix("b") + "b"))
     except (ValidationError, OverflowError):
         raise DraftwireError(f"{flag}: {text!r} is not a size; write bytes, or such as 512MiB or 2GB") from None
+
+
+def template_variables(text: str) -> dict[str, Any]:
+    variables = parse_json(text, "--chat-template-kwargs")
+    require(isinstance(variables, dict), "--chat-template-kwargs must be a JSON object")
+    return dict(variables)
 
 
 def timeout(text: str) -> float | None:

@@ -10,10 +10,10 @@ from draftwire.serving.logs import printable
 if TYPE_CHECKING:
     from draftwire import Completion
 
-_GREEN, _DIM = 32, 2
+_GREEN, _DIM = "32", "2"
 
 
-def _write(stream: TextIO, text: str, style: int | None = None) -> None:
+def _write(stream: TextIO, text: str, style: str = "") -> None:
     """A terminal gets colour and no control characters; a pipe gets the text as it is."""
     if text and stream.isatty():
         text = printable(text, keep="\n")
@@ -27,8 +27,15 @@ def note(text: str) -> None:
 
 
 def shown(pieces: "Iterable[Completion]") -> "Iterator[Completion]":
-    """Prints each piece as it passes, with accepted drafts in green."""
+    """Prints each piece as it passes, with accepted drafts in green. Reasoning goes dim to standard error."""
+    thinking = False
     for piece in pieces:
+        _write(sys.stderr, piece.reasoning[: piece.accepted_reasoning_chars], f"{_DIM};{_GREEN}")
+        _write(sys.stderr, piece.reasoning[piece.accepted_reasoning_chars :], _DIM)
+        thinking = thinking or bool(piece.reasoning)
+        if thinking and piece.text:
+            thinking = False
+            _write(sys.stderr, "\n\n")
         _write(sys.stdout, piece.text[: piece.accepted_chars], _GREEN)
         _write(sys.stdout, piece.text[piece.accepted_chars :])
         yield piece

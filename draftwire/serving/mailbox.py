@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from typing import Generic, TypeVar
 
 from draftwire.errors import DraftwireError
@@ -11,26 +10,20 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
-    """Any thread puts, and one task gets. An error is the last thing that it delivers."""
+    """Any thread puts, and one task gets. An error that is put is raised there."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._items: deque[T | DraftwireError] = deque()
-        self._filled = asyncio.Event()
+        self._queue: asyncio.Queue[T | DraftwireError] = asyncio.Queue()
 
     def __len__(self) -> int:
-        return len(self._items)
+        return self._queue.qsize()
 
     def put(self, item: T | DraftwireError) -> None:
-        self._items.append(item)
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
-            self._loop.call_soon_threadsafe(self._filled.set)
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
     async def get(self) -> T:
-        while not self._items:
-            self._filled.clear()
-            await self._filled.wait()
-        if isinstance(self._items[0], DraftwireError):
-            raise self._items[0]
-        item: T = self._items.popleft()  # type: ignore[assignment]
+        if isinstance(item := await self._queue.get(), DraftwireError):
+            raise item
         return item

@@ -14,8 +14,11 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+from draftwire import Client, DraftwireError
+from draftwire_cli.connection import _await_handshake
 from draftwire_cli.pair import free_address
-from support.servers import DRAFTWIRE, eventually, one_line_failure, run, tool
+from draftwire_drafter.providers.ngram import NgramProvider
+from support.servers import DRAFTWIRE, eventually, held, one_line_failure, run, tool
 
 
 def test_generate_starts_a_pair_and_prints_one_json_object(plain, tiny, tiny_draft):
@@ -72,9 +75,9 @@ def test_no_process_outlives_generate(tiny, number):
     eventually(lambda: not any(map(running, children)))
 
 
-def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both(servers, tiny):
+def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both_though_it_is_frozen(servers, tiny, capfd):
     variables = {f"DRAFTWIRE_{name}_METRICS_LISTEN": "127.0.0.1:0" for name in ("DRAFTER", "VERIFIER")}
-    flags = ["--model", tiny, "--draft-model", "ngram", "--listen", "127.0.0.1:0", "--http-listen", "off"]
+    flags = [tiny, "--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0", "--max-context", "99"]
     served = servers.command(["serve", *flags], variables | {"DRAFTWIRE_DRAFTER_LISTEN": free_address()})
 
     def starts(service):
@@ -82,13 +85,98 @@ def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both(servers, t
 
     address = eventually(lambda: starts("verifier") and starts("drafter") and starts("verifier"), 120)[0]["grpc"]
     assert run("health", address).stdout == "SERVING\n"
+    with Client(address) as client:
+        assert client.info().max_context == 99
+        assert eventually(lambda: client.info().drafters)[0].model == "ngram"
     (drafter,) = (child for child in psutil.Process(served.process.pid).children() if "drafter" in child.cmdline())
     drafter.kill()
     eventually(lambda: len(starts("drafter")) == 2, 120)
     children = psutil.Process(served.process.pid).children()
-    served.process.send_signal(signal.SIGINT)
+    next(child for child in children if "drafter" in child.cmdline()).suspend()
+    served.process.terminate()
     assert served.process.wait(60) == 0
     assert len(children) == 2 and not any(child.is_running() for child in children)
+    assert f"http://{starts('verifier')[0]['http']}/v1\n" in capfd.readouterr().out
+    assert "auto chose prompt lookup" in served.log.read_text()
+
+
+def test_a_refused_handshake_is_an_error_at_once(servers, plain):
+    class Deep(NgramProvider):
+        def target_tap_layers(self, target):
+            return (99,)
+
+    with pytest.raises(DraftwireError, match="layer 99"):
+        _await_handshake(plain.client, servers.drafter(Deep()).address)
+
+
+def test_chat_keeps_the_conversation(pair):
+    def answer(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        return pair.client.generate(messages, max_tokens=12).text
+
+    command = [DRAFTWIRE, "chat", "--address", pair.address, "--system", "Be brief.", "--max-tokens", "12"]
+    result = subprocess.run(command, input=b"One\n\nTwo\r\n/retry\n/clear\nTwo\n/exit\nThree", capture_output=True)
+    first = answer("Be brief.", "One")
+    second = answer("Be brief.", "One", first, "Two")
+    assert result.stdout.decode() == "".join(
+        f"{text}\n" for text in (first, second, second, answer("Be brief.", "Two"))
+    )
+    assert result.stderr.count(b"tokens/s | accepted length") == 4
+
+
+def test_chat_forgets_the_earliest_turn_when_the_context_is_full(plain):
+    result = run(
+        "chat", "--address", plain.address, "--max-tokens", 4, input=f"{'A' * 300}\n{'B' * 300}\n{'C' * 600}\n"
+    )
+    assert result.stderr.count("the first after") == result.stderr.count("the earliest turn is forgotten") == 2
+    assert result.returncode == 1 and "context length is 512" in result.stderr
+
+
+def test_ctrl_c_in_chat_stops_one_answer(servers, tiny):
+    server = servers.verifier(tiny)
+    ours, theirs = pty.openpty()
+    command = [DRAFTWIRE, "chat", "--address", server.address, "--max-tokens", "5"]
+    with (
+        subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as chat,
+        open(ours, "r+b", 0) as terminal,
+    ):
+        os.close(theirs)
+
+        def expect(text):
+            shown = b""
+            while text not in shown:
+                shown += terminal.read(1)
+
+        expect(b"\n> ")
+        with held(server.service.engine):
+            terminal.write(b"One\n")
+            eventually(server.service.busy)
+            chat.send_signal(signal.SIGINT)
+            expect(b"stopped after 0 tokens")
+        expect(b"\n> ")
+        terminal.write(b"Two\n")
+        expect(b"the first after")
+        expect(b"\n> ")
+        terminal.write(b"\x04")
+        assert chat.wait(30) == 0
+    server.await_no_rows()
+
+
+@pytest.mark.parametrize(("redirect", "said"), [(">&-", "tokens/s"), ("| true", ""), (">/dev/full", "No space left")])
+def test_an_output_that_is_closed_or_full_gives_no_traceback(pair, redirect, said):
+    command = ["sh", "-c", f'"$@" {redirect}', "sh", DRAFTWIRE, "generate", "x", "--address", pair.address]
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
+    assert said in errors and len(errors.splitlines()) == bool(said)
+
+
+def test_running_out_of_memory_as_a_model_loads_says_so(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import draftwire_cli.services.build as b\nb.build_verifier = lambda config: bytearray(1 << 60)"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    result = run("generate", "x", "--model", tiny, "--draft-model", "none", environment={"PYTHONPATH": path})
+    assert "the verifier ran out of memory" in one_line_failure(result)
 
 
 def test_mistakes_get_one_clear_line(pair, tiny, tmp_path):
@@ -124,7 +212,7 @@ def test_mistakes_get_one_clear_line(pair, tiny, tmp_path):
     for command in (["generate", "x", "--address"], ["health"], ["conform"]):
         assert f"{address} is unavailable" in one_line_failure(run(*command, address))
     assert "not an address" in one_line_failure(run("health", "localhost"))
-    assert "the context holds 512" in one_line_failure(
+    assert "context length is 512" in one_line_failure(
         run("generate", "-", "--address", pair.address, input="word " * 999)
     )
     assert "mode: must be one of" in one_line_failure(
@@ -141,10 +229,12 @@ def test_without_the_kernels_the_torch_ops_serve_and_say_so(servers, tiny, tmp_p
     assert not verifier.client.info().exact and verifier.client.generate("x", max_tokens=2).token_ids
 
 
-def test_the_package_and_help_load_no_torch():
-    check = "import sys, draftwire.provider, draftwire_cli.main as m; m.app(['--help'], standalone_mode=False)"
+def test_help_and_the_parent_of_a_pair_import_nothing_slow():
+    check = "import sys, draftwire_cli.main as m; m.app(['--help'], standalone_mode=False)"
     subprocess.run(
-        [sys.executable, "-c", f"{check}; assert 'torch' not in sys.modules"], check=True, capture_output=True
+        [sys.executable, "-c", f"{check}; assert not {{'torch', 'grpc', 'numpy', 'tokenizers'}} & set(sys.modules)"],
+        check=True,
+        capture_output=True,
     )
 
 

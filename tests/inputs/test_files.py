@@ -17,6 +17,7 @@ SAVED = [
     (codecs.BOM_UTF8, "utf-8"),
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
     (b"", "utf-16-le"),
     (b"", "utf-16-be"),
 ]
@@ -47,6 +48,9 @@ def test_every_way_of_saving_gives_the_same_result(tmp_path, mark, encoding, new
         (b'{"messages": [{"role": "user"}]}', "file:1: each message"),
         (b'[\n{"prompt": "a"}\n]', "file:1: this is a JSON array"),
         (b"fine\ncaf\xe9", "file:2: this is not UTF-8"),
+        (b"fine\nand a NUL\0 in UTF-8.\n", "file:2: this holds a NUL byte"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\r", "file:1: this is not UTF-8"),
+        (bytes(64), "file:1: this holds a NUL byte"),
     ],
 )
 def test_errors_give_the_file_and_line(tmp_path, content, message):
@@ -72,11 +76,11 @@ def test_the_default_prompts_load():
 
 
 def test_sizes():
-    assert [options.size("--x", text) for text in ("12", "1.5KiB", "2 GB", "512mib")] == [
-        12,
-        1536,
-        2 * 10**9,
-        512 << 20,
-    ]
-    with pytest.raises(DraftwireError, match="--x: '-1' is not a size"):
-        options.size("--x", "-1")
+    sizes = {"12": 12, "12b": 12, "1.5KiB": 1536, "2 GB": 2 * 10**9, "2g": 2 * 10**9, "512Mi": 512 << 20, " 0 ": 0}
+    assert {text: options.size("--x", text) for text in sizes} == sizes
+
+
+@pytest.mark.parametrize("text", ["-1", "", "1,5GB", "1 000", "2GB each", "1e9", "4Gbit", "GiB", "9" * 400])
+def test_what_is_not_a_size(text):
+    with pytest.raises(DraftwireError, match=r"--x: .* is not a size"):
+        options.size("--x", text)

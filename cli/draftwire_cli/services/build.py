@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from draftwire.channels import Endpoint
 from draftwire.compute import Compute, Ranks
 from draftwire.errors import require
-from draftwire.inputs.textfile import parse_json, read_text
+from draftwire.inputs.textfile import read_text
 from draftwire.link import Link, admission
 from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
@@ -144,8 +144,7 @@ def build_verifier(
 
 
 def _chat(config: VerifierConfig) -> ChatSettings:
-    variables = parse_json(config.chat_template_kwargs, "--chat-template-kwargs")
-    require(isinstance(variables, dict), "--chat-template-kwargs must be a JSON object")
+    variables = o.template_variables(config.chat_template_kwargs)
     template = read_text(config.chat_template) if config.chat_template else None
     return ChatSettings(template, variables, config.generation_config, config.served_model_name or ())
 

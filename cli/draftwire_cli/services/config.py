@@ -74,8 +74,8 @@ class VerifierConfig(ServiceConfig):
     served_model_name: Annotated[
         list[str] | None, Option(help="A name for the model over HTTP, beside its own. May be repeated.")
     ] = None
-    chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
-    chat_template_kwargs: Annotated[str, Option(help="A JSON object of variables for the chat template.")] = "{}"
+    chat_template: o.ChatTemplate = None
+    chat_template_kwargs: o.ChatTemplateKwargs = "{}"
     generation_config: Annotated[
         bool, Option(help="Use the publisher's sampling settings where a request states none.")
     ] = False

@@ -1,0 +1,115 @@
+"""What is decided before any weights load: admission, the choice of a drafter, and whether a model fits."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from draftwire import DraftwireError
+from draftwire.sources.files import ModelFiles
+from draftwire_cli.options import DRAFTER
+from draftwire_cli.services import auto, fit
+from support.models import SMOL_135M, decoder_of, write_tokenizer
+from support.servers import run
+
+
+def described(model, folder, **changes):
+    """A copy with no weights."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    return folder
+
+
+def test_check_names_the_three_pairings_and_every_problem_with_no_weights(tiny, tmp_path):
+    target, same, near, foreign = (described(tiny, tmp_path / name) for name in ("target", "same", "near", "foreign"))
+    (near / "tokenizer.json").write_text((near / "tokenizer.json").read_text().replace("<|pad|>", "<|think|>"))
+    write_tokenizer(foreign, swap=True)
+    for draft, said in ((same, "are the same"), (near, "only in added tokens"), (foreign, "through text")):
+        result = run("check", "--model", target, "--draft-model", draft, environment={"PYTHONPROFILEIMPORTTIME": "1"})
+        assert result.returncode == 0 and said in result.stdout and "CrossDeviceTransfer" in result.stdout
+        assert " torch\n" not in result.stderr and " tokenizers\n" in result.stderr
+
+    target = described(tiny, tmp_path / "homemade", model_type="homemade")
+    draft = described(tiny, tmp_path / "rounded", quantization_config={"bits": 4})
+    refused = run("check", "--model", target, "--draft-model", draft)
+    assert refused.returncode == 1
+    assert [line.count("problem: ") for line in refused.stdout.splitlines()] == [1, 1]
+    assert all(reason in refused.stdout for reason in ("'homemade'", "quantised"))
+
+
+def test_a_head_is_refused_for_a_target_that_turns_out_not_to_be_tappable(servers, headed):
+    decoder = decoder_of(headed)
+    assert "Observation" in servers.verifier(headed, decoder=decoder).client.info().mechanisms
+    decoder = decoder_of(headed)
+    decoder.observable = False
+    with pytest.raises(DraftwireError, match=r"reads the target's hidden states, but .* lacks Observation"):
+        servers.verifier(headed, plan={"mode": "embedded"}, decoder=decoder)
+    assert "Observation" not in servers.verifier(headed, decoder=decoder).client.info().mechanisms
+
+
+@pytest.mark.parametrize(
+    ("model_type", "vocab_size", "gigabytes", "expected"),
+    [
+        ("qwen3", 151936, 16, ["Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-0.5B-Instruct", DRAFTER]),
+        ("qwen2", 152064, 4.7, ["Qwen/Qwen2.5-0.5B-Instruct", DRAFTER]),
+        ("llama", 128256, 16, ["meta-llama/Llama-3.2-1B-Instruct", DRAFTER]),
+        ("llama", 128256, 2.5, [DRAFTER]),
+        ("mistral", 32768, 14, [DRAFTER]),
+        ("qwen3", 151936, 0.4, []),
+    ],
+)
+def test_auto_wants_a_drafter_that_is_much_smaller(tiny, tmp_path, model_type, vocab_size, gigabytes, expected):
+    folder = described(tiny, tmp_path / "target", model_type=model_type, vocab_size=vocab_size)
+    with (folder / "model.safetensors").open("wb") as sparse:
+        sparse.truncate(int(gigabytes * 1e9))
+    assert [choice.name for choice in auto.choices(ModelFiles.open(folder))] == expected
+
+
+def test_auto_takes_a_head_first_and_passes_over_what_it_cannot_use(tiny, tiny_draft, headed, tmp_path, monkeypatch):
+    def chosen(target):
+        said = []
+        return auto.choose(ModelFiles.open(target), lambda spec: spec.name, said.append), said
+
+    assert chosen(headed)[0] == f"mtp+{headed}"
+    assert chosen(tiny)[0] == "ngram"
+    write_tokenizer(stranger := described(tiny, tmp_path / "stranger"), swap=True)
+    names = [str(tmp_path / "absent.gguf"), str(stranger), tiny_draft]
+    monkeypatch.setattr(auto, "SIBLINGS", [auto.Small(name, 1, (315,)) for name in names])
+    name, said = chosen(tiny)
+    assert name == tiny_draft
+    assert [line.split(": ", 1)[1] for line in said] == [
+        f"there is no file {names[0]!r}",
+        "its tokenizer is another",
+        "it is a small model of the target's family",
+    ]
+
+
+@pytest.mark.models(SMOL_135M)
+def test_auto_chooses_as_ever_for_the_default_tokenizer():
+    assert next(auto.choices(ModelFiles.open(SMOL_135M))).name == DRAFTER
+
+
+@pytest.mark.parametrize(
+    ("name", "memory", "advice"),
+    [
+        ("org/8B", 13e9, None),
+        ("org/8B", 11e9, "try --quantization q8_0"),
+        ("org/8B", 8e9, r"ORG/REPO:Q4_K_M, which is about 4\.8 GB"),
+        ("org/8B", 4e9, r"at most 5\.3 billion parameters"),
+        ("org/8B:BF16", 13e9, "try org/8B:Q8_0"),
+    ],
+)
+def test_a_model_that_cannot_fit_is_told_of_one_that_can(monkeypatch, name, memory, advice):
+    monkeypatch.setattr(fit, "weight_bytes", lambda name: 16e9)
+    monkeypatch.setattr(fit, "smaller_choices", lambda name, most: ["org/8B:Q8_0"] * (":" in name))
+    if advice is None:
+        fit.check_fit(name, int(memory))
+    else:
+        with pytest.raises(DraftwireError, match=rf"are 16\.0 GB, and there are .*{advice}"):
+            fit.check_fit(name, int(memory))
+
+
+def test_a_containers_limit_counts_as_its_memory():
+    assert fit.host_memory(SimpleNamespace(read_text=lambda: "1048576\n")) == 1 << 20
+    assert fit.host_memory(SimpleNamespace(read_text=lambda: "max\n")) > 1 << 20

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
@@ -55,7 +55,7 @@ class Repository:
     def tensor_names(self, file: str) -> set[str] | None:
         """From the head of a safetensors file, if the Hub will send a part."""
         with contextlib.suppress(Exception):
-            return set(parse_safetensors_file_metadata(self._id, file, revision=self._revision).tensors)
+            return set(HfApi().parse_safetensors_file_metadata(self._id, file, revision=self._revision).tensors)
         return None
 
     @contextlib.contextmanager

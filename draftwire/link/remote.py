@@ -12,11 +12,11 @@ from draftwire.errors import Code, DraftwireError, require
 from draftwire.link import Connected, Disconnected, Event, Link, Replied, Session
 from draftwire.link.admission import mismatches
 from draftwire.link.discovery import replicas
+from draftwire.link.handshake import handshake
 from draftwire.provider import TargetView
 from draftwire.streams import Call
 from draftwire.v1 import common_pb2, drafter_pb2
 from draftwire.v1.drafter_pb2_grpc import DrafterServiceStub
-from draftwire.wire.common import read_drafter_info
 from draftwire.wire.draft import read_replies, write_commands
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,7 @@ _RESOLVE_SECONDS = 1.0
 def describe(
     endpoint: Endpoint, stub: DrafterServiceStub, target: TargetView | None, timeout: float | None
 ) -> DrafterInfo:
-    request = drafter_pb2.DescribeRequest(target=common_pb2.Target(**vars(target)) if target else None)
-    with endpoint.errors():
-        return read_drafter_info(stub.Describe(request, timeout=timeout, metadata=endpoint.metadata).info)
+    return handshake(endpoint, stub, target, None, timeout)
 
 
 def open_draft_call(endpoint: Endpoint, stub: DrafterServiceStub, target: TargetView) -> Call:
@@ -43,9 +41,14 @@ def open_draft_call(endpoint: Endpoint, stub: DrafterServiceStub, target: Target
 
 
 class RemoteLink(Link):
-    def __init__(self, endpoints: Sequence[Endpoint], expected_model: str | None = None) -> None:
+    def __init__(
+        self,
+        endpoints: Sequence[Endpoint],
+        expected_model: str | None = None,
+        tokenizer: Callable[[], str] | None = None,
+    ) -> None:
         self._endpoints = [replace(endpoint, options=_KEEPALIVE) for endpoint in endpoints]
-        self._expected_model = expected_model
+        self._expected_model, self._tokenizer = expected_model, tokenizer
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._listed: dict[str, list[Endpoint]] = {}  # by name
@@ -75,7 +78,9 @@ class RemoteLink(Link):
                     self._replicas[address].leave()
                 self._replicas = {address: each for address, each in self._replicas.items() if each.is_alive()}
                 for address in () if self._closed.is_set() else wanted.keys() - self._replicas.keys():
-                    self._replicas[address] = _Replica(wanted[address], self._expected_model, target, deliver)
+                    self._replicas[address] = _Replica(
+                        wanted[address], self._expected_model, self._tokenizer, target, deliver
+                    )
                     self._replicas[address].start()
             self._closed.wait(_RESOLVE_SECONDS)
 
@@ -88,11 +93,16 @@ class RemoteLink(Link):
 
 class _Replica(threading.Thread):
     def __init__(
-        self, endpoint: Endpoint, expected_model: str | None, target: TargetView, deliver: Callable[[Event], None]
+        self,
+        endpoint: Endpoint,
+        expected_model: str | None,
+        tokenizer: Callable[[], str] | None,
+        target: TargetView,
+        deliver: Callable[[Event], None],
     ) -> None:
         super().__init__(name="link", daemon=True)
         self._endpoint, self._expected_model, self._view, self._deliver = endpoint, expected_model, target, deliver
-        self._left = threading.Event()
+        self._tokenizer, self._left = tokenizer, threading.Event()
         self._call: Call | None = None
 
     def run(self) -> None:
@@ -101,7 +111,7 @@ class _Replica(threading.Thread):
             try:
                 with endpoint.channel() as channel:  # a new channel for each attempt has no back-off to sit out
                     stub = DrafterServiceStub(channel)
-                    info = describe(endpoint, stub, self._view, _HANDSHAKE_SECONDS)
+                    info = handshake(endpoint, stub, self._view, self._tokenizer, _HANDSHAKE_SECONDS)
                     problems = "; ".join(mismatches(info, self._view, self._expected_model))
                     require(not problems, problems, Code.FAILED_PRECONDITION)
                     log.info("drafting with %r at %s", info.model, endpoint.address)

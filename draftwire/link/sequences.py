@@ -1,18 +1,17 @@
 """Drafting for an engine that shows only token sequences: no request ids, no settings, no word when one ends."""
 
-import itertools
 import logging
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready
-from draftwire.link import Connected, Disconnected, Event, Link, Replied, Session
+from draftwire.link import Event, Link, Session
+from draftwire.link.pool import Binding, Drafter, Pool
 from draftwire.provider import TargetView
 
 log = logging.getLogger(__name__)
@@ -21,21 +20,12 @@ Tokens = NDArray[np.integer[Any]]
 
 IDLE_SECONDS = 5.0
 _IDLE_CALLS = 16
-_RETRY_TOKENS = 32  # a row that a drafter refused goes without for this long
-_MISSES_ALLOWED = 2
-_PROBE_SPACING = 50  # a drafter that keeps missing is waited for during at most 1/50 of the time
 
 
 @dataclass(eq=False)
-class _Row:
-    id: int
+class _Sequence:
     tokens: Tokens  # as last seen
-    session: Session | None = None
-    told: int = 0
-    ready: bool = False
-    asked: bool = False  # at most one request is outstanding
-    path: Path | None = None
-    reopen_at: int = 0
+    binding: Binding[Drafter] = field(default_factory=Binding)
     seen_at: float = 0.0
     seen_in: int = 0
 
@@ -44,83 +34,75 @@ class _Row:
         return known <= len(tokens) and self.tokens[-1] == tokens[known - 1] and (self.tokens == tokens[:known]).all()
 
 
+def _admit(session: Session) -> Drafter | None:
+    if session.info.target_tap_layers:
+        log.warning("%s needs hidden states, which this engine does not give", session.name)
+        return None
+    return Drafter(session)
+
+
 class SequenceDrafter:
-    """A sequence takes over any row whose tokens it starts with. Drafts are greedy, so any such row will do."""
+    """A slot takes over any sequence whose tokens it starts with. Drafts are greedy, so any such one will do."""
 
     def __init__(self, link: Link, target: TargetView) -> None:
-        self._link, self._vocab_size = link, target.vocab_size
+        self._link, self._pool = link, Pool(target.vocab_size, _admit)
         self._changed = threading.Condition()
-        self._outboxes: dict[Session, list[Command]] = {}
-        self._misses: dict[Session, tuple[int, float]] = {}  # in a row, and when it is next waited for
-        self._rows: dict[int, _Row] = {}
-        self._by_slot: dict[int, _Row] = {}
-        self._ids, self._calls = itertools.count(1), 0
+        self._known: set[_Sequence] = set()
+        self._by_slot: dict[int, _Sequence] = {}
+        self._calls = 0
         self._closed = threading.Event()
         link.start(target, self._handle)
         threading.Thread(target=self._reap, name="draftwire-rows", daemon=True).start()
 
-    def draft(self, sequences: Mapping[int, Tokens], depth: int, wait: float) -> dict[int, list[int]]:
+    def draft(self, slots: Mapping[int, Tokens], depth: int, wait: float) -> dict[int, list[int]]:
         """Returns within `wait` seconds, and never waits for a drafter's prefill."""
         with self._changed:
-            now = time.monotonic()
+            now = time.perf_counter()
             self._calls += 1
-            rows = self._by_slot = self._match(sequences)
-            awaited = []
-            for slot, row in rows.items():
-                row.tokens, row.seen_at, row.seen_in = sequences[slot].copy(), now, self._calls
-                if self._ask(row, depth) and row.ready and row.session:
-                    misses, probe_at = self._misses.get(row.session, (0, 0.0))
-                    awaited += [row] if misses < _MISSES_ALLOWED or now >= probe_at else []
+            self._by_slot, awaited = self._match(slots), []
+            for slot, sequence in self._by_slot.items():
+                sequence.tokens, sequence.seen_at, sequence.seen_in = slots[slot].copy(), now, self._calls
+                drafter = self._request(sequence, depth, now, wait)
+                if drafter and sequence.binding.ready and drafter.worth_waiting_for(now):
+                    awaited.append(sequence.binding)
             self._expire()
-            self._changed.wait_for(lambda: not any(row.asked for row in awaited), now + wait - time.monotonic())
-            for session in {row.session for row in awaited if row.session}:
-                late = any(row.asked for row in awaited if row.session is session)
-                self._misses[session] = (late * (self._misses.get(session, (0,))[0] + 1), now + _PROBE_SPACING * wait)
-            return {slot: self._usable(row)[:depth] for slot, row in rows.items()}
+            self._changed.wait_for(lambda: not any(each.request for each in awaited), now + wait - time.perf_counter())
+            for drafter in {each.drafter for each in awaited if each.request and each.drafter}:
+                drafter.missed(now, wait)
+            return {slot: list(each.binding.longest(each.tokens)[0][:depth]) for slot, each in self._by_slot.items()}
 
-    def _match(self, sequences: Mapping[int, Tokens]) -> dict[int, _Row]:
-        rows = {
-            slot: row
-            for slot, row in self._by_slot.items()
-            if slot in sequences and row.id in self._rows and row.leads_to(sequences[slot])
+    def _match(self, slots: Mapping[int, Tokens]) -> dict[int, _Sequence]:
+        found = {
+            slot: each
+            for slot, each in self._by_slot.items()
+            if slot in slots and each in self._known and each.leads_to(slots[slot])
         }
-        free = set(self._rows.values()) - set(rows.values())
-        for slot, tokens in sequences.items():
-            if slot not in rows:
-                fitting = (row for row in free if row.leads_to(tokens))
-                row = max(fitting, key=lambda row: len(row.tokens), default=None) or _Row(next(self._ids), tokens)
-                rows[slot] = self._rows[row.id] = row
-                free.discard(row)
-        return rows
+        free = self._known - set(found.values())
+        for slot, tokens in slots.items():
+            if slot not in found:
+                fitting = (each for each in free if each.leads_to(tokens))
+                found[slot] = max(fitting, key=lambda each: len(each.tokens), default=None) or _Sequence(tokens)
+                free.discard(found[slot])
+        self._known.update(found.values())
+        return found
 
-    def _ask(self, row: _Row, depth: int) -> bool:
-        if row.asked or len(row.tokens) < row.reopen_at or not self._outboxes:
-            return False
-        if not row.session:
-            loads = [each.session for each in self._rows.values()]
-            row.session, row.told, row.ready = min(self._outboxes, key=loads.count), len(row.tokens), False
-            self._outboxes[row.session].append(Open(row.id, row.tokens.tolist()))
-        depth = min(depth, row.session.info.max_depth or depth)
-        self._outboxes[row.session].append(Advance(row.id, row.told, row.tokens[row.told :].tolist(), depth))
-        row.told, row.asked = len(row.tokens), True
-        return True
-
-    def _usable(self, row: _Row) -> list[int]:
-        rest = row.path.remainder(row.tokens) if row.path else ()
-        return list(itertools.takewhile(lambda token: token < self._vocab_size, rest))
+    def _request(self, sequence: _Sequence, depth: int, now: float, wait: float) -> Drafter | None:
+        """The drafter that was asked, if one was."""
+        binding, tokens, pool = sequence.binding, sequence.tokens, self._pool
+        if binding.request or len(tokens) < binding.reopen_at or not pool.connected:
+            return None
+        if not binding.drafter:
+            pool.open(binding, min(pool.connected.values(), key=lambda drafter: drafter.rows), tokens.tolist())
+        pool.advance(binding, tokens[binding.told :].tolist(), depth, now, wait)
+        return binding.drafter
 
     def _expire(self) -> None:
-        """Closes the rows that no sequence has led to for a while, and sends what is due."""
-        for row in list(self._rows.values()):
-            if self._calls - row.seen_in > _IDLE_CALLS or time.monotonic() - row.seen_at > IDLE_SECONDS:
-                if row.session:
-                    self._outboxes[row.session].append(Close(row.id))
-                del self._rows[row.id]
-                row.session, row.asked = None, False
-        for session, commands in self._outboxes.items():
-            if commands:
-                self._outboxes[session] = []
-                session.send(commands)
+        """Closes the rows that no slot has led to for a while, and sends what is due."""
+        for sequence in list(self._known):
+            if self._calls - sequence.seen_in > _IDLE_CALLS or time.perf_counter() - sequence.seen_at > IDLE_SECONDS:
+                self._pool.close(sequence.binding)
+                self._known.remove(sequence)
+        self._pool.flush()
 
     def _reap(self) -> None:
         while not self._closed.wait(IDLE_SECONDS / 5):
@@ -129,33 +111,9 @@ class SequenceDrafter:
 
     def _handle(self, event: Event) -> None:
         with self._changed:
-            match event:
-                case Connected(session) if session.info.target_tap_layers:
-                    log.warning("%s needs hidden states, which this engine does not give", session.name)
-                case Connected(session):
-                    self._outboxes[session] = []
-                case Disconnected(session):
-                    self._outboxes.pop(session, None)
-                    self._misses.pop(session, None)
-                    for each in self._rows.values():
-                        if each.session is session:
-                            each.session, each.asked = None, False
-                case Replied(session, replies):
-                    for reply in replies:
-                        if (row := self._rows.get(reply.row)) and row.session is session:
-                            _receive(row, reply)
+            self._pool.handle(event)
             self._changed.notify_all()
 
     def close(self) -> None:
         self._closed.set()
         self._link.close()
-
-
-def _receive(row: _Row, reply: Ready | Path | Failure) -> None:
-    match reply:
-        case Ready():
-            row.ready = True
-        case Path(ahead=False):
-            row.path, row.asked = reply, False
-        case Failure():
-            row.session, row.asked, row.reopen_at = None, False, len(row.tokens) + _RETRY_TOKENS

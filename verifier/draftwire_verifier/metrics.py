@@ -1,7 +1,11 @@
 """The verifier's metrics. docs/metrics.md lists them."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
 from prometheus_client import Counter
 
+from draftwire.generation import Speculation, Timings
 from draftwire.link import Session
 from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.serving.metrics import ROWS, SECONDS, Metrics
@@ -21,10 +25,34 @@ PLAIN_REASONS = (
     "empty_draft",
     "invalid_draft",
 )
+SOURCES = ("drafter", "prediction", "prompt", "grammar")
 FAULTS = ("out_of_range", "too_long", "stale", "unknown_row")
 STAGES = ("drafter_queue", "transit", "verifier_queue")
 OUTCOMES = ("stop", "length", "cancelled", "refused", "error")
 HTTP_REFUSALS = (400, 401, 403, 404, 405, 408, 413, 415, 429, 431, 503)
+
+
+@dataclass
+class RoundRecord:
+    """What one round of one row did. The metrics and the request's own counts are both read from it."""
+
+    reason: str  # why it was plain, if it verified no draft
+    sources: Sequence[str]  # of each draft token that it verified
+    accepted: int = 0
+    drafter: "DrafterSeries | None" = None
+    draft_seconds: float = 0.0
+    stages: dict[str, float] = field(default_factory=dict)  # the seconds of its handoff
+    lookaheads: list[bool] = field(default_factory=list)  # whether each block that was drafted ahead was reused
+
+    def add_to(self, counts: Speculation, timings: Timings) -> None:
+        counts.rounds += bool(self.sources)
+        counts.drafted += len(self.sources)
+        counts.accepted += self.accepted
+        counts.lookahead_drafted += len(self.lookaheads)
+        counts.lookahead_reused += self.lookaheads.count(True)
+        counts.lookahead_discarded += self.lookaheads.count(False)
+        timings.draft_seconds += self.draft_seconds
+        timings.handoff_seconds += sum(self.stages.values())
 
 
 class VerifierMetrics(Metrics):
@@ -44,6 +72,10 @@ class VerifierMetrics(Metrics):
                 ("draft", "Draft tokens verified, by position in the draft."),
                 ("accepted", "Draft tokens accepted, by position in the draft."),
             )
+        )
+        self.drafted_by, self.accepted_by = (
+            self.counters(f"source_{kind}_tokens", f"Draft tokens {verb}, by their source.", "source", SOURCES)
+            for kind, verb in (("draft", "verified"), ("accepted", "accepted"))
         )
         self.plain = self.counters("plain_rounds", "Rounds of a row with no draft.", "reason", PLAIN_REASONS)
         self.late = self.counter("late_drafts", "Drafts that came after the verifier had stopped waiting.")
@@ -84,17 +116,44 @@ class VerifierMetrics(Metrics):
         )
         self.prefix = self.counters("prefix_lookups", "Searches of the prefix store.", "result", ("hit", "miss"))
         self.prefix_tokens = self.counter("prefix_hit_tokens", "Tokens that the prefix store spared from prefill.")
-        self.preemptions = self.counter("preemptions", "Rows that gave up their KV state to an older row.")
+        self.preemptions = self.counter("preemptions", "Rows that gave up their KV state to another row.")
+        self.out_of_memory = self.counter("out_of_memory", "Passes for which memory ran out.")
+        self.verify_commands = self.counters(
+            "verify_commands", "Verify commands answered.", "result", ("ok", "refused")
+        )
+        self.verify_tokens = self.counter("verify_tokens", "Tokens of the Verify steps that were answered.")
+
+    def record(self, record: RoundRecord) -> None:
+        (self.drafts if record.sources else self.plain[record.reason]).inc()
+        self.drafted.inc(len(record.sources))
+        self.accepted.inc(record.accepted)
+        for position in range(len(record.sources)):
+            self.drafted_at[position].inc()
+        for position in range(record.accepted):
+            self.accepted_at[position].inc()
+        for source in set(record.sources):
+            drafted, accepted = record.sources.count(source), record.sources[: record.accepted].count(source)
+            self.drafted_by[source].inc(drafted)
+            self.accepted_by[source].inc(accepted)
+            if record.drafter and source == "drafter":
+                record.drafter.count(drafted, accepted)
+        for stage, seconds in record.stages.items():
+            self.stages[stage].observe(seconds)
+        if record.stages:
+            self.handoff.observe(sum(record.stages.values()))
+        for reused in record.lookaheads:
+            self.lookahead["drafted"].inc()
+            self.lookahead["reused" if reused else "discarded"].inc()
 
 
 class DrafterSeries:
     """The series of one connected drafter. They go with it, so that changing replicas cannot pile them up."""
 
-    def __init__(self, metrics: VerifierMetrics, session: Session) -> None:
+    def __init__(self, metrics: VerifierMetrics, session: Session, rows: Callable[[], int]) -> None:
         self._metrics, self._labels = metrics, (session.name, session.info.model[:200])
         self._namespace = session.info.checkpoint_namespace[:200]
         metrics.drafter_info.labels(*self._labels, self._namespace).set(1)
-        self.rows = metrics.pool_rows.labels(*self._labels)
+        metrics.pool_rows.labels(*self._labels).set_function(rows)
         counters = (counter.labels(*self._labels) for counter in metrics.pool_counters)
         self._drafts, self._drafted, self._accepted, self._trips, self._trip_seconds = counters
 
@@ -103,9 +162,11 @@ class DrafterSeries:
         self._drafted.inc(drafted)
         self._accepted.inc(accepted)
 
-    def time(self, round_trip: float) -> None:
+    def answered(self, round_trip: float, compute_seconds: float, *, late: bool) -> None:
         self._trips.inc()
-        self._trip_seconds.inc(max(0.0, round_trip))
+        self._trip_seconds.inc(round_trip)
+        self._metrics.draft_seconds.observe(compute_seconds)
+        self._metrics.late.inc(late)
 
     def remove(self) -> None:
         self._metrics.drafter_info.remove(*self._labels, self._namespace)

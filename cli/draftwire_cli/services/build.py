@@ -164,7 +164,9 @@ def _remote_link(plan: Plan, target: ModelFiles, config: VerifierConfig) -> Link
         return None
     token = o.token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
     tls = o.tls(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
-    return RemoteLink([Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model)
+    return RemoteLink(
+        [Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model, target.tokenizer_json
+    )
 
 
 def _local_link(plan: Plan, draft: ProviderSpec, target: "Model", config: VerifierConfig) -> Link:

@@ -145,7 +145,7 @@ def test_an_adapter_that_would_be_applied_wrongly_is_refused(servers, tiny, tmp_
 
 def test_a_long_prompt_does_not_freeze_another_stream(servers, tiny):
     verifier = servers.verifier(tiny)
-    cost = verifier.service.engine._cost
+    cost = verifier.service.engine.drafting.cost
     cost.per_position, cost.observe = 0.025, lambda *_: None  # as if on a large model: ten tokens to a slice
     gate = Gate(verifier)
     with ThreadPoolExecutor() as pool:
@@ -166,7 +166,7 @@ def test_cancelling_in_any_phase_frees_both_services(servers, tiny, tiny_draft, 
     if phase != "streaming":
         drafter.service.engine.queue.post(lambda: release.wait(30))  # so that no answer can finish
     if phase == "prefill":
-        cost = verifier.service.engine._cost
+        cost = verifier.service.engine.drafting.cost
         slices = itertools.count(1)
         cost.per_position, cost.observe = 1.0, lambda *_: next(slices) == 2 and release.wait(30)  # 16 of 20 tokens
     request = pb.GenerateRequest(token_ids=pb.TokenIds(ids=PROMPT * 4), ignore_eos=True)

@@ -128,7 +128,7 @@ def test_a_drafter_that_keeps_missing_is_no_longer_waited_for(servers, plain, ti
     verifier = servers.verifier(tiny, drafter, timeout=0.5)
     (state,) = verifier.service.engine.drafting.drafters.connected.values()
     assert [verifier.client.generate(PROMPT, **LONG).token_ids for _ in range(6)] == [reference] * 6
-    assert state._misses == 2  # of six requests and 354 rounds
+    assert state.misses == 2  # of six requests and 354 rounds
     release.set()
     assert eventually(lambda: verifier.client.generate(PROMPT, **LONG).speculation.accepted)
 

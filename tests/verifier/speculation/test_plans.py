@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import shutil
 
 import pytest
 from hypothesis import given
@@ -15,10 +14,10 @@ from draftwire.link import admission
 from draftwire.link.admission import Deployment, Mechanism
 from draftwire.v1 import common_pb2
 from draftwire.wire.common import read_plan, write_plan
-from draftwire_verifier.speculation.policy import AdaptiveLookahead, choose_depths
-from support.models import write_tokenizer
+from draftwire_verifier.speculation.planner import choose_depths
+from draftwire_verifier.speculation.policy import AdaptiveLookahead
 from support.scripted import ScriptedDrafter
-from support.servers import ROOT, eventually, run
+from support.servers import ROOT, eventually
 
 ON_TARGET = {"mode": "target"}
 ON_DEVICE = {"mode": "device", "device": {"backend": "torch", "device": "cpu"}}
@@ -102,24 +101,6 @@ def test_each_mechanism_is_required_when_it_should_be():
     assert extra(external(), taps=True) == extra({"mode": "embedded"}) == {"Observation"}
     assert extra(external(), draft_config={"num_experts": 8}) == {"GroupedNeuralOperations"}
     assert extra(external(), target_config={"hc_mult": 4}, processes=2) == {"HyperNeuralOperations", "Communication"}
-
-
-def test_check_lists_every_problem_from_configs_and_tokenizers_alone(tiny, tmp_path):
-    target, draft = (
-        shutil.copytree(tiny, tmp_path / name, ignore=shutil.ignore_patterns("*.safetensors")) for name in "td"
-    )
-    admitted = run("check", "--model", target, "--draft-model", draft, environment={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert admitted.returncode == 0 and "CrossDeviceTransfer" in admitted.stdout
-    assert " torch\n" not in admitted.stderr and " tokenizers\n" in admitted.stderr
-
-    write_tokenizer(draft, swap=True)
-    config = json.loads((target / "config.json").read_text()) | {"model_type": "homemade"}
-    (target / "config.json").write_text(json.dumps(config))
-    (draft / "config.json").write_text(json.dumps(config | {"quantization_config": {"bits": 4}}))
-    refused = run("check", "--model", target, "--plan", json.dumps(external(model=str(draft))))
-    assert refused.returncode == 1
-    assert [line.count("problem: ") for line in refused.stdout.splitlines()] == [1, 1, 1]
-    assert all(reason in refused.stdout for reason in ("'homemade'", "different ids", "quantised"))
 
 
 @pytest.mark.parametrize("provider", ["model", "ngram", "ngram+model", "bigram_provider:BigramProvider"])

@@ -15,7 +15,6 @@ from draftwire.v1 import common_pb2
 from draftwire.v1 import drafter_pb2 as pb
 from support.models import EOS, SMOL_135M, SMOL_360M, VOCAB, decoder_of, edited_copy, write_model, write_tokenizer
 from support.scripted import ScriptedDrafter, oracle, path
-from support.servers import eventually
 from support.statistics import fits
 
 PROMPT = [10, 20, 30, 40, 50]
@@ -236,16 +235,15 @@ def test_padded_embeddings_work_both_ways_and_never_come_out(servers, plain, tin
         assert answer.speculation.accepted > 20
 
 
-def test_two_swapped_tokens_fail_the_handshake(servers, plain, tiny, tmp_path, caplog):
+def test_two_swapped_tokens_are_refused_as_ids_and_drafted_through_text(servers, plain, tiny, tmp_path):
     write_tokenizer(swapped := shutil.copytree(tiny, tmp_path / "swapped"), swap=True)
     drafter = servers.drafter(str(swapped))
     with DrafterClient(drafter.address) as client, pytest.raises(DraftwireError, match="different ids") as refusal:
         client.describe(plain.client.info().target)
     assert refusal.value.code is Code.FAILED_PRECONDITION
-    verifier = servers.verifier(tiny, drafter, connect=False)
-    eventually(lambda: "different ids" in caplog.text)
-    assert same(verifier.client.generate(PROMPT, **LONG), plain.client.generate(PROMPT, **LONG))
-    assert verifier.metric("plain_rounds_total", reason="no_drafter") > 0
+    answer = servers.verifier(tiny, drafter).client.generate(PROMPT, **LONG)
+    assert same(answer, plain.client.generate(PROMPT, **LONG))
+    assert answer.speculation.drafted > 0
 
 
 def test_nan_fails_its_own_request_alone(servers, plain, tiny, drafter, tmp_path):

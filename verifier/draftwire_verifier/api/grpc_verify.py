@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from draftwire.errors import DraftwireError
+from draftwire.errors import Code, DraftwireError
 from draftwire.serving.host import readable
 from draftwire.serving.mailbox import Mailbox
 from draftwire.v1 import verifier_pb2 as pb
@@ -17,58 +17,88 @@ from draftwire_verifier.engine.pending import PendingCommand
 if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
 
-_COMMAND_BYTES = 4096
+_COMMAND_BYTES = 1024
+_TOKEN_BYTES = 40  # a Python integer in a list
+_UNANSWERED = 1024  # commands of one stream: four for each of its rows
+_SHARED_BLOCKS = 4  # all streams together may be owed this many of the largest replies
+_COMMANDS_A_TURN = 32  # of the event loop, which also carries every other client's tokens
 
 
 class VerifyCall:
     """Reads commands only while the replies that they will make fit in a bounded buffer."""
 
     def __init__(self, verifier: "Verifier") -> None:
-        self._verifier = verifier
+        self._verifier, self._engine = verifier, verifier.engine
         self._mailbox: Mailbox[tuple[Reply | None, int]] = Mailbox()
         self._stream = verifier.open_stream(lambda reply: self._mailbox.put((reply, 0)))
-        self._owed = 0  # bytes
+        self._owed = self._unanswered = 0  # bytes, and commands
         self._paid = asyncio.Event()
 
     async def run(self, requests: AsyncIterator[pb.VerifyRequest], context: Any) -> None:
-        self._verifier.mailboxes.add(self._mailbox)
+        verifier, reading = self._verifier, True
+        verifier.mailboxes.add(self._mailbox)
+        verifier.verify_calls += 1
         reader = asyncio.create_task(self._read(requests))
         try:
-            while self._owed or not reader.done() or len(self._mailbox):
+            while reading or self._unanswered:
                 reply, size = await self._mailbox.get()
-                for response in write_reply(reply) if reply else ():
+                if reply is None:
+                    reading = False
+                    continue
+                for response in write_reply(reply):
                     await context.write(response)
-                self._owed -= size
-                self._paid.set()
+                if size:
+                    verifier.metrics.verify_commands["refused" if reply.error else "ok"].inc()
+                    verifier.metrics.verify_tokens.inc(len(reply.token_ids if reply.logits is None else reply.logits))
+                    self._owe(-size, -1)
+                    self._paid.set()
         finally:
             reader.cancel()
-            self._verifier.mailboxes.discard(self._mailbox)
-            self._verifier.close_stream(self._stream)
+            self._owe(-self._owed, 0)
+            verifier.verify_calls -= 1
+            verifier.mailboxes.discard(self._mailbox)
+            self._engine.queue.post(lambda: self._engine.streams.close(self._stream))
+
+    def _owe(self, size: int, commands: int) -> None:
+        self._owed += size
+        self._verifier.verify_bytes += size
+        self._unanswered += commands
 
     async def _read(self, requests: AsyncIterator[pb.VerifyRequest]) -> None:
+        most = self._verifier.limits.max_logits_bytes
         try:
             async for request in readable(requests):
-                orders: list[PendingCommand] = []
-                for command in map(read_command, request.commands):
-                    while self._owed > self._verifier.limits.max_logits_bytes:
-                        self._verifier.submit(self._stream, orders)
-                        orders = []
+                batch: list[PendingCommand] = []
+                for count, command in enumerate(map(read_command, request.commands), start=1):
+                    while self._owed > most or self._unanswered >= _UNANSWERED:
+                        batch = self._submit(batch)
                         self._paid.clear()
                         await self._paid.wait()
-                    size = self._size(command)
-                    self._owed += size
-                    given = command.error if isinstance(command, Malformed) else command
-                    orders.append(PendingCommand(command.row, command.tag, given, functools.partial(self._reply, size)))
-                self._verifier.submit(self._stream, orders)
+                    batch.append(self._admit(command))
+                    if not count % _COMMANDS_A_TURN:
+                        await asyncio.sleep(0)
+                self._submit(batch)
         except DraftwireError as error:
             self._mailbox.put(error)
         else:
             self._mailbox.put((None, 0))
 
-    def _reply(self, size: int, reply: Reply) -> None:
-        self._mailbox.put((reply, size))
+    def _submit(self, batch: list[PendingCommand]) -> list[PendingCommand]:
+        self._engine.queue.post(lambda: self._engine.streams.submit(self._stream, batch))
+        return []
 
-    def _size(self, command: Command | Malformed) -> int:
+    def _admit(self, command: Command | Malformed) -> PendingCommand:
+        verifier = self._verifier
         tokens = len(command.token_ids) if isinstance(command, Open | Step) else 0
         logits = isinstance(command, Step) and command.readback is Readback.HOST_LOGITS
-        return _COMMAND_BYTES + max(tokens, 1) * (4 * self._verifier.target.vocab_size if logits else 32)
+        size = _COMMAND_BYTES + max(tokens, 1) * (4 * verifier.target.vocab_size if logits else _TOKEN_BYTES)
+        given = command.error if isinstance(command, Malformed) else command
+        shared = _SHARED_BLOCKS * verifier.limits.max_logits_bytes
+        if verifier.verify_bytes > shared and self._owed + size > shared / verifier.verify_calls:
+            message = "too many Verify replies are unread, and this stream is over its share; try again later"
+            given, size = DraftwireError(message, Code.RESOURCE_EXHAUSTED), _COMMAND_BYTES
+        self._owe(size, 1)
+        return PendingCommand(command.row, command.tag, given, functools.partial(self._reply, size))
+
+    def _reply(self, size: int, reply: Reply) -> None:
+        self._mailbox.put((reply, size))

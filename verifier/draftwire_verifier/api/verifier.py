@@ -1,8 +1,8 @@
 """A loaded verifier, as the gRPC and HTTP fronts use it from the event loop."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +10,6 @@ from draftwire.errors import Code, DraftwireError, require
 from draftwire.generation import Info
 from draftwire.link import Link
 from draftwire.link.admission import Mechanism
-from draftwire.runtime.cache.prefix_store import PrefixStore
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import Model
@@ -21,14 +20,15 @@ from draftwire.verify import Reply
 from draftwire_verifier.api.generations import Generations
 from draftwire_verifier.api.intake import Intake
 from draftwire_verifier.api.settings import ChatSettings
-from draftwire_verifier.engine.loop import Engine
-from draftwire_verifier.engine.pending import PendingCommand
-from draftwire_verifier.engine.scheduler import Budget, Scheduler
-from draftwire_verifier.engine.verify_stream import VerifyStream
+from draftwire_verifier.engine.loop import Engine, warm_up
+from draftwire_verifier.engine.prefixes import Prefixes
+from draftwire_verifier.engine.scheduler import Scheduler
+from draftwire_verifier.engine.verify_stream import VerifyStream, VerifyStreams
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.output.text import TargetTokenizer
-from draftwire_verifier.speculation.drafting import DraftSettings
+from draftwire_verifier.speculation.drafters import Drafters
+from draftwire_verifier.speculation.drafting import Drafting, DraftSettings
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +51,18 @@ class Verifier(Service):
     def __init__(self, files: ModelFiles, model: Model, settings: Settings, link: Link | None) -> None:
         self.target, self.limits = files.as_target(), settings.limits
         self._model, self._settings, self._link = model, settings, link
-        self.metrics = metrics = VerifierMetrics(files.name, settings.drafting.depth)
-        self.mailboxes: set[Mailbox[Any]] = set()
-
-        budget, slack = Budget.of(settings.kv_bytes, model.footprint), settings.drafting.depth
+        slack = settings.drafting.depth
         refusal = f"{model.speculation_problem}; serve it without a drafter"
         require(not (slack and model.speculation_problem), refusal, Code.FAILED_PRECONDITION)
+        draft_settings = (
+            replace(settings.drafting, max_draft_tokens=0) if model.speculation_problem else settings.drafting
+        )
+        self.metrics = metrics = VerifierMetrics(files.name, draft_settings.deepest)
+        self.mailboxes: set[Mailbox[Any]] = set()
+        self.verify_calls = self.verify_bytes = 0  # that are open, and of the replies that they are owed
+
         wanted = min(model.max_context, settings.max_context or model.max_context)
-        context = min(wanted, budget.longest_row - slack)
+        context = min(wanted, model.footprint.longest(settings.kv_bytes) - slack)
         require(context > 1, f"the KV budget is too small: a token takes {model.footprint.token_bytes} bytes")
         model.reserve(settings.kv_bytes + settings.prefix_bytes)
         if context < wanted:
@@ -70,21 +74,33 @@ class Verifier(Service):
             adapters[name] = load_adapter(name, source, model.config, model.ops)
         tokenizer = TargetTokenizer(files, settings.chat.template)
         self.intake = Intake(model, tokenizer, adapters, context, settings.limits, settings.chat)
-        store = PrefixStore(settings.prefix_bytes)
-        scheduler = Scheduler(budget, slack, settings.limits.max_rows, store, metrics)
-        self.engine = engine = Engine(model, scheduler, settings.drafting, link, metrics)
+        prefixes, limits = Prefixes(settings.prefix_bytes, metrics), settings.limits
+        scheduler = Scheduler(
+            model.footprint, settings.kv_bytes, draft_settings.deepest, limits.max_rows, prefixes, metrics
+        )
+        drafters = Drafters(self.target, model.observable, draft_settings.compute, metrics)
+        drafting = Drafting(draft_settings, drafters, warm_up(model, self.target.hidden_size, files.config))
+        streams = VerifyStreams(model, self.intake, context, limits, scheduler.add)
+        self.engine = engine = Engine(model, scheduler, drafting, streams, link, metrics)
         self.generations = Generations(self.intake, engine, metrics, self.mailboxes)
 
-        drafters = engine.drafting.drafters
         metrics.watch(
-            "rows_active", "Rows that are open, waiting ones too.", lambda: sum(not r.done for r in scheduler.rows)
+            "rows_active",
+            "Rows that are open, waiting ones too.",
+            lambda: sum(not row.done for row in {*scheduler.rows, *streams.rows}),
         )
+        metrics.watch("verify_streams", "Verify streams that are open.", lambda: self.verify_calls)
         metrics.watch("rows_waiting", "Rows that wait for a place in the batch.", lambda: scheduler.waiting)
         metrics.watch("kv_bytes", "The state of open rows.", lambda: sum(row.cache.nbytes for row in scheduler.rows))
         metrics.watch("kv_budget_bytes", "The most state that open rows may hold.", lambda: settings.kv_bytes)
-        metrics.watch("prefix_store_bytes", "Checkpoints in memory.", lambda: store.nbytes)
+        metrics.watch("prefix_store_bytes", "Checkpoints in memory.", lambda: prefixes.store.nbytes)
         metrics.watch("engine_step_age_seconds", "How long the present step has lasted.", engine.queue.busy_seconds)
         metrics.watch("drafters_connected", "Drafters that have passed the handshake.", lambda: len(drafters.connected))
+        metrics.watch(
+            "drafters_late",
+            "Connected drafters that keep missing their deadline, and are no longer waited for.",
+            lambda: sum(drafter.late for drafter in list(drafters.connected.values())),
+        )
         metrics.watch("max_draft_tokens", "The plan's cap on a draft; 0 with speculation off.", lambda: slack)
         if link:
             link.start(self.target, lambda event: engine.queue.post(lambda: drafters.handle(event)))
@@ -104,23 +120,14 @@ class Verifier(Service):
             backend=self._model.backend,
             kv_dtype=str(self._model.footprint.dtype).removeprefix("torch."),
             plan=plan,
-            drafters=drafters.infos(),
+            drafters=[session.info for session in list(drafters.connected)],
             mechanisms=[mechanism.name for mechanism in Mechanism if mechanism in mechanisms],
             adapters=list(self.intake.adapters),
             limits=asdict(self.limits),
         )
 
     def open_stream(self, expired: Callable[[Reply], None]) -> VerifyStream:
-        stream = VerifyStream(self.intake, self.engine.scheduler.add, expired)
-        self.engine.queue.post(lambda: self.engine.streams.add(stream))
-        return stream
-
-    def submit(self, stream: VerifyStream, orders: Sequence[PendingCommand]) -> None:
-        self.engine.queue.post(lambda: stream.submit(orders))
-
-    def close_stream(self, stream: VerifyStream) -> None:
-        self.engine.queue.post(stream.close)
-        self.engine.queue.post(lambda: self.engine.streams.discard(stream))
+        return VerifyStream(expired)
 
     def refused(self, status: int = 401) -> None:
         self.metrics.http_refusals[status].inc()
@@ -129,7 +136,7 @@ class Verifier(Service):
         return self._model.ops.problem() or self.engine.queue.problem(stall_seconds)
 
     def busy(self) -> bool:
-        return self.generations.admitted > 0 or any(not row.done for row in self.engine.scheduler.rows)
+        return self.generations.admitted > 0 or bool(self.engine.streams.rows)
 
     def abort(self, error: DraftwireError) -> None:
         for mailbox in self.mailboxes:

@@ -92,9 +92,6 @@ class Grammar:
         self._matcher.consume_token(token)
         self._check()
 
-    def forced(self) -> list[int]:
-        return self.continuation(())[1]
-
     def continuation(self, draft: Sequence[int]) -> tuple[int, list[int]]:
         # On a copy: working out the forced bytes changes the matcher, and drafts must not change masks.
         matcher = self._matcher.deep_copy()

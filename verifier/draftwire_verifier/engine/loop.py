@@ -1,39 +1,53 @@
 """The verifier's engine. Each step schedules rows, sees to their drafts, and runs one round."""
 
-import math
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from draftwire.errors import first_line
 from draftwire.link import Link
-from draftwire.runtime.compute_queue import ComputeQueue
+from draftwire.plan import MAX_DRAFT_TOKENS
+from draftwire.runtime.compute_queue import ComputeQueue, out_of_memory
 from draftwire.runtime.models.model import Extension, Model
 from draftwire_verifier.engine.generation import Generation
-from draftwire_verifier.engine.round import run_round
+from draftwire_verifier.engine.round import Committed, commit, out_of_memory_error, publish, verify
 from draftwire_verifier.engine.row import Row
-from draftwire_verifier.engine.scheduler import Scheduler
-from draftwire_verifier.engine.verify_stream import VerifyStream
+from draftwire_verifier.engine.scheduler import SLICE_TOKENS, Scheduler, Work
+from draftwire_verifier.engine.verify_stream import VerifyStreams
 from draftwire_verifier.metrics import VerifierMetrics
-from draftwire_verifier.speculation.cost import PassCost
-from draftwire_verifier.speculation.drafting import Drafting, DraftSettings
+from draftwire_verifier.speculation.drafting import Drafting
+from draftwire_verifier.speculation.estimates import PassCost, attended
+
+log = logging.getLogger(__name__)
 
 # A slice of prefill is sized by time: short while it holds up other streams, longer when it is alone.
 _SHARED_SLICE_SECONDS = 0.25
 _LONE_SLICE_SECONDS = 1.5
-_SLICE_TOKENS = (8, 512)
-_EXPIRY_SECONDS = 0.5
+_SLICE_LOGITS_BYTES = 64 << 20  # so that memory does not grow as a prompt times the vocabulary
+_LONGEST_SLEEP = 0.5  # idle Verify rows expire to within this
+_PAIRS_IN_A_POSITION = 4  # times the hidden size: a first guess at how much attention costs as much as the weights
 
 
-def warm_up(model: Model) -> PassCost:
-    """Touches every weight, and takes a first measure of what a pass costs."""
+def warm_up(model: Model, hidden_size: int, config: Mapping[str, Any]) -> PassCost:
+    """Touches the weights, and takes a first measure of what a pass costs."""
 
     def timed(count: int) -> float:
         started = time.perf_counter()
-        model.extend([Extension(model.new_cache(), [0] * count, count)])
+        model.extend([Extension(model.new_cache(), [at % model.vocab_size for at in range(count)], count)])
         model.ops.wait()
         return time.perf_counter() - started
 
     floor, block = min(timed(1) for _ in range(3)), min(16, model.max_context)
-    return PassCost(floor, max(min(timed(block), timed(block)) - floor / 2, floor / 10) / block)
+    longer = min(timed(block), timed(block))
+    cost = PassCost(floor, max(longer - floor / 2, floor / 10) / block)
+    config = config.get("text_config") or config
+    if experts := config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts"):
+        # Two timings cannot tell the experts' part, so it starts at half of each and is learned.
+        cost.routed_share = min(1.0, (config.get("num_experts_per_tok") or config.get("top_k_experts") or 1) / experts)
+        cost.per_routing, cost.per_position = min(floor / 2, cost.per_position), cost.per_position / 2
+    cost.per_pair = cost.per_position / (_PAIRS_IN_A_POSITION * max(1, hidden_size))
+    return cost
 
 
 class Engine:
@@ -43,65 +57,94 @@ class Engine:
         self,
         model: Model,
         scheduler: Scheduler,
-        settings: DraftSettings,
+        drafting: Drafting,
+        streams: VerifyStreams,
         link: Link | None,
         metrics: VerifierMetrics,
     ) -> None:
         self._model, self._link, self._metrics = model, link, metrics
-        self._cost = warm_up(model)
-        self.scheduler = scheduler
-        self.drafting = Drafting(settings, model, self._cost, metrics)
-        self.streams: set[VerifyStream] = set()
+        self.scheduler, self.drafting, self.streams = scheduler, drafting, streams
         self.queue = ComputeQueue("verifier", self._step)
-        self._expired_at = 0.0
+        self._unpublished: list[Committed] = []
 
     def start(self, row: Generation) -> None:
-        self.drafting.prepare(row)
+        self.drafting.add(row, row.request.max_draft_tokens, time.perf_counter())
         self.scheduler.add(row)
 
     def _step(self) -> float | None:
-        if (now := time.monotonic()) > self._expired_at + _EXPIRY_SECONDS:
-            self._expired_at = now
-            for stream in self.streams:
-                stream.expire(now)
+        self.streams.work()
         self.scheduler.retire(self.drafting.release)
-
         running = self.scheduler.running()
         prefill = self._slice(running)
         generations = [row for row in running if isinstance(row, Generation)]
         decoding = [row for row in generations if row.decoding and not row.unread]
         starting = [row for row in generations if not row.decoding and (row.cache.length or row.unread <= prefill)]
-        self.drafting.request(decoding, starting, min(prefill, sum(row.unread for row in running)))
+        self.drafting.request(
+            decoding, starting, min(prefill, sum(row.backlog for row in running)), time.perf_counter()
+        )
+        # The last round is published only now, so that the drafters work meanwhile.
+        publish(self._unpublished, self._metrics)
+        self._unpublished = []
         if not running:
-            return self._idle(_EXPIRY_SECONDS if self.streams else None)
+            return self._idle(_LONGEST_SLEEP if self.streams.rows else None)
 
         # Rows run in step, since a pass costs little more for several than for one. But a row with a
         # long timeout holds the others up only while a draft is worth it; then it sits passes out.
         now = time.perf_counter()
-        deadlines = {row: until for row in decoding if (until := self.drafting.deadline(row) or now) > now}
+        deadlines: dict[Row, float] = {row: until for row in decoding if (until := self.drafting.deadline(row)) > now}
         ready = [row for row in running if row not in deadlines]
-        if ready:
-            deadlines = {
-                row: min(until, self.drafting.free_at(row) + self.drafting.patience) for row, until in deadlines.items()
-            }
-        wait = (max if ready else min)(deadlines.values(), default=now) - now
-        if wait > 0:
-            return self._idle(min(wait, _EXPIRY_SECONDS))
+        if deadlines:
+            held = (self.drafting.deadline(row, holding_others=True) for row in decoding)
+            if (wait := (max(held) if ready else min(deadlines.values())) - now) > 0:
+                return self._idle(min(wait, _LONGEST_SLEEP))
 
         if decoding and self._link:
             self._link.lend_queue()  # its guaranteed share, without which a long prompt would never be read
-        batch = self.scheduler.divide(ready, prefill)
-        self._cost.observe(*run_round(self._model, batch, self.drafting, self._metrics))
-        for row, count, logits in batch:
-            if logits and count > logits and not row.done:
-                self.scheduler.remember(row)  # a prompt is there for others as soon as it has been read
+        logits = max(1, _SLICE_LOGITS_BYTES // (4 * self._model.vocab_size))
+        self._run(self.scheduler.divide(ready, prefill, logits), [row for row in decoding if row not in deadlines])
         return 0
+
+    def _run(self, batch: Sequence[Work], decoding: Sequence[Generation]) -> None:
+        model, metrics = self._model, self._metrics
+        drafts = self.drafting.take(decoding, sum(work.tokens for work in batch) - len(decoding), time.perf_counter())
+        spans = [(work.row.cache.length, work.tokens + len(drafts.get(work.row, ()))) for work in batch]
+        try:
+            done = verify(model, batch, drafts, metrics)
+        except Exception as error:
+            if not out_of_memory(error):
+                raise
+            log.warning("memory ran out in a pass of %d rows: %s", len(batch), first_line(error))
+            self._recover(batch, [start for start, _ in spans])
+            return
+        metrics.verify_seconds.observe(done.ended - done.started)
+        metrics.pass_rows.observe(len(batch))
+        rounds = commit(batch, drafts, done, self.drafting)
+        self._unpublished = [each for each in rounds if each.row.decoding and not each.row.finish_reason]
+        publish([each for each in rounds if not each.row.decoding or each.row.finish_reason], metrics)
+
+        positions, pairs = sum(count for _, count in spans), sum(attended(*span) for span in spans)
+        self.drafting.cost.observe(positions, pairs, done.ended - done.started)
+        for row, count, logits, _ in batch:
+            if count > logits and not row.unread and not row.done:
+                self.scheduler.prefixes.remember(row)  # a prompt is there for others as soon as it has been read
+
+    def _recover(self, batch: Sequence[Work], lengths: Sequence[int]) -> None:
+        """Undoes a pass that stopped halfway. Only pages are sure to be untouched before the new positions."""
+        self._metrics.out_of_memory.inc()
+        for (row, *_), length in zip(batch, lengths, strict=True):
+            row.cache.truncate(length if self._model.exact and row.cache.croppable else 0)
+        if not self.scheduler.relieve(batch):
+            batch[0].row.cache.truncate(0)
+            batch[0].row.fail(out_of_memory_error())
 
     def _idle(self, wait: float | None) -> float | None:
         """Time in which the target has nothing to do belongs to a drafter that shares its queue."""
-        return 0 if self._link and self._link.lend_queue() else wait
+        return 0 if (self._link and self._link.lend_queue()) or self.streams.behind else wait
 
     def _slice(self, running: Sequence[Row]) -> int:
-        shared = any(not row.unread for row in running)
-        tokens = (_SHARED_SLICE_SECONDS if shared else _LONE_SLICE_SECONDS) / self._cost.per_position
-        return max(_SLICE_TOKENS[0], min(math.floor(tokens), _SLICE_TOKENS[1]))
+        cost, shared = self.drafting.cost, any(not row.unread and row.backlog <= MAX_DRAFT_TOKENS for row in running)
+        context = max(
+            (len(row.tokens) - self.scheduler.prefixes.backlog(row) for row in running if row.backlog), default=0
+        )
+        seconds = _SHARED_SLICE_SECONDS if shared else _LONE_SLICE_SECONDS
+        return max(SLICE_TOKENS[0], min(int(seconds / (cost.per_position + cost.per_pair * context)), SLICE_TOKENS[1]))

@@ -39,7 +39,7 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> 
             picks += reading.picks
     # The copies are queued before the picks, so that the wait for those is the only one.
     blocks = [
-        ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS else None
+        ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS and start < end else None
         for reading, (start, end) in zip(readings, spans, strict=True)
     ]
     ids = iter(ops.sample(logits if len(picks) == end else ops.take(logits, on_device), picks)[0] if picks else ())

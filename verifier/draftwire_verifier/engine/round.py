@@ -1,62 +1,77 @@
 """One round: verify, agree, commit the cache, publish. Plain decoding is a round with no drafts."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from draftwire.errors import DraftwireError
+from draftwire.errors import Code, DraftwireError
+from draftwire.runtime.backends.ops import Pick
 from draftwire.runtime.models.model import Extension, Model
+from draftwire.sampling import Sampling
+from draftwire.verify import Readback
 from draftwire_verifier.engine.generation import Generation
-from draftwire_verifier.engine.readback import Result, read_back
+from draftwire_verifier.engine.readback import ReadbackRequest, Result, read_back
 from draftwire_verifier.engine.scheduler import Work
 from draftwire_verifier.engine.verify_stream import VerifyRow
-from draftwire_verifier.metrics import VerifierMetrics
+from draftwire_verifier.metrics import RoundRecord, VerifierMetrics
 from draftwire_verifier.speculation.drafting import Drafting
 from draftwire_verifier.speculation.policy import agree
 
 
-def run_round(model: Model, batch: Sequence[Work], drafting: Drafting, metrics: VerifierMetrics) -> tuple[int, float]:
-    """Returns the positions in the pass and the seconds that it took."""
+class Pass(NamedTuple):
+    """What a pass gave each row of its batch: the logits of its scored positions, and its readback."""
+
+    results: list[tuple[Result, Result]]
+    started: float
+    ended: float
+
+
+class Committed(NamedTuple):
+    """A round of a row whose tokens are final, and have yet to be published."""
+
+    row: Generation
+    tokens: int
+    record: RoundRecord | None
+
+
+def verify(model: Model, batch: Sequence[Work], drafts: Mapping[object, list[int]], metrics: VerifierMetrics) -> Pass:
+    """One pass over every row's new tokens, each followed by its draft."""
     started = time.perf_counter()
-    decoding = [row for row, count, logits in batch if isinstance(row, Generation) and row.decoding and logits]
-    drafts = drafting.take(decoding, sum(work.tokens for work in batch) - len(decoding), started)
-
-    # Verify: one pass over every row's new tokens, each followed by its draft.
-    extensions = []
-    for row, count, logits in batch:
-        draft = drafts.get(row, ())
-        tokens = [*row.tokens[row.cache.length : row.cache.length + count], *draft]
-        extensions.append(Extension(row.cache, tokens, logits + len(draft), row.adapter))
-    readings = {
-        work.row: work.row.reading(each.logits) for work, each in zip(batch, extensions, strict=True) if each.logits
-    }
-    results = read_back(model.ops, model.extend(extensions), list(readings.values()))
+    extensions, requests = [], []
+    for row, count, logits, scored in batch:
+        draft = drafts.get(row, [])
+        tokens = row.tokens[row.cache.length : row.cache.length + count] + draft
+        settled = min(row.settled, row.cache.length + count)
+        extensions.append(Extension(row.cache, tokens, scored + logits + len(draft), row.adapter, settled))
+        requests.append(ReadbackRequest(Readback.HOST_LOGITS, [Pick(Sampling(), 0)] * scored))
+        requests.append(row.reading(logits + len(draft)) if logits else ReadbackRequest(Readback.ARGMAX, ()))
+    results = read_back(model.ops, model.extend(extensions), requests)
     ended = time.perf_counter()
-    metrics.verify_seconds.observe(ended - started)
-    metrics.pass_rows.observe(len(batch))
+    for request in filter(lambda request: request.picks, requests):
+        metrics.readback[request.mode].inc()
+    return Pass(list(zip(results[::2], results[1::2], strict=True)), started, ended)
 
-    for (row, reading), result in zip(readings.items(), results, strict=True):
-        metrics.readback[reading.mode].inc()
+
+def commit(
+    batch: Sequence[Work], drafts: Mapping[object, list[int]], done: Pass, drafting: Drafting
+) -> list[Committed]:
+    committed = []
+    for (row, _, logits, scored), (scores, result) in zip(batch, done.results, strict=True):
         try:
-            if isinstance(row, VerifyRow):
+            if isinstance(row, VerifyRow) and logits:
                 row.answer(result)  # its client does the agreeing, and commits in a later command
-            elif isinstance(row, Generation):
-                _finish(row, drafts.get(row, ()), result, drafting, metrics, started, ended)
-        except DraftwireError as error:
+            if isinstance(row, Generation) and not isinstance(scores, list):
+                row.score(row.cache.length - logits - scored, scores)
+            if isinstance(row, Generation) and logits:
+                committed.append(_agree(row, drafts.get(row, []), result, drafting, done))
+        except (DraftwireError, MemoryError) as error:
             row.cache.truncate(0)  # it may hold NaN, which the prefix store must not pass on
-            row.fail(error)
-    return sum(len(each.tokens) for each in extensions), ended - started
+            row.fail(error if isinstance(error, DraftwireError) else out_of_memory_error())
+    return committed
 
 
-def _finish(
-    row: Generation,
-    draft: Sequence[int],
-    result: Result,
-    drafting: Drafting,
-    metrics: VerifierMetrics,
-    started: float,
-    ended: float,
-) -> None:
-    # Agree: keep the target's own picks for as long as the draft had them too.
+def _agree(row: Generation, draft: Sequence[int], result: Result, drafting: Drafting, done: Pass) -> Committed:
+    # Keep the target's own picks for as long as the draft had them too.
     before, accepted = len(row.tokens), 0
     for token, was_drafted in agree(draft, row.picks(result)):
         row.commit(token, was_drafted)
@@ -66,12 +81,23 @@ def _finish(
 
     # Commit the cache: rejected drafts are cut off. The newest token is fed in the next round.
     row.cache.truncate(len(row.tokens) - 1)
-    drafting.settle(row, accepted, ended)
-    metrics.generated.inc(len(row.tokens) - before)
     if row.decoding:
-        row.timings.verify_seconds += ended - started
-    else:
-        metrics.first_token.observe(ended - row.arrived)
-        metrics.prompt_tokens.inc(row.prompt_length)
+        row.timings.verify_seconds += done.ended - done.started
+    return Committed(row, len(row.tokens) - before, drafting.settle(row, accepted, done.ended))
 
-    row.publish(time.perf_counter())
+
+def publish(rounds: Sequence[Committed], metrics: VerifierMetrics) -> None:
+    for row, tokens, record in rounds:
+        now = time.perf_counter()
+        metrics.generated.inc(tokens)
+        if record:
+            metrics.record(record)
+        if not row.decoding:
+            metrics.first_token.observe(now - row.arrived)
+            metrics.prompt_tokens.inc(row.prompt_length)
+        row.publish(now)
+
+
+def out_of_memory_error() -> DraftwireError:
+    advice = "try a shorter one, or give the verifier more memory or a smaller --kv-budget"
+    return DraftwireError(f"the verifier ran out of memory for this request; {advice}", Code.RESOURCE_EXHAUSTED)

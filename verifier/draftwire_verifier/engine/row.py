@@ -19,7 +19,7 @@ class Row(ABC):
         """For how many of the last tokens it needs logits. 0 is idle."""
         self.restored: int | None = None
         """How many tokens the prefix store supplied when it first ran."""
-        self.group: Hashable = self
+        self.group: Hashable = object()
         """Rows of one group belong to one client, and share that client's part of the batch."""
         self.unscored: int | None = None
         """The first position of the prompt whose logits it still needs, if any."""
@@ -35,8 +35,24 @@ class Row(ABC):
         """The tokens that must be prefilled before the wanted ones can run."""
         return len(self.tokens) - self.wanted - self.cache.length
 
+    @property
+    def backlog(self) -> int:
+        """The tokens that it has to run beyond the one of a plain step."""
+        return len(self.tokens) - 1 - self.cache.length
+
+    @property
+    def first_logits(self) -> int:
+        """The first position whose logits it needs. Only those before it can come from a checkpoint."""
+        return len(self.tokens) - self.wanted if self.unscored is None else min(self.unscored, len(self.tokens) - 1)
+
+    @property
+    def settled(self) -> int:
+        """The tokens that it will never be rolled back over."""
+        return len(self.tokens) - 1
+
     @abstractmethod
-    def reading(self, positions: int) -> ReadbackRequest: ...
+    def reading(self, positions: int) -> ReadbackRequest:
+        """How to read back the next so many of the wanted positions."""
 
     @abstractmethod
     def fail(self, error: DraftwireError) -> None:

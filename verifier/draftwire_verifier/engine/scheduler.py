@@ -1,117 +1,147 @@
 """Decides which rows run, within the KV budget, and how much of each."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from draftwire.runtime.cache.paged import PAGE_TOKENS, pages_for
-from draftwire.runtime.cache.prefix_store import CacheCheckpoint, PrefixStore
 from draftwire.runtime.cache.state import Footprint
+from draftwire_verifier.engine.prefixes import Prefixes
 from draftwire_verifier.engine.row import Row
 from draftwire_verifier.metrics import VerifierMetrics
 
-_MAX_WANTED = 1024  # positions with logits in one pass, beyond its first row
-
-
-class Budget(NamedTuple):
-    """The KV budget, counted in pages."""
-
-    pages: int
-    row_pages: int  # for the state that does not grow
-
-    @classmethod
-    def of(cls, nbytes: int, footprint: Footprint) -> "Budget":
-        page_bytes = footprint.token_bytes * PAGE_TOKENS
-        return cls(nbytes // page_bytes, math.ceil(footprint.row_bytes / page_bytes))
-
-    @property
-    def longest_row(self) -> int:
-        return (self.pages - self.row_pages) * PAGE_TOKENS
-
-    def cost(self, tokens: int) -> int:
-        return tokens and self.row_pages + pages_for(tokens)
+SLICE_TOKENS = (8, 512)  # fewer would all but stop a prompt, and more make a pass no more efficient
 
 
 class Work(NamedTuple):
-    """A row's share of a pass: so many of its tokens, of which the last `logits` are read back."""
+    """A row's share of a pass: so many of its tokens. The last `logits` are wanted ones, and the `scored` before
+    those are positions of a prompt whose logprobs are asked for."""
 
     row: Row
     tokens: int
     logits: int
+    scored: int
 
 
 class Scheduler:
-    """The oldest rows get memory first. A row that no longer fits gives its cache to the prefix store,
-    and later recomputes what has not survived there. The context is capped so that any one row fits,
-    so the oldest always finishes, and in turn every other."""
+    """Places and memory go to every client's first row, then to every client's second, and so on, oldest first.
 
-    def __init__(self, budget: Budget, slack: int, max_rows: int, store: PrefixStore, metrics: VerifierMetrics) -> None:
-        self._budget, self._slack, self._max_rows = budget, slack, max_rows
-        self._store, self._metrics = store, metrics
-        self.rows: list[Row] = []  # oldest first
+    A row that no longer fits gives its cache to the prefix store, and later recomputes what has not survived there.
+    The context is capped so that any one row fits, so the oldest always finishes, and in turn every other.
+    """
+
+    def __init__(
+        self, footprint: Footprint, budget: int, slack: int, max_rows: int, prefixes: Prefixes, metrics: VerifierMetrics
+    ) -> None:
+        """`slack` is the tokens of a draft, which a running row must have room for."""
+        self._footprint, self._budget, self._slack, self._max_rows = footprint, budget, slack, max_rows
+        self._longest = footprint.longest(budget)
+        self.prefixes, self._metrics = prefixes, metrics
+        self._active: dict[Row, None] = {}  # oldest first
+        self._idle: dict[Row, int] = {}  # what each holds, longest idle first. No step looks at them.
+        self._idle_bytes = 0
+        self._row_cap, self._slice_cap = max_rows, SLICE_TOKENS[1]  # lower for a while after memory ran out
         self.waiting = 0
 
+    @property
+    def rows(self) -> list[Row]:
+        """Those that have work or a cache. Any thread may ask."""
+        return [*self._active, *self._idle]
+
     def add(self, row: Row) -> None:
-        self.rows.append(row)
-
-    def remember(self, row: Row) -> None:
-        self._store.put(row.prefix_key, CacheCheckpoint.capture(row.tokens[: row.cache.length], row.cache))
-
-    def _evict(self, row: Row) -> None:
-        self.remember(row)
-        row.cache.truncate(0)
+        """For a new row, and for an idle one that has work again or is done."""
+        self._idle_bytes -= self._idle.pop(row, 0)
+        if row not in self._active:
+            self.prefixes.pair(row, next(reversed(self._active), None))
+            self._active[row] = None
 
     def retire(self, release: Callable[[Row], None]) -> None:
-        """Removes the rows that are done, each released while it still has its cache."""
-        done = [row for row in self.rows if row.done]
-        if done:
-            self.rows = [row for row in self.rows if row not in done]
-        for row in done:
-            release(row)
-            self._evict(row)
+        """Sets idle rows aside, and removes those that are done, each released while it still has its cache."""
+        self.prefixes.allowance = self._max_rows
+        for row in [row for row in self._active if row.done or not row.wanted]:
+            del self._active[row]
+            if row.done:
+                release(row)
+                self.prefixes.release(row)
+                self._row_cap = min(self._row_cap + 1, self._max_rows)
+            elif row.cache.length:
+                self._idle[row] = self._footprint.nbytes(row.cache.length)
+                self._idle_bytes += self._idle[row]
 
     def running(self) -> list[Row]:
         """The rows that have work and room for it."""
         running: list[Row] = []
-        free, waiting = self._budget.pages, 0
-        for row in sorted(self.rows, key=lambda row: not row.wanted):  # idle rows are the first to give way
-            held = self._budget.cost(row.cache.length)
-            need = self._budget.cost(len(row.tokens) + self._slack) if row.wanted else held
-            # A newcomer does not overtake, and leaves the others a page each to grow into.
-            welcome = need <= free if held else not waiting and need + len(running) <= free
-            if row.wanted and welcome and len(running) < self._max_rows:
-                running.append(row)
-                free -= need
-                continue
-            waiting += bool(row.wanted)
-            if held and need > free:
-                self._evict(row)
-                self._metrics.preemptions.inc()
+        free, waiting = self._budget, 0
+        for row in _in_turn(self._active):
+            held = self._footprint.nbytes(row.cache.length)
+            if len(running) < self._row_cap and (held or not waiting):  # a newcomer does not overtake
+                need = self._footprint.nbytes(min(len(row.tokens) + self._slack, self._longest))
+                growth = 0 if held else len(running) * self._footprint.page_bytes  # and leaves the others a page each
+                if need + growth <= free:
+                    running.append(row)
+                    free -= need
+                    continue
+            waiting += 1
+            if held > free:
+                self._preempt(row)
             else:
                 free -= held
+        while self._idle_bytes > free:
+            self._preempt(next(iter(self._idle)))
         self.waiting = waiting
         return running
 
-    def divide(self, rows: Sequence[Row], prefill: int) -> list[Work]:
-        """Every row that is caught up runs. Those that are behind share `prefill` tokens, oldest first."""
-        batch: list[Work] = []
-        wanted = 0
-        for row in rows:
-            if row.unread and prefill and not row.cache.length:
-                self._restore(row)
-            count = min(row.unread, prefill)
-            prefill -= count
-            logits = row.wanted if count == row.unread and wanted < _MAX_WANTED else 0
-            wanted += logits
-            if count + logits:
-                batch.append(Work(row, count + logits, logits))
+    def _preempt(self, row: Row) -> None:
+        self._idle_bytes -= self._idle.pop(row, 0)
+        self.prefixes.evict(row)
+        self._metrics.preemptions.inc()
+
+    def divide(self, rows: Sequence[Row], tokens: int, logits: int) -> list[Work]:
+        """Every row that is caught up runs. The backlogs share `tokens`, of which at most `logits` are read back.
+
+        Half goes to the shortest, so that none waits for a long one, and the rest to the oldest, so that none starves.
+        """
+        tokens, self._slice_cap = min(tokens, self._slice_cap), min(self._slice_cap + 1, SLICE_TOKENS[1])
+        behind = [row for row in rows if row.backlog and not self.prefixes.waits(row, rows)]
+        shares = dict.fromkeys(rows, 0)
+        for order, kept in ((sorted(behind, key=self.prefixes.backlog), tokens // 2), (behind, 0)):
+            for row in order:
+                if tokens <= kept:
+                    break
+                if not (shares[row] or row.cache.length):
+                    self.prefixes.restore(row)
+                unseen = max(0, row.first_logits - row.cache.length - shares[row])
+                share = min(row.backlog - shares[row], tokens - kept, unseen + logits)
+                shares[row], tokens, logits = shares[row] + share, tokens - share, logits - max(0, share - unseen)
+        batch = []
+        for row, share in shares.items():
+            count = share + (share >= row.unread and not self.prefixes.leads(row))
+            wanted = max(0, count - row.unread)
+            read = min(count, max(0, row.cache.length + count - row.first_logits))
+            if count:
+                batch.append(Work(row, count, wanted, read - wanted))
         return batch
 
-    def _restore(self, row: Row) -> None:
-        found = self._store.get(row.prefix_key, row.tokens[: row.unread])
-        if isinstance(found, CacheCheckpoint):
-            row.cache = found.restore()
-        if row.restored is None:
-            row.restored = row.cache.length
-            self._metrics.prefix["hit" if found else "miss"].inc()
-            self._metrics.prefix_tokens.inc(row.restored)
+    def relieve(self, batch: Sequence[Work]) -> bool:
+        """After a pass for which memory ran out. False if there is nothing left to try for its one row."""
+        held = {row for row in self.rows if row.cache.length} - {work.row for work in batch}
+        if self.prefixes.clear() or held:
+            self.prefixes.allowance = 0
+            for row in held:
+                self._preempt(row)
+        elif (tokens := sum(work.tokens - 1 for work in batch)) > 2 * SLICE_TOKENS[0]:
+            self._slice_cap = tokens // 2
+        elif len(batch) > 1:
+            self._row_cap = len(batch) // 2
+        else:
+            return False
+        return True
+
+
+def _in_turn(rows: dict[Row, None]) -> list[Row]:
+    taken: Counter[Hashable] = Counter()
+
+    def turn(row: Row) -> int:
+        taken[row.group] += 1
+        return taken[row.group]
+
+    return sorted(rows, key=turn)

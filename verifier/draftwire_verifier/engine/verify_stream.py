@@ -1,146 +1,218 @@
-"""The rows of one Verify stream. Everything here runs on the compute thread."""
+"""The rows of Verify streams. Everything here runs on the compute thread."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.inputs.tokens import check_token_ids
 from draftwire.runtime.backends.ops import Pick
+from draftwire.runtime.models.lora import LoraAdapter
+from draftwire.runtime.models.model import Model
 from draftwire.verify import Close, Commit, Open, Readback, Reply, Step
-from draftwire_verifier.api.intake import Intake
 from draftwire_verifier.engine.pending import PendingCommand
 from draftwire_verifier.engine.readback import MAX_BANNED, ReadbackRequest, Result, checked
 from draftwire_verifier.engine.row import Row
+from draftwire_verifier.limits import Limits
+
+_COMMAND_SECONDS = 0.02  # of a step, for all streams' commands; the rest wait for the next
 
 
-class VerifyRow(Row):
-    """`tokens` holds the committed tokens and then the pending step's."""
+class Tenants(Protocol):
+    """Both raise on what a client may not ask for."""
 
-    def __init__(self, stream: "VerifyStream", command: Open, intake: Intake) -> None:
-        adapter = intake.adapter(command.adapter)
-        super().__init__(list(command.token_ids), intake.model.new_cache(), command.cache_salt, adapter)
-        self._stream, self._sampling = stream, command.sampling
-        self.committed = len(self.tokens)
-        self.feed_cell: int | None = None
-        self.used_at = time.monotonic()
-        self._running: tuple[PendingCommand, Step] | None = None
+    def adapter(self, name: str) -> LoraAdapter | None: ...
 
-    def start(self, order: PendingCommand, step: Step, tokens: list[int]) -> None:
-        self.committed, self.feed_cell = len(self.tokens), None
-        self.tokens += tokens
-        self.wanted, self._running = len(tokens), (order, step)
-
-    def keep(self, count: int) -> None:
-        self.committed += count
-        self.feed_cell = None
-        del self.tokens[self.committed :]
-        self.cache.truncate(self.committed)
-
-    def reading(self, positions: int) -> ReadbackRequest:
-        assert self._running
-        step, first = self._running[1], self.committed + 1
-        return ReadbackRequest(
-            step.readback, [Pick(self._sampling, first + i, step.banned_token_ids) for i in range(positions)]
-        )
-
-    def answer(self, result: Result) -> None:
-        assert self._running
-        order, step = self._running
-        if not isinstance(result, list):
-            self._end(Reply(order.row, order.tag, self.committed, logits=result))
-            return
-        ids = [checked(token) for token in result]
-        self.feed_cell = ids[-1] if step.readback is Readback.ARGMAX_MASKED else None
-        self._end(Reply(order.row, order.tag, self.committed, ids))
-
-    def fail(self, error: DraftwireError) -> None:
-        assert self._running
-        self.keep(0)
-        self._end(Reply(self._running[0].row, self._running[0].tag, self.committed, error=error))
-
-    def _end(self, reply: Reply) -> None:
-        assert self._running
-        order = self._running[0]
-        self.wanted, self._running, self.used_at = 0, None, time.monotonic()
-        order.reply(reply)
-        self._stream.advance(order.row)
+    def check_salt(self, salt: str) -> None: ...
 
 
 class VerifyStream:
     """Each row takes its commands in order; a command waits only for its own row's running step."""
 
-    def __init__(self, intake: Intake, schedule: Callable[[Row], None], expired: Callable[[Reply], None]) -> None:
-        self._intake, self._schedule, self._expired = intake, schedule, expired
-        self._rows: dict[int, VerifyRow] = {}
-        self._orders: dict[int, deque[PendingCommand]] = {}
+    def __init__(self, expired: Callable[[Reply], None]) -> None:
+        self.expired = expired
+        self.rows: dict[int, VerifyRow] = {}
+        self.pending: deque[PendingCommand] = deque()
 
-    def submit(self, orders: Sequence[PendingCommand]) -> None:
-        for order in orders:
-            self._orders.setdefault(order.row, deque()).append(order)
-            self.advance(order.row)
 
-    def advance(self, row_id: int) -> None:
-        orders = self._orders.get(row_id)
-        while orders and not (row_id in self._rows and self._rows[row_id].wanted):
-            order, error = orders.popleft(), None
-            try:
-                self._apply(order)
-            except DraftwireError as refusal:
-                error = refusal
-            if error or not isinstance(order.command, Step):
-                row = self._rows.get(row_id)
-                order.reply(Reply(row_id, order.tag, row.committed if row else 0, error=error))
-        if not orders:
-            self._orders.pop(row_id, None)
+class VerifyRow(Row):
+    """`tokens` holds the committed tokens and then the pending step's."""
 
-    def _apply(self, order: PendingCommand) -> None:
-        command, row = order.command, self._rows.get(order.row)
-        if row:
-            row.used_at = time.monotonic()
-        match command:
+    def __init__(
+        self, streams: "VerifyStreams", stream: VerifyStream, command: Open, adapter: LoraAdapter | None
+    ) -> None:
+        super().__init__(list(command.token_ids), streams.model.new_cache(), command.cache_salt, adapter)
+        self._streams, self._sampling = streams, command.sampling
+        self.stream, self.group, self.id = stream, stream, command.row
+        self.committed = len(self.tokens)
+        self.feed_cell: int | None = None
+        self.blocked: deque[PendingCommand] = deque()  # commands that came while its step ran
+        self._running: tuple[PendingCommand, Step] | None = None
+        self._slices: list[Result] = []
+
+    def start(self, pending: PendingCommand, step: Step, tokens: list[int]) -> None:
+        self.committed, self.feed_cell = len(self.tokens), None
+        self.tokens += tokens
+        self.wanted, self._running = len(tokens), (pending, step)
+
+    def keep(self, count: int) -> None:
+        self.committed += count
+        self.feed_cell = None
+        self._streams.tokens -= len(self.tokens) - self.committed
+        del self.tokens[self.committed :]
+        self.cache.truncate(self.committed)
+
+    @property
+    def settled(self) -> int:
+        return self.committed
+
+    def reading(self, positions: int) -> ReadbackRequest:
+        assert self._running
+        step, first = self._running[1], len(self.tokens) - self.wanted + 1
+        return ReadbackRequest(
+            step.readback, [Pick(self._sampling, first + i, step.banned_token_ids) for i in range(positions)]
+        )
+
+    def answer(self, result: Result) -> None:
+        """A long step comes slice by slice, and is answered with its last."""
+        assert self._running
+        self._slices.append([checked(token) for token in result] if isinstance(result, list) else result)
+        self.wanted -= len(result)
+        if self.wanted:
+            return
+        whole, (pending, step) = np.concatenate(self._slices), self._running
+        if step.readback is Readback.HOST_LOGITS:
+            self._end(Reply(self.id, pending.tag, self.committed, logits=whole))
+        else:
+            self.feed_cell = int(whole[-1]) if step.readback is Readback.ARGMAX_MASKED else None
+            self._end(Reply(self.id, pending.tag, self.committed, whole.tolist()))
+
+    def fail(self, error: DraftwireError) -> None:
+        assert self._running
+        self.keep(0)
+        self._end(Reply(self.id, self._running[0].tag, self.committed, error=error))
+
+    def _end(self, reply: Reply) -> None:
+        assert self._running
+        self._running[0].reply(reply)
+        self.wanted, self._running, self._slices = 0, None, []
+        self._streams.resume(self)
+
+
+class VerifyStreams:
+    """All the streams. They take turns, and share the limits on rows and tokens."""
+
+    def __init__(
+        self, model: Model, tenants: Tenants, max_context: int, limits: Limits, schedule: Callable[[Row], None]
+    ) -> None:
+        self.model, self._tenants, self._max_context, self._limits = model, tenants, max_context, limits
+        self._schedule = schedule
+        self.rows: dict[VerifyRow, float] = {}  # when each was last used, in that order
+        self.tokens = 0
+        self.behind: dict[VerifyStream, None] = {}  # those with commands to take, in turn
+
+    def submit(self, stream: VerifyStream, commands: Sequence[PendingCommand]) -> None:
+        stream.pending += commands
+        if stream.pending:
+            self.behind[stream] = None
+
+    def resume(self, row: VerifyRow) -> None:
+        """Puts the commands that waited for a row's step first in line."""
+        self._touch(row)
+        row.stream.pending.extendleft(reversed(row.blocked))
+        row.blocked.clear()
+        self.submit(row.stream, ())
+
+    def close(self, stream: VerifyStream) -> None:
+        self.behind.pop(stream, None)
+        stream.pending.clear()
+        for row in list(stream.rows.values()):
+            self._close(row)
+
+    def work(self) -> None:
+        """Takes commands for a bounded time, and closes the rows that have been idle for too long."""
+        now, seconds = time.monotonic(), self._limits.idle_row_seconds
+        while self.behind and time.monotonic() < now + _COMMAND_SECONDS:
+            del self.behind[stream := next(iter(self.behind))]
+            self._take(stream, stream.pending.popleft())
+            self.submit(stream, ())
+        while self.rows and now - self.rows[row := next(iter(self.rows))] > seconds:
+            if row.wanted:
+                self._touch(row)
+                continue
+            self._close(row)
+            error = DraftwireError(f"row {row.id} was idle for {seconds} s and is closed", Code.DEADLINE_EXCEEDED)
+            row.stream.expired(Reply(row.id, 0, row.committed, error=error))
+
+    def _touch(self, row: VerifyRow) -> None:
+        self.rows.pop(row, None)
+        self.rows[row] = time.monotonic()
+
+    def _take(self, stream: VerifyStream, pending: PendingCommand) -> None:
+        row, error = stream.rows.get(pending.row), None
+        if row and row.wanted:
+            row.blocked.append(pending)
+            return
+        try:
+            self._apply(stream, row, pending)
+        except DraftwireError as refusal:
+            error = refusal
+        if row := stream.rows.get(pending.row):
+            self._touch(row)
+        if error or not isinstance(pending.command, Step):
+            pending.reply(Reply(pending.row, pending.tag, row.committed if row else 0, error=error))
+
+    def _apply(self, stream: VerifyStream, row: VerifyRow | None, pending: PendingCommand) -> None:
+        match command := pending.command:
             case DraftwireError():
                 raise command
             case Open():
-                require(row is None, f"row {order.row} is already open", Code.ALREADY_EXISTS)
-                self._open(command)
+                require(row is None, f"row {pending.row} is already open", Code.ALREADY_EXISTS)
+                self._open(stream, command)
             case _ if row is None:
-                raise DraftwireError(f"row {order.row} is not open", Code.NOT_FOUND)
+                raise DraftwireError(f"row {pending.row} is not open", Code.NOT_FOUND)
             case Step():
-                row.start(order, command, self._step_tokens(row, command))
+                row.start(pending, command, self._step_tokens(row, command))
+                self._schedule(row)
             case Commit():
-                pending = len(row.tokens) - row.committed
-                require(pending, "there is no step to commit", Code.FAILED_PRECONDITION)
-                require(command.count <= pending, f"the last step has only {pending} tokens", Code.OUT_OF_RANGE)
+                count = len(row.tokens) - row.committed
+                require(count, "there is no step to commit", Code.FAILED_PRECONDITION)
+                require(command.count <= count, f"the last step has only {count} tokens", Code.OUT_OF_RANGE)
                 row.keep(command.count)
             case Close():
-                self._close(order.row)
+                self._close(row)
 
-    def _check_length(self, length: int) -> None:
-        context = self._intake.max_context
-        require(length <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
+    def _grow(self, length: int, more: int) -> None:
+        """The last check of a command, since it counts the tokens in."""
+        context, most = self._max_context, self._limits.max_verify_tokens
+        require(length + more <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
+        require(self.tokens + more <= most, f"all Verify rows hold at most {most} tokens", Code.RESOURCE_EXHAUSTED)
+        self.tokens += more
 
-    def _open(self, command: Open) -> None:
-        most = self._intake.limits.max_rows_per_stream
-        require(len(self._rows) < most, f"a stream holds at most {most} rows", Code.RESOURCE_EXHAUSTED)
-        self._check_length(len(command.token_ids))
-        check_token_ids("token_ids", command.token_ids, self._intake.tokenizer.vocab_size)
+    def _open(self, stream: VerifyStream, command: Open) -> None:
+        own, all_ = self._limits.max_rows_per_stream, self._limits.max_verify_rows
+        require(len(stream.rows) < own, f"a stream holds at most {own} rows", Code.RESOURCE_EXHAUSTED)
+        require(len(self.rows) < all_, f"all Verify streams hold at most {all_} rows", Code.RESOURCE_EXHAUSTED)
+        check_token_ids("token_ids", command.token_ids[: self._max_context], self.model.vocab_size)
         command.sampling.check()
-        self._intake.check_salt(command.cache_salt)
-        self._rows[command.row] = VerifyRow(self, command, self._intake)
-        self._schedule(self._rows[command.row])
+        self._tenants.check_salt(command.cache_salt)
+        adapter = self._tenants.adapter(command.adapter)
+        self._grow(0, len(command.token_ids))
+        stream.rows[command.row] = VerifyRow(self, stream, command, adapter)
 
     def _step_tokens(self, row: VerifyRow, step: Step) -> list[int]:
-        limits, vocab_size = self._intake.limits, self._intake.tokenizer.vocab_size
+        most, vocab_size = self._limits.max_step_tokens, self.model.vocab_size
         require(step.fed != bool(step.token_ids), "a step takes either token_ids or the feed cell")
-        check_token_ids("token_ids", step.token_ids, vocab_size)
-        check_token_ids("banned_token_ids", step.banned_token_ids, vocab_size)
         allowed = MAX_BANNED if step.readback is Readback.ARGMAX_MASKED else 0
         require(len(step.banned_token_ids) <= allowed, f"only ARGMAX_MASKED bans ids, and at most {MAX_BANNED}")
-        most = limits.max_step_tokens
         if step.readback is Readback.HOST_LOGITS:
-            most = min(most, limits.max_logits_bytes // (4 * vocab_size))
+            most = min(most, self._limits.max_logits_bytes // (4 * vocab_size))
         require(len(step.token_ids) <= most, f"such a step takes at most {most} tokens", Code.RESOURCE_EXHAUSTED)
+        check_token_ids("token_ids", step.token_ids, vocab_size)
+        check_token_ids("banned_token_ids", step.banned_token_ids, vocab_size)
         if not step.fed:
             require(row.committed == len(row.tokens), "commit the last step first", Code.FAILED_PRECONDITION)
             tokens = list(step.token_ids)
@@ -148,21 +220,11 @@ class VerifyStream:
             raise DraftwireError("a fed step follows an uncommitted ARGMAX_MASKED step", Code.FAILED_PRECONDITION)
         else:
             tokens = [row.feed_cell]
-        self._check_length(len(row.tokens) + len(tokens))
+        self._grow(len(row.tokens), len(tokens))
         return tokens
 
-    def _close(self, row_id: int) -> None:
-        self._rows.pop(row_id).done = True
-
-    def expire(self, now: float) -> None:
-        seconds = self._intake.limits.idle_row_seconds
-        for row_id, row in list(self._rows.items()):
-            if not row.wanted and now - row.used_at > seconds:
-                self._close(row_id)
-                error = DraftwireError(f"row {row_id} was idle for {seconds} s and is closed", Code.DEADLINE_EXCEEDED)
-                self._expired(Reply(row_id, 0, row.committed, error=error))
-
-    def close(self) -> None:
-        self._orders.clear()
-        for row_id in list(self._rows):
-            self._close(row_id)
+    def _close(self, row: VerifyRow) -> None:
+        del row.stream.rows[row.id], self.rows[row]
+        self.tokens -= len(row.tokens)
+        row.done = True
+        self._schedule(row)

@@ -1,27 +1,26 @@
-"""Speculation around the target's passes: which rows draft, how deep, and how long a draft is waited for."""
+"""Speculation around the target's passes: it shows the planner each round, and carries out what that decides."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from draftwire.compute import Compute
-from draftwire.draft import Advance
-from draftwire.plan import Disabled, Plan
+from draftwire.plan import MAX_DRAFT_TOKENS, Disabled, Plan
 from draftwire.runtime.cache.tap_log import TapLog
-from draftwire.runtime.models.model import Model
-from draftwire_verifier.engine.generation import Generation
-from draftwire_verifier.engine.row import Row
-from draftwire_verifier.metrics import VerifierMetrics
-from draftwire_verifier.speculation.cost import PassCost
-from draftwire_verifier.speculation.draft_row import Ask, DraftRow, Offer
-from draftwire_verifier.speculation.drafter_state import FIXED_BRANCHES, DrafterState
-from draftwire_verifier.speculation.drafters import Drafters
-from draftwire_verifier.speculation.policy import choose_depths
+from draftwire_verifier.metrics import RoundRecord
+from draftwire_verifier.speculation.drafters import FIXED_BRANCHES, Drafters, KnownDrafter
+from draftwire_verifier.speculation.estimates import PassCost
+from draftwire_verifier.speculation.planner import (
+    SHORTEST_WAIT,
+    Prospect,
+    Snapshot,
+    decide,
+    depths_for,
+    expected_tokens,
+)
+from draftwire_verifier.speculation.state import Draftable, DraftState, worth
 
-_SHORTEST_WAIT = 0.02  # below this, the scheduling of threads would decide what is late
-_HORIZON = 256  # tokens that an answer is expected to have left, at most
 _EXTRA_DEPTH = 2  # beyond what pays for an average draft; the drafter uses it when it is confident
 
 
@@ -37,235 +36,197 @@ class DraftSettings:
 
     @property
     def depth(self) -> int:
+        """The most tokens that a drafter guesses."""
         return 0 if isinstance(self.plan, Disabled) else self.plan.max_draft_tokens
 
-    def looks_ahead(self, drafter: DrafterState) -> bool:
+    @property
+    def deepest(self) -> int:
+        """The longest draft from any source. A default holds only drafters back; a stated cap holds everything."""
+        if self.depth and (self.fixed_depth or "max_draft_tokens" in self.plan.model_fields_set):
+            return self.depth
+        return MAX_DRAFT_TOKENS if self.max_draft_tokens is None else self.max_draft_tokens
+
+    def looks_ahead(self, drafter: KnownDrafter) -> bool:
         planned = not isinstance(self.plan, Disabled) and self.plan.lookahead
         return planned and not (self.lookahead_if_free and drafter.competes)
-
-
-def _repaid(opening: Mapping[DraftRow, DrafterState], states: Sequence[DraftRow], saving: float) -> bool:
-    """Whether new rows win back the time that reading their prompts takes from the target.
-
-    `saving` is the seconds that drafts save while every row gains one token.
-    """
-    cost = sum(
-        (len(state.row.tokens) - (state.row.restored or 0)) * drafter.read_seconds
-        for state, drafter in opening.items()
-        if drafter.competes
-    )
-    tokens = sum(min(state.row.max_length - len(state.row.tokens), _HORIZON) for state in opening)
-    return not cost or saving * tokens / len(states) > cost
 
 
 class Drafting:
     """Each round calls `request`, then `deadline` until it has passed, then `take`, then `settle`."""
 
-    def __init__(self, settings: DraftSettings, model: Model, cost: PassCost, metrics: VerifierMetrics) -> None:
-        self._settings, self._cost, self._metrics, self._observable = settings, cost, metrics, model.observable
-        self.drafters = Drafters(model.vocab_size, settings.compute, metrics)
-        self._states: dict[Row, DraftRow] = {}
-        self.patience = _SHORTEST_WAIT
-        """How long a draft is worth at the present load: the plain rounds that it would save."""
+    def __init__(self, settings: DraftSettings, drafters: Drafters, cost: PassCost) -> None:
+        self._settings, self.cost, self.drafters = settings, cost, drafters
+        self._states: dict[object, DraftState] = {}
+        self._records: dict[Draftable, RoundRecord] = {}
+        self._patience = SHORTEST_WAIT
 
-    def _state(self, row: Generation) -> DraftRow:
-        if row not in self._states:
-            cap, asked = self._settings.depth, row.request.max_draft_tokens
-            self._states[row] = DraftRow(row, cap if asked is None else min(cap, asked), time.perf_counter())
-        return self._states[row]
-
-    def prepare(self, row: Generation) -> None:
+    def add(self, row: Draftable, max_draft_tokens: int | None, now: float) -> None:
         """Has the target capture, from a new row's first token on, what the drafters want to see."""
-        if self._observable and row.request.max_draft_tokens != 0:
-            row.cache.states = TapLog(self.drafters.tap_layers, self._settings.tap_bytes, torch.bfloat16)
+        settings = self._settings
+        cap = settings.deepest if max_draft_tokens is None else min(settings.deepest, max_draft_tokens)
+        copies_prompt = bool(settings.depth) and not settings.fixed_depth
+        self._states[row] = DraftState(row, cap, min(cap, settings.depth), copies_prompt, now)
+        if cap:
+            row.cache.states = TapLog(self.drafters.tap_layers, settings.tap_bytes, torch.bfloat16)
 
-    def release(self, row: Row) -> None:
+    def release(self, row: object) -> None:
         if state := self._states.pop(row, None):
-            self.drafters.unbind(state)
+            self.drafters.release(state)
+            self._records.pop(state.row, None)
 
-    def _drafter(self, state: DraftRow) -> DrafterState | None:
-        found = "disabled" if not state.cap else "last_token" if state.room < 1 else self.drafters.choose(state)
-        if isinstance(found, DrafterState):
-            return found
-        state.reason = found
-        if found == "drafter_context":
-            self.drafters.unbind(state)
-        return None
-
-    def _round_seconds(self, rows: int, prefill: int, drafters: Sequence[DrafterState]) -> Callable[[int, int], float]:
-        """The time that a round takes from decoding. Prefill in the same pass pays for its own arithmetic."""
-        handoff = max((drafter.handoff_seconds for drafter in drafters), default=0.0)
-        token = max((drafter.token_seconds for drafter in drafters), default=0.0)
-        cost, paid = self._cost, prefill * self._cost.per_position
-        return lambda drafts, deepest: (
-            cost.seconds(rows + prefill + drafts) - paid + (deepest and handoff + deepest * token)
-        )
-
-    def request(self, decoding: Sequence[Generation], starting: Sequence[Generation], prefill: int) -> None:
+    def request(self, decoding: Sequence[Draftable], starting: Sequence[Draftable], prefill: int, now: float) -> None:
         """Asks for this round's drafts, and opens the rows of prompts being read if they will draft."""
-        states = [self._state(row) for row in (*decoding, *starting)]
-        due = [s for s in states if s.planned_at != len(s.row.tokens) and not (s.binding and s.binding.ask)]
-        if due:
-            for state in due:
-                state.planned_at = len(state.row.tokens)
-            self._plan(states, due, set(decoding), prefill if decoding else 0)
+        states = [self._states[row] for row in (*decoding, *starting)]
+        if any(map(_due, states)):
+            self._plan(states, len(decoding), prefill if decoding else 0, now)
+        self.drafters.send_states(states)
         self.drafters.flush()
 
-    def _plan(
-        self, states: Sequence[DraftRow], due: Sequence[DraftRow], decoding: set[Generation], prefill: int
-    ) -> None:
-        drafters = {state: drafter for state in states if (drafter := self._drafter(state))}
-        if not drafters:
+    def _plan(self, states: Sequence[DraftState], decoding: int, prefill: int, now: float) -> None:
+        due, fixed = [_due(state) for state in states], self._settings.fixed_depth
+        drafters = [self._drafter(state, now) for state in states]
+        for state, is_due in zip(states, due, strict=True):
+            state.planned_at = len(state.row.tokens) if is_due else state.planned_at
+        if not any(drafters):
             return
-        chances = [[s.acceptance.estimate(drafters[s].chance)] * s.room if s in drafters else [] for s in states]
-        seconds = self._round_seconds(len(states), prefill, list(drafters.values()))
-        depths, rate = choose_depths(chances, seconds)
-        opening = {state: drafters[state] for state, n in zip(states, depths, strict=True) if n and not state.binding}
-        if not (self._settings.fixed_depth or _repaid(opening, states, seconds(0, 0) - len(states) / rate)):
-            chances = [each if state.binding else [] for state, each in zip(states, chances, strict=True)]
-            depths, rate = choose_depths(chances, seconds)
-        if self._settings.fixed_depth:
-            depths = [len(each) for each in chances]
-        elif not any(depths):
-            for unused in set(drafters.values()):
-                unused.relax()
-        saved = max(sum(each[0] ** n for n in range(1, depth + 1)) for each, depth in zip(chances, depths, strict=True))
-        self.patience = max(_SHORTEST_WAIT, max(1.0, saved) * self._cost.seconds(len(states)))
-        self.drafters.pass_seconds = self._cost.seconds(len(states) + sum(depths) + prefill)
-        # One more token is worth drafting while its chance to count exceeds the tokens that its time is worth.
-        total, deepest, drafting = sum(depths), max(1, *depths), max(1, sum(map(bool, depths)))
-        verify = seconds(total + 1, deepest) - seconds(total, deepest)
-        price = rate * (verify + (seconds(total, deepest + 1) - seconds(total, deepest)) / drafting)
-        for state, depth, each in zip(states, depths, chances, strict=True):
-            if state not in due or state not in drafters:
-                continue
-            if not depth:
-                state.reason = "not_worth_it"
-            elif drafter := self._drafter(state):  # again, since the rows before it have changed the load
-                self.drafters.bind(state, drafter)
-                if state.row in decoding:
-                    self._ask(state, depth, min(1.0, price / each[0]), drafting)
+        rows = [self._prospect(state, drafter) for state, drafter in zip(states, drafters, strict=True)]
+        wanted = {drafter for drafter, row in zip(drafters, rows, strict=True) if drafter and not row.at_hand}
+        if not wanted:
+            return
+        handoff = max(drafter.estimate.handoff_seconds for drafter in wanted)
+        token = max(drafter.estimate.token_seconds for drafter in wanted)
+        decision = decide(Snapshot(rows, self.cost, prefill, handoff, token, fixed=fixed))
+        self._patience = decision.patience
+        asking = [index for index, depth in enumerate(decision.depths) if depth and not rows[index].at_hand]
+        for drafter in wanted:
+            drafter.pass_seconds = decision.pass_seconds
+            if not asking:
+                drafter.estimate.relax()
+        for index in (index for index in asking if due[index]):
+            state = states[index]
+            if not state.binding.drafter and (chosen := self._drafter(state, now)):  # again: the load has changed
+                self.drafters.bind(state, chosen)
+            if index < decoding:
+                least = 0.0 if fixed else min(1.0, decision.price / rows[index].chances[-1])
+                self._request_draft(state, decision.depths[index], least, len(asking), now)
 
-    def _ask(self, state: DraftRow, depth: int, min_confidence: float, rows: int) -> None:
-        binding, row = state.binding, state.row
-        assert binding
-        forced = row.processors.grammar.forced()[: state.room] if row.processors.grammar else []
-        depth = min(
-            max(depth, len(forced)) + _EXTRA_DEPTH, state.room, binding.drafter.session.info.max_depth or state.room
+    def _drafter(self, state: DraftState, now: float) -> KnownDrafter | None:
+        found = (
+            "disabled"
+            if not state.drafter_cap
+            else "last_token"
+            if state.room < 1
+            else self.drafters.choose(state, now)
         )
-        ahead = self._settings.looks_ahead(binding.drafter) and depth < row.max_length - len(row.tokens) - 2
-        branches = FIXED_BRANCHES if self._settings.fixed_depth else int(binding.drafter.branches / rows)
-        command = Advance(
-            binding.id,
-            binding.told,
+        if _due(state):
+            state.reason = found if isinstance(found, str) else "not_worth_it"
+        return None if isinstance(found, str) else found
+
+    def _prospect(self, state: DraftState, drafter: KnownDrafter | None) -> Prospect:
+        """A drafter is asked only if it promises more than the draft at hand."""
+        row, binding, own = state.row, state.binding, state.at_hand()
+        if drafter:
+            chances = [guess.chance for guess in own[: len(state.forced)]]
+            chances += [state.acceptance.estimate(drafter.estimate.chance)] * (state.drafter_room - len(chances))
+            if expected_tokens(chances) > worth(own):
+                unread = len(row.tokens) - (binding.told if binding.drafter else row.restored or 0)
+                behind = drafter.competes and (not binding.drafter or unread > MAX_DRAFT_TOKENS)
+                seconds = unread * drafter.estimate.read_seconds if behind else 0.0
+                return Prospect(chances, len(row.tokens), False, seconds, row.max_length - len(row.tokens))
+        return Prospect([guess.chance for guess in own], len(row.tokens), at_hand=True)
+
+    def _request_draft(self, state: DraftState, depth: int, min_confidence: float, rows: int, now: float) -> None:
+        row, binding, settings = state.row, state.binding, self._settings
+        assert binding.drafter
+        depth = min(max(depth, len(state.forced)) + _EXTRA_DEPTH, state.drafter_room)
+        ahead = settings.looks_ahead(binding.drafter) and depth < row.max_length - len(row.tokens) - 2
+        if lookahead := ahead and state.lookahead.next_round():
+            state.ahead_of.append(len(row.tokens))
+        branches = FIXED_BRANCHES if settings.fixed_depth else int(binding.drafter.branches / rows)
+        self.drafters.advance(
+            binding,
             row.tokens[binding.told :],
             depth,
-            0.0 if self._settings.fixed_depth else min_confidence,
-            lookahead=ahead and state.lookahead.next_round(),
+            now,
+            self._patience if settings.timeout is None else settings.timeout,
+            min_confidence=min_confidence,
+            lookahead=lookahead,
             branches=0 if binding.drafter.competes else branches,
-            forced_token_ids=forced,
+            forced_token_ids=state.forced,
         )
-        binding.drafter.outbox.append(command)
-        binding.told = len(row.tokens)
-        timeout = self.patience if self._settings.timeout is None else self._settings.timeout
-        binding.ask = Ask(command, binding.told, time.perf_counter(), timeout, not binding.ready)
-        if command.lookahead:
-            binding.ahead_of.append(binding.told)
+        state.reason = "empty_draft"
 
-    def free_at(self, row: Generation) -> float:
-        return self._state(row).free_at
+    def deadline(self, row: Draftable, *, holding_others: bool = False) -> float:
+        """Until when this row waits for its draft. It holds other rows up only while the draft is worth that."""
+        state = self._states[row]
+        request, drafter = state.binding.request, state.binding.drafter
+        if not (request and drafter) or request.abandoned or state.room < 1 or state.binding.longest(row.tokens)[0]:
+            return 0.0
+        timeout = min(request.timeout, self._patience) if holding_others else request.timeout
+        return state.free_at + timeout if drafter.worth_waiting_for(state.free_at) else 0.0
 
-    def deadline(self, row: Generation) -> float | None:
-        """Until when this row waits for its draft, if it does."""
-        state = self._state(row)
-        binding = state.binding
-        if not binding or not binding.ask or binding.ask.given_up or state.room < 1 or state.offer():
-            return None
-        return state.free_at + binding.ask.timeout if binding.drafter.worth_waiting_for(state.free_at) else None
-
-    def take(self, rows: Sequence[Generation], prefill: int, now: float) -> dict[Row, Sequence[int]]:
+    def take(self, rows: Sequence[Draftable], prefill: int, now: float) -> dict[object, list[int]]:
         """The drafts for the pass that starts now."""
-        states = [self._state(row) for row in rows]
+        states = [self._states[row] for row in rows]
         # One miss for a drafter, however many of its rows were waiting.
-        missed = {s.binding.drafter: now - s.free_at for s in states if s.binding and self.deadline(s.row)}
+        missed = {s.binding.drafter: now - s.free_at for s in states if s.binding.drafter and self.deadline(s.row)}
         for drafter, waited in missed.items():
             drafter.missed(now, waited)
-        offers = [state.offer() if state.room > 0 else None for state in states]
-        chances = [self._chances(state, offer) for state, offer in zip(states, offers, strict=True)]
-        depths = [len(each) for each in chances]
+        drafts = [state.best_draft() if state.room > 0 else [] for state in states]
+        depths = [len(draft) for draft in drafts]
         if any(depths) and not self._settings.fixed_depth:
             # The drafting is paid for by now, but it still sets what a round's time is worth.
-            spent = max(0.0, min(now - max(state.free_at for state in states), self.patience))
-            seconds = self._round_seconds(len(states), prefill, [])
-            depths, _ = choose_depths(chances, lambda drafts, _: spent + seconds(drafts, 0))
-        for state, offer, depth in zip(states, offers, depths, strict=True):
-            self._start(state, offer, depth, now)
-        return {state.row: state.verifying.tokens for state in states if state.verifying}
+            spent = max(0.0, min(now - max(state.free_at for state in states), self._patience))
+            prospects = [
+                Prospect([guess.chance for guess in draft], len(row.tokens))
+                for row, draft in zip(rows, drafts, strict=True)
+            ]
+            depths, _ = depths_for(Snapshot(prospects, self.cost, prefill, spent_seconds=spent))
+        for state, draft, depth in zip(states, drafts, depths, strict=True):
+            state.verifying = draft[:depth]
+            self._records[state.row] = self._begin(state, bool(draft), now)
+        return {state.row: [guess.token for guess in state.verifying] for state in states}
 
-    def _chances(self, state: DraftRow, offer: Offer | None) -> list[float]:
-        if not offer or not state.binding:
-            return []
-        drafter = state.binding.drafter
-        stated = [drafter.calibrated(confidence) for confidence in offer.confidences]
-        return (stated or [state.acceptance.estimate(drafter.chance)] * len(offer.tokens))[: state.room]
+    def _begin(self, state: DraftState, had_draft: bool, now: float) -> RoundRecord:
+        binding, plan = state.binding, self._settings.plan
+        record = RoundRecord(state.reason, [guess.source for guess in state.verifying])
+        if request := binding.request:
+            request.hidden |= bool(binding.arrivals) and not request.abandoned
+            request.abandoned |= not binding.arrivals and state.room > 0
+            record.reason = "last_token" if state.room < 1 else "drafter_late" if binding.ready else "drafter_prefill"
+        elif state.reason == "empty_draft" and not binding.drafter:
+            record.reason = "drafter_error" if len(state.row.tokens) < binding.reopen_at else "no_drafter"
+        elif state.reason == "empty_draft" and binding.faulty:
+            record.reason = "invalid_draft"
+        if had_draft:
+            record.reason = "not_worth_it"
+        # A block drafted ahead in an earlier round was reused if a path of it still stands.
+        while binding.drafter and state.ahead_of and state.ahead_of[0] < len(state.row.tokens):
+            position = state.ahead_of.pop(0)
+            record.lookaheads.append(
+                any(each.path.ahead and each.path.position == position for each in binding.arrivals)
+            )
+            if not isinstance(plan, Disabled) and plan.adaptive_lookahead:
+                state.lookahead.observe(record.lookaheads[-1])
+        if state.verifying and binding.drafter and binding.arrivals:
+            path, arrived, transit = binding.arrivals[0]  # the earliest that matches is the one that was waited for
+            record.drafter, record.stages = (
+                binding.drafter.series,
+                {"verifier_queue": max(0.0, now - max(arrived, state.free_at))},
+            )
+            if transit is not None and arrived > state.free_at:  # otherwise it came while the row's last pass ran
+                record.stages |= {"drafter_queue": path.queue_seconds, "transit": transit}
+                record.draft_seconds = path.compute_seconds
+        return record
 
-    def _start(self, state: DraftRow, offer: Offer | None, depth: int, now: float) -> None:
-        binding, reason = state.binding, "not_worth_it" if offer else state.reason
-        if binding:
-            self._count_lookahead(state)
-            if ask := binding.ask:
-                ask.hidden |= bool(offer) and not ask.given_up
-                ask.given_up |= not offer and state.room > 0
-                if not offer:
-                    reason = "last_token" if state.room < 1 else "drafter_late" if binding.ready else "drafter_prefill"
-        if not offer or not depth:
-            self._metrics.plain[reason].inc()
-            return
-        state.verifying = Offer(offer.tokens[:depth], offer.confidences[:depth], offer.first)
-        path, arrived, transit = offer.first
-        stages = {"verifier_queue": max(0.0, now - max(arrived, state.free_at))}
-        if transit is not None and arrived > state.free_at:  # otherwise it came while the row's last pass ran
-            stages |= {"drafter_queue": path.queue_seconds, "transit": transit}
-            state.row.timings.draft_seconds += path.compute_seconds
-        for stage, seconds in stages.items():
-            self._metrics.stages[stage].observe(seconds)
-        self._metrics.handoff.observe(sum(stages.values()))
-        state.row.timings.handoff_seconds += sum(stages.values())
+    def settle(self, row: Draftable, accepted: int, now: float) -> RoundRecord | None:
+        """Ends a round whose tokens are committed. That of a first token has no record."""
+        self._states[row].settle(accepted, now)
+        if record := self._records.pop(row, None):
+            record.accepted = accepted
+            record.add_to(row.speculation, row.timings)
+        return record
 
-    def _count_lookahead(self, state: DraftRow) -> None:
-        """A block drafted ahead in an earlier round was reused if a path of it still stands."""
-        binding, counts, plan = state.binding, state.row.speculation, self._settings.plan
-        assert binding and not isinstance(plan, Disabled)
-        while binding.ahead_of and binding.ahead_of[0] < len(state.row.tokens):
-            position = binding.ahead_of.pop(0)
-            reused = any(each.path.ahead and each.path.position == position for each in binding.paths)
-            counts.lookahead_drafted += 1
-            counts.lookahead_reused += reused
-            counts.lookahead_discarded += not reused
-            self._metrics.lookahead["drafted"].inc()
-            self._metrics.lookahead["reused" if reused else "discarded"].inc()
-            if plan.adaptive_lookahead:
-                state.lookahead.observe(reused)
 
-    def settle(self, row: Generation, accepted: int, now: float) -> None:
-        """Counts a round whose tokens are committed."""
-        state, metrics = self._state(row), self._metrics
-        offer, state.verifying, state.free_at = state.verifying, None, now
-        if not offer or not state.binding:
-            state.acceptance.fade(0.98)
-            return
-        row.speculation.rounds += 1
-        row.speculation.drafted += len(offer.tokens)
-        row.speculation.accepted += accepted
-        state.binding.drafter.series.count(len(offer.tokens), accepted)
-        metrics.drafts.inc()
-        metrics.drafted.inc(len(offer.tokens))
-        metrics.accepted.inc(accepted)
-        for position in range(len(offer.tokens)):
-            metrics.drafted_at[position].inc()
-            if position < accepted:
-                metrics.accepted_at[position].inc()
-            if position <= accepted:  # the tokens after a wrong one say nothing
-                state.acceptance.observe(position < accepted)
-                confidence = offer.confidences[position] if offer.confidences else None
-                state.binding.drafter.observe_token(confidence, position < accepted)
+def _due(state: DraftState) -> bool:
+    return state.planned_at != len(state.row.tokens) and not state.binding.request

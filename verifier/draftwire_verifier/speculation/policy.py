@@ -1,6 +1,6 @@
-"""The decisions of speculation as pure functions and small counters. No clocks, no tensors."""
+"""The rules of speculation that go by tokens and counts alone."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 
@@ -14,52 +14,6 @@ def agree(draft: Sequence[int], picks: Iterable[int]) -> Iterator[tuple[int, boo
         yield token, accepted
         if not accepted:
             return
-
-
-def choose_depths(chances: Sequence[Sequence[float]], seconds: Callable[[int, int], float]) -> tuple[list[int], float]:
-    """The depth for each row that commits the most tokens a second, and that rate.
-
-    `chances[row][i]` is the chance that draft i is right if those before it are. `seconds(drafts, deepest)`
-    is the time of a round with so many drafts in all. Drafts are taken in order of their chance to count.
-    """
-    candidates = []
-    for row, each in enumerate(chances):
-        survival = 1.0
-        for depth, chance in enumerate(each, start=1):
-            survival *= chance
-            candidates.append((-survival, depth, row))
-    candidates.sort()
-    tokens, deepest = float(len(chances)), 0
-    best_rate, best_count = tokens / seconds(0, 0), 0
-    for count, (negated, depth, _) in enumerate(candidates, start=1):
-        tokens, deepest = tokens - negated, max(deepest, depth)
-        if (rate := tokens / seconds(count, deepest)) > best_rate:
-            best_rate, best_count = rate, count
-    depths = [0] * len(chances)
-    for _, depth, row in candidates[:best_count]:
-        depths[row] = depth
-    return depths, best_rate
-
-
-@dataclass
-class Rate:
-    """A success rate that leans on a prior while it has little evidence, and forgets old evidence."""
-
-    memory: float
-    hits: float = 0.0
-    tries: float = 0.0
-
-    def estimate(self, prior: float, weight: float = 4.0) -> float:
-        return (self.hits + prior * weight) / (self.tries + weight)
-
-    def fade(self, factor: float) -> None:
-        self.hits *= factor
-        self.tries *= factor
-
-    def observe(self, hit: bool) -> None:
-        self.fade(1 - 1 / self.memory)
-        self.hits += hit
-        self.tries += 1
 
 
 @dataclass

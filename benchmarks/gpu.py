@@ -15,7 +15,6 @@ from draftwire.runtime.backends.ops import Pick
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.models.loading import load_model
 from draftwire.runtime.models.model import Extension, Model
-from draftwire.runtime.models.projections import projections
 from draftwire.sampling import Sampling
 from draftwire.sources.config import DecoderConfig
 from draftwire.sources.files import ModelFiles
@@ -32,8 +31,9 @@ def write_random_model(folder: Path, layers: int, width: int) -> int:
     for layer in range(layers):
         for norm in ("input_layernorm", "post_attention_layernorm"):
             tensors[f"layers.{layer}.{norm}"] = torch.ones(width)
-        for inputs, parts in projections(DecoderConfig.parse(config)).values():
-            tensors |= {f"layers.{layer}.{name}": 0.02 * torch.randn(n, inputs).bfloat16() for name, n in parts.items()}
+        shape = DecoderConfig.parse(config)
+        for inputs, parts in shape.projections(shape.blocks[layer]).values():
+            tensors |= {f"layers.{layer}.{name}": 0.02 * torch.randn(n, inputs).bfloat16() for name, n, _ in parts}
     save_file({f"model.{name}.weight": each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     Tokenizer(models.WordLevel({str(i): i for i in range(VOCAB_SIZE)}, "0")).save(str(folder / "tokenizer.json"))

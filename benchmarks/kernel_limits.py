@@ -10,7 +10,7 @@ import typer
 from draftwire.compute import usable_cores
 from draftwire.provider import Constraints, DraftLimit, Sampling
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.cache.paged import KVCache
+from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.memory import host_empty
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.loading import load_model
@@ -42,19 +42,18 @@ def threaded(action: Callable[[], object]) -> Callable[[], None]:
 
 
 def passes(decoder: Decoder) -> None:
-    matrices = [decoder.tables.lm_head, *(matrix for layer in decoder.layers for matrix in layer.matrices.values())]
+    matrices = [decoder.tables.lm_head, *(matrix for layer in decoder.blocks for matrix in layer.matrices.values())]
     weight_bytes, weights = sum(m.data.nbytes for m in matrices), sum(m.inputs * m.outputs for m in matrices)
     # The limits are the best of what torch's own libraries reach: two ways to read 1 GiB, and a large fp32 product.
     memory, square = host_empty((1 << 16, 1 << 12), torch.float32).fill_(1), torch.randn(1536, 1536)
     limits = [threaded(memory.sum), threaded(lambda: memory @ memory[0]), threaded(lambda: square @ square)]
     print("context positions      ms    GB/s  GFLOP/s  limit: GB/s  GFLOP/s  share of the limit")
     for context, positions in [*((64, count) for count in (1, 2, 3, 4, 5, 6, 8, 16, 64)), (4000, 1), (4000, 4)]:
-        state = (
-            torch.randn(decoder.layout.head_dim).half().expand(decoder.layout.layers, decoder.layout.heads, context, -1)
-        )
-        cache = KVCache.from_tensors(decoder.layout, state, state)
+        layout = decoder.layout.groups[0].layout
+        state = torch.randn(layout.head_dim).half().expand(layout.layers, layout.heads, context, -1)
+        cache = decoder.load_cache({"keys": state, "values": state})
 
-        def step(cache: KVCache = cache, context: int = context, positions: int = positions) -> None:
+        def step(cache: Cache = cache, context: int = context, positions: int = positions) -> None:
             decoder.extend([Extension(cache, range(positions), positions)])
             cache.truncate(context)
 

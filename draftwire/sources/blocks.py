@@ -1,7 +1,8 @@
 """What the native decoder is made of, as data. A block is a mixer, a feed-forward and their norms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 
 class Activation(IntEnum):
@@ -21,6 +22,7 @@ class AttentionSpec:
     eps: float  # of the norms of queries, keys and values
     frequencies: tuple[float, ...]  # radians per position; column i turns with column i + len(frequencies)
     amplitude: float = 1.0  # of the cosines and sines
+    context: int = 0  # the positions that the rope was stretched to, if it was
     window: int = 0  # a query sees this many positions, its own among them; 0 sees the whole row
     soft_cap: float = 0.0  # if set, a scaled score s becomes soft_cap * tanh(s / soft_cap)
     value_norm: bool = False  # values are RMS-normed, with no weight
@@ -35,6 +37,7 @@ class DeltaNetSpec:
     key_dim: int
     value_dim: int
     kernel: int  # positions that the convolution spans
+    tiled: bool = False  # as GGUF orders them, value head h uses key head h % key_heads instead
 
     @property
     def channels(self) -> int:
@@ -56,3 +59,45 @@ class ExpertsSpec:
     inner: int
     activation: Activation
     normalised: bool = True  # the softmax is over the chosen experts, not over all
+
+
+class Norms(NamedTuple):
+    """The tensor of each norm in a block, below its prefix. A block lacks the norms that have no name."""
+
+    mixer: str = "input_layernorm.weight"
+    queries: str = ""
+    keys: str = ""
+    feed_forward: str = "post_attention_layernorm.weight"
+    router: str = ""  # with these two, the router and the experts norm the block's state for themselves
+    experts: str = ""
+    # The rest norm an output before it is added.
+    after_mixer: str = ""
+    after_dense: str = ""
+    after_experts: str = ""
+    after_feed_forward: str = ""
+    after_layer_input: str = ""
+
+
+class Modules(NamedTuple):
+    """Where the rest of a block is, below its prefix."""
+
+    dense: str = "mlp"
+    dense_gate: str = ""  # one output, whose sigmoid weighs the dense part
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+    expert_scales: str = ""
+    scale: str = ""  # one number, which multiplies the block's result; it needs `Norms.after_feed_forward`
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    mixer: AttentionSpec | DeltaNetSpec
+    inner: int  # the width of the dense feed-forward, or 0 if there are only experts
+    activation: Activation
+    experts: ExpertsSpec | None = None
+    norms: Norms = field(default_factory=Norms)
+    modules: Modules = field(default_factory=Modules)
+    output_gate: bool = False  # the query projection holds a gate for each head's output too
+    keys_as_values: bool = False  # one projection gives both
+    keys_from: int | None = None  # the earlier block whose keys and values it reads, having none of its own
+    layer_input: int = 0  # the width of a second embedding, which each block has its own of

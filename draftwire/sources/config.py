@@ -1,107 +1,143 @@
-"""The shape of a dense Llama-family decoder, read from a Hugging Face config. No torch."""
+"""The shape of a native decoder, read from a config as transformers' classes read it, but without importing them."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from draftwire.errors import DraftwireError, require
+from draftwire.sources.blocks import AttentionSpec, BlockSpec, DeltaNetSpec
+from draftwire.sources.native import FAMILIES, NESTED
+from draftwire.sources.native.family import lacking, size
 
-from draftwire.errors import Code, DraftwireError, require
+ROOTS = ("model.", "model.language_model.", "language_model.model.", "")
+"""Where a checkpoint may keep its text model."""
+TOWERS = r"(^|\.)(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+"""Finds the names of the tensors for images and sound."""
 
-# What transformers assumes for each family when a config leaves the key out.
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
-    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
-}
+_MAX_LAYERS = 1024
+
+
+class Part(NamedTuple):
+    """A checkpoint's linear module, or some of its outputs."""
+
+    module: str
+    outputs: int
+    rows: list[int] | None = None
+
+
+class Projection(NamedTuple):
+    """Modules with the same input, stacked to run as one."""
+
+    inputs: int
+    parts: list[Part]
+
+    @property
+    def outputs(self) -> int:
+        return sum(len(part.rows) if part.rows else part.outputs for part in self.parts)
 
 
 @dataclass(frozen=True, eq=False)
 class DecoderConfig:
     hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    blocks: tuple[BlockSpec, ...]
     norm_eps: float
+    norm_offset: float
     max_context: int
     tied_embeddings: bool
-    qk_norm: bool
-    windows: tuple[int, ...]  # one for each layer; 0 sees the whole row
-    frequencies: NDArray[np.float32]  # [head_dim / 2], radians per position
+    embedding_scale: float
+    logit_cap: float
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.blocks)
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> "DecoderConfig":
-        family = str(stored.get("model_type"))
-        known = ", ".join(_FAMILIES)
-        require(family in _FAMILIES, f"the model type {family!r} is not one of {known}", Code.UNIMPLEMENTED)
-        config = _FAMILIES[family] | stored
-        activation = config.get("hidden_act", "silu")
-        require(activation == "silu", f"the activation {activation!r} is not silu", Code.UNIMPLEMENTED)
+        """Raises UNIMPLEMENTED for what the blocks cannot do."""
+        kind = str(stored.get("model_type"))
+        lacking(kind not in FAMILIES and kind not in NESTED, f"the model type {kind!r}")
+        family = FAMILIES[NESTED.get(kind, kind)]
         try:
-            heads = int(config["num_attention_heads"])
-            head_dim = int(config.get("head_dim") or config["hidden_size"] // heads)
-            parsed = cls(
-                hidden_size=int(config["hidden_size"]),
-                intermediate_size=int(config["intermediate_size"]),
-                heads=heads,
-                kv_heads=int(config.get("num_key_value_heads") or heads),
-                head_dim=head_dim,
-                norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-                max_context=int(config["max_position_embeddings"]),
-                tied_embeddings=bool(config.get("tie_word_embeddings", False)),
-                qk_norm=family == "qwen3",
-                windows=_windows(family, config),
-                frequencies=_frequencies(config, head_dim),
+            settings = {**family.defaults, **((stored.get("text_config") or {}) if kind in NESTED else stored)}
+            lacking(settings.get("is_causal") is False, "attention that looks ahead")
+            width, layers = size(settings, "hidden_size"), size(settings, "num_hidden_layers", _MAX_LAYERS)
+            blocks = tuple(family.block(settings, layer) for layer in range(layers))
+            stretched = [block.mixer.context for block in blocks if isinstance(block.mixer, AttentionSpec)]
+            lacking(not stretched, "models with no attention")
+            shared = (block.mixer == blocks[block.keys_from].mixer for block in blocks if block.keys_from is not None)
+            require(all(shared), "config.json: layers that share keys and values differ in their attention")
+            return cls(
+                hidden_size=width,
+                blocks=blocks,
+                norm_eps=float(settings["rms_norm_eps"]),
+                norm_offset=family.norm_offset,
+                max_context=max(size(settings, "max_position_embeddings", 1 << 30), *stretched),
+                tied_embeddings=bool(settings["tie_word_embeddings"] or stored.get("tie_word_embeddings")),
+                embedding_scale=math.sqrt(width) if family.scaled_embeddings else 1.0,
+                logit_cap=float(settings.get(family.logit_cap) or 0),
             )
         except KeyError as error:
             raise DraftwireError(f"config.json has no {error}") from None
-        except (TypeError, ValueError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
             raise DraftwireError(f"config.json has a value of the wrong kind: {error}") from None
-        sizes = (heads, parsed.kv_heads, head_dim, parsed.layers, parsed.max_context)
-        require(min(sizes) > 0 and min(parsed.windows) >= 0, "config.json has a size that is not positive")
-        require(heads % parsed.kv_heads == 0, "config.json: the KV heads do not divide the attention heads")
-        require(head_dim % 2 == 0, "config.json: rotary attention needs an even head width")
-        return parsed
 
-    def rotary(self, positions: list[int]) -> NDArray[np.float32]:
-        """[positions, 2, head_dim / 2]: cosines and sines of angles rounded to fp32, as in training."""
-        angles = (np.array(positions, dtype=np.float32)[:, None] * self.frequencies).astype(np.float64)
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+    def head_layer(self, window: int = 0) -> "DecoderConfig":
+        """A model of only the last attention block, which is what a prediction head is."""
+        block, mixer = [(each, each.mixer) for each in self.blocks if isinstance(each.mixer, AttentionSpec)][-1]
+        lacking(block.layer_input or block.keys_from is not None, "a head for blocks that depend on other blocks")
+        return replace(self, blocks=(replace(block, mixer=replace(mixer, window=window)),))
+
+    def projections(self, block: BlockSpec) -> dict[str, Projection]:
+        """How a checkpoint's linear modules are joined into those that the block runs. Experts are apart."""
+        hidden, names = self.hidden_size, block.modules
+
+        def one(module: str, outputs: int, inputs: int = hidden) -> Projection:
+            return Projection(inputs, [Part(module, outputs)])
+
+        mixer = block.mixer
+        found = _deltanet(hidden, mixer) if isinstance(mixer, DeltaNetSpec) else _attention(hidden, block, mixer)
+        if block.inner:
+            found["up"] = Projection(hidden, [Part(f"{names.dense}.{x}_proj", block.inner) for x in ("gate", "up")])
+            found["down"] = one(f"{names.dense}.down_proj", hidden, block.inner)
+        if names.dense_gate:
+            found["dense_gate"] = one(names.dense_gate, 1)
+        if block.experts:
+            found["router"] = one(names.router, block.experts.count)
+        if block.layer_input:
+            found["input_gate"] = one("per_layer_input_gate", block.layer_input)
+            found["input_out"] = one("per_layer_projection", hidden, block.layer_input)
+        return found
+
+    def active_weights(self, positions: int) -> float:
+        """The blocks' weights that a pass reads, if each position chose its experts at random."""
+        total = 0.0
+        for block in self.blocks:
+            total += sum(each.inputs * each.outputs for each in self.projections(block).values())
+            if experts := block.experts:
+                chosen = experts.count * (1 - (1 - experts.top_k / experts.count) ** positions)
+                total += chosen * 3 * experts.inner * self.hidden_size
+        return total
 
 
-def _windows(family: str, config: dict[str, Any]) -> tuple[int, ...]:
-    layers = range(config["num_hidden_layers"])
-    window = int(config.get("sliding_window") or 0)
-    if family == "mistral":
-        return tuple(window for _ in layers)
-    if family == "llama" or not config.get("use_sliding_window"):
-        return tuple(0 for _ in layers)
-    if kinds := config.get("layer_types"):
-        return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
-    return tuple(window if layer >= config.get("max_window_layers", 28) else 0 for layer in layers)
+def _attention(hidden: int, block: BlockSpec, spec: AttentionSpec) -> dict[str, Projection]:
+    width, found = spec.heads * spec.head_dim, {}
+    queries = Part("self_attn.q_proj", width)
+    if block.output_gate:  # each head's queries are followed by its gate
+        rows = [row for row in range(2 * width) if row // spec.head_dim % 2 == 0]
+        queries = Part(queries.module, 2 * width, rows)
+        found["gate"] = Projection(hidden, [queries._replace(rows=[row + spec.head_dim for row in rows])])
+    stored = "" if block.keys_from is not None else "kk" if block.keys_as_values else "kv"
+    parts = [queries, *(Part(f"self_attn.{x}_proj", spec.kv_heads * spec.head_dim) for x in stored)]
+    return found | {"qkv": Projection(hidden, parts), "out": Projection(width, [Part("self_attn.o_proj", hidden)])}
 
 
-def _frequencies(config: dict[str, Any], head_dim: int) -> NDArray[np.float32]:
-    rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    require(rope.get("partial_rotary_factor", 1) == 1, "partial rotary heads are not supported", Code.UNIMPLEMENTED)
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    base = 1 / (float(rope.get("rope_theta", 10000)) ** exponents.astype(np.float64)).astype(np.float32)
-    if kind == "linear":
-        base = base / rope["factor"]
-    elif kind == "llama3":
-        # Slow waves are stretched by the factor, fast ones are kept, and those between are blended.
-        turns = rope["original_max_position_embeddings"] * base / (2 * math.pi)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        base = (1 - kept) * base / rope["factor"] + kept * base
-    elif kind != "default":
-        raise DraftwireError(f"the rope type {kind!r} is not one of default, linear, llama3", Code.UNIMPLEMENTED)
-    return base.astype(np.float32)
+def _deltanet(hidden: int, spec: DeltaNetSpec) -> dict[str, Projection]:
+    width, sizes = (
+        spec.value_heads * spec.value_dim,
+        {"qkv": spec.channels, "b": spec.value_heads, "a": spec.value_heads},
+    )
+    return {
+        "qkv": Projection(hidden, [Part(f"linear_attn.in_proj_{name}", n) for name, n in sizes.items()]),
+        "gate": Projection(hidden, [Part("linear_attn.in_proj_z", width)]),
+        "out": Projection(width, [Part("linear_attn.out_proj", hidden)]),
+    }

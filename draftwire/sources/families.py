@@ -8,12 +8,19 @@ from draftwire.sources.config import DecoderConfig
 
 def native_config(config: dict[str, Any]) -> DecoderConfig | None:
     """The native decoder's shape, or None for a model that transformers runs. Raises if neither can."""
+    found = implementation(config)
+    return found if isinstance(found, DecoderConfig) else None
+
+
+def implementation(config: dict[str, Any]) -> DecoderConfig | str:
+    """The native decoder's shape, or why transformers must run the model. Raises if neither can."""
     require(not config.get("quantization_config"), "quantised checkpoints do not load", Code.UNIMPLEMENTED)
     try:
         return DecoderConfig.parse(config)
     except DraftwireError as error:
         if error.code is not Code.UNIMPLEMENTED:
             raise
+        reason = error.message
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow, so only now
 
     family = str(config.get("model_type"))
@@ -23,7 +30,7 @@ def native_config(config: dict[str, Any]) -> DecoderConfig | None:
         "and code that comes with a model is never run",
         Code.UNIMPLEMENTED,
     )
-    return None
+    return reason
 
 
 def context_of(config: dict[str, Any]) -> int:

@@ -149,7 +149,7 @@ def test_a_row_larger_than_one_grpc_message_is_split(servers, target):
 
 
 def test_the_kv_budget_refuses_a_row_until_there_is_room(servers, tiny, target, tiny_decoder):
-    stream = open_stream(servers, servers.drafter(tiny, kv_bytes=2 * tiny_decoder.layout.page_bytes), target)
+    stream = open_stream(servers, servers.drafter(tiny, kv_bytes=2 * tiny_decoder.footprint.page_bytes), target)
     stream.send(Open(1, [7] * 40), Open(2, [7] * 40), Close(1), Open(2, [7] * 40))
     assert stream.receive(30).error.code is Code.RESOURCE_EXHAUSTED
     assert isinstance(stream.receive(30), Ready)

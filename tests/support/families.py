@@ -1,4 +1,4 @@
-"""Tiny checkpoints of the families that transformers runs, and of every layout of prediction head."""
+"""Tiny checkpoints of native families and of others, and of every layout of prediction head."""
 
 import json
 import shutil
@@ -45,6 +45,53 @@ SETTINGS = {
 
 def write_family(folder, family, **changes):
     return write_model(folder, family, **SETTINGS.get(family, {}) | changes)
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+_HYBRID = HYBRID | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_GEMMA = {"head_dim": 16, "sliding_window": 8, "initializer_range": 0.1, "hidden_size": 96}
+_GEMMA4 = _GEMMA | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "num_hidden_layers": 4}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_LAYER_INPUTS = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB}
+_JOINED = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+NATIVE = {
+    "mistral": ("mistral", {"sliding_window": 5}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 40, "rope_parameters": YARN}),
+    "qwen3-moe": ("qwen3_moe", SETTINGS["qwen3_moe"] | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "qwen3.5": ("qwen3_5_text", _HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", SETTINGS["qwen3_5_moe_text"]),
+    "gemma2": ("gemma2", _GEMMA | {"query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", _GEMMA | SETTINGS["gemma3_text"] | {"query_pre_attn_scalar": 24}),
+    "gemma4": ("gemma4_text", _GEMMA4 | _LAYER_INPUTS | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | _JOINED
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 16},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", _GEMMA4 | _JOINED),
+}
+"""Between them they use every part of a block."""
+
+
+def native_family(name, folder, **changes):
+    family, settings = NATIVE[name]
+    model = write_model(folder, family, **settings | changes)
+    tensors = load_file(f"{model}/model.safetensors")
+    for name in tensors:  # as they start, these would hide mistakes
+        if name.endswith("layer_scalar"):
+            tensors[name] = tensors[name] * (0.7 + 0.5 * torch.rand(1)).to(tensors[name].dtype)
+        elif name.endswith("A_log"):  # a state that lasts
+            tensors[name] = tensors[name] - 4
+    save_file(tensors, f"{model}/model.safetensors", {"format": "pt"})
+    return model
 
 
 def write_with_head(folder, family, **changes):

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
-from draftwire.runtime.cache.paged import KVCache, KVLayout
+from draftwire.runtime.cache.paged import KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.sampling import Sampling
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
-from draftwire.sources.config import DecoderConfig
 
 NO_TOKEN = -1
 GROUP = 64
@@ -50,14 +49,6 @@ class Pick(NamedTuple):
     sampling: Sampling
     position: int
     banned: Sequence[int] = ()  # at most two columns of the logits
-
-
-class Attention(ABC):
-    """Attention for the rows of one pass."""
-
-    @abstractmethod
-    def __call__(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None) -> Tensor:
-        """Norms and rotates, stores the new keys and values, and attends. It may overwrite `qkv`."""
 
 
 Stack = Callable[..., tuple[Tensor, ...]]
@@ -104,9 +95,6 @@ class Ops(ABC):
         assert isinstance(table, Stored)
         return self.upload(table[tokens].floats()) if table.format.quantised else self.take(table.data, tokens).float()
 
-    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
-        return KVLayout(config.layers, config.kv_heads, config.head_dim, dtype, self.device)
-
     def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
         return KVLayout(layers, spec.kv_heads, spec.head_dim, dtype, self.device)
 
@@ -135,13 +123,13 @@ class Ops(ABC):
     def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
         """(RMS norm of each run of len(weight) columns * weight + residual) * scale."""
 
+    @abstractmethod
     def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
         """activation(x) * values, where x may be one column. Without `values`, they are the second half of x."""
-        raise NotImplementedError
 
+    @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """cap * tanh(x / cap). It may overwrite x."""
-        raise NotImplementedError
 
     def pack_experts(
         self,
@@ -155,24 +143,16 @@ class Ops(ABC):
         up = [self.pack([gate, up], quantization=quantization) for gate, up, _ in stored]
         return Experts(spec, up, [self.pack([down], quantization=quantization) for *_, down in stored], scales)
 
+    @abstractmethod
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         """The residual plus the weighted outputs of each token's experts, in the order of their numbers.
 
         `scores` is the router's logits, [tokens, experts]. Of equal ones the lowest number is chosen.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
         """Prepares a pass. The rows are the same, and in the same order, in each of the arguments."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def gated_silu(self, x: Tensor) -> Tensor:
-        """silu(first half of a row) * second half."""
-
-    @abstractmethod
-    def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
-        """Prepares a pass that adds so many tokens to each cache."""
 
     @abstractmethod
     def logsumexp(self, logits: Tensor) -> Tensor: ...

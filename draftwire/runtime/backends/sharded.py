@@ -18,11 +18,10 @@ from torch import Tensor
 from draftwire.compute import Ranks
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
-from draftwire.runtime.backends.ops import GROUP, Attention, Experts, Matrix, Ops, Pick
-from draftwire.runtime.cache.paged import KVCache, KVLayout
+from draftwire.runtime.backends.ops import GROUP, Experts, Matrix, Ops, Pick
+from draftwire.runtime.cache.paged import KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
-from draftwire.sources.config import DecoderConfig
 
 log = logging.getLogger(__name__)
 
@@ -179,9 +178,6 @@ class ShardedOps(Ops):
     def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
         return self._local.fetch(tensor)
 
-    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
-        return self._local.kv_layout(config, dtype)
-
     def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
         return self._local.page_layout(spec, layers, dtype)
 
@@ -202,12 +198,6 @@ class ShardedOps(Ops):
 
     def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
         return self._local.begin(paged, recurrent)
-
-    def gated_silu(self, x: Tensor) -> Tensor:
-        return self._local.gated_silu(x)
-
-    def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
-        return self._local.attention(config, rows, rotary)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         return self._local.logsumexp(logits)

@@ -87,7 +87,8 @@ def _recur(spec: DeltaNetSpec, row: RecurrentRow, layer: int, new: Tensor, weigh
     spans = torch.stack([inputs[tap : tap + steps, : spec.channels] for tap in range(spec.kernel)], dim=1)
     convolved = functional.silu((spans * weights.convolution).sum(dim=1))
     both, values = convolved.tensor_split([2 * spec.key_heads * spec.key_dim], dim=1)
-    both = both.unflatten(1, (2, spec.key_heads, -1)).repeat_interleave(spec.value_heads // spec.key_heads, dim=2)
+    both, sharing = both.unflatten(1, (2, spec.key_heads, -1)), spec.value_heads // spec.key_heads
+    both = both.repeat(1, 1, sharing, 1) if spec.tiled else both.repeat_interleave(sharing, dim=2)
     queries, keys = (both * (both.square().sum(dim=-1, keepdim=True) + _L2_EPS).rsqrt()).unbind(dim=1)
     strengths, time_steps = inputs[-steps:, spec.channels :].chunk(2, dim=1)
     decays = (weights.rate * functional.softplus(time_steps + weights.bias)).exp()

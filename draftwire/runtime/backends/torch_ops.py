@@ -1,5 +1,6 @@
 """The ops in plain torch: for any device, and for a CPU without the kernels. Near-ties can differ."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,14 +10,12 @@ from torch.nn import functional
 
 from draftwire.runtime.backends import noise
 from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
-from draftwire.runtime.backends.ops import NO_TOKEN, Attention, Experts, Matrix, Ops, Pick
-from draftwire.runtime.backends.paged_attention import PagedAttention, plan
+from draftwire.runtime.backends.ops import NO_TOKEN, Experts, Matrix, Ops, Pick
 from draftwire.runtime.backends.torch_mixers import TorchPass
-from draftwire.runtime.cache.page_pool import PooledLayout
-from draftwire.runtime.cache.paged import KVCache, KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.sources.blocks import Activation
-from draftwire.sources.config import DecoderConfig
+
+log = logging.getLogger(__name__)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
@@ -28,13 +27,9 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class TorchOps(Ops):
     exact = False
 
-    def __init__(self, device: torch.device, threads: int = 1, round_up: Callable[[int], int] = int) -> None:
-        """`round_up` pads the sizes of attention, so that few shapes occur."""
-        self.device, self.threads, self._round_up = device, threads, round_up
-        self.name = f"torch-{device.type}"
-
-    def kv_layout(self, config: DecoderConfig, dtype: torch.dtype) -> KVLayout:
-        return PooledLayout(config.layers, config.kv_heads, config.head_dim, dtype, self.device)
+    def __init__(self, device: torch.device, threads: int = 1) -> None:
+        self.device, self.threads, self.name = device, threads, f"torch-{device.type}"
+        self._warned = False
 
     def pack(
         self,
@@ -44,6 +39,9 @@ class TorchOps(Ops):
         quantization: Format | None = None,
         dense: bool = True,
     ) -> Matrix:
+        if not self._warned and (quantization or any(part.format.quantised for part in parts)):
+            self._warned = True
+            log.warning("%s has no quantised kernels: it rounds no weights, and holds them all as floats", self.name)
         weight = torch.cat([part.floats() for part in parts])
         # On a CPU torch's 16-bit products round their sums and cost a full pass for each row.
         dtype = torch.float32 if self.device.type == "cpu" else weight.dtype
@@ -84,17 +82,6 @@ class TorchOps(Ops):
 
     def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
         return TorchPass(paged, recurrent, self.upload)
-
-    def gated_silu(self, x: Tensor) -> Tensor:
-        gates, values = x.chunk(2, dim=-1)
-        return functional.silu(gates) * values
-
-    def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
-        layout = rows[0][0].layout
-        assert isinstance(layout, PooledLayout)
-        shape, indices = plan(layout, rows, self._round_up)
-        rotary = functional.pad(rotary, (0, 0, 0, 0, 0, shape.tokens - len(rotary)))
-        return PagedAttention(config, layout, shape, self.upload(indices), self.upload(rotary))
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(dim=-1)

@@ -1,16 +1,16 @@
 """A row's keys and values, in pages that copies of the row share."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from draftwire.errors import require
 from draftwire.runtime.cache.state import PAGE_TOKENS as PAGE_TOKENS
-from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.cache.state import pages_for as pages_for
 from draftwire.runtime.memory import host_empty
 
@@ -59,52 +59,61 @@ class PagedRow(NamedTuple):
     count: int
 
 
-class KVCache(Cache):
-    """A page goes when no cache holds it."""
+class Pages:
+    """A row's pages of one layout, from position `start` on. A page goes when no row holds it."""
 
-    def __init__(self, layout: KVLayout) -> None:
-        super().__init__()
-        self.layout = layout
-        self.pages: list[Tensor] = []
-        self._shared = 0  # this many leading pages may be held by another cache too, and are never written
+    def __init__(self, layout: KVLayout, window: int) -> None:
+        self.layout, self.window, self.start = layout, window, 0
+        self._pages: list[Tensor] = []
+        self._shared = 0  # this many leading pages may be held by another row too, and are never written
 
     @property
-    def nbytes(self) -> int:
-        return super().nbytes + len(self.pages) * self.layout.page_bytes
+    def floor(self) -> int:
+        """The first position whose whole window is still here."""
+        return self.start and self.start + self.window - 1
+
+    def held(self) -> list[Tensor]:
+        return self._pages
 
     def truncate(self, length: int) -> None:
-        super().truncate(length)
-        del self.pages[pages_for(self.length) :]
-        self._shared = min(self._shared, len(self.pages))
+        del self._pages[pages_for(length - self.start) :]
+        self._shared = min(self._shared, len(self._pages))
 
-    def _share(self, twin: Self, length: int) -> None:
-        twin.pages = self.pages[: pages_for(length)]
-        twin._shared = len(twin.pages)
+    def fork(self, length: int) -> "Pages":
+        twin = copy.copy(self)
+        twin._pages = self._pages[: pages_for(max(0, length - self.start))]
+        twin._shared = len(twin._pages)
         self._shared = max(self._shared, twin._shared)
+        return twin
 
-    def make_room(self, count: int) -> None:
-        """Makes the next `count` slots writable."""
-        current = self.length // PAGE_TOKENS
+    def extend(self, length: int, count: int, settled: int) -> PagedRow:
+        """Makes the next `count` slots writable, and lets go of the pages that no position from `settled` on sees."""
+        pages, current = self._pages, (length - self.start) // PAGE_TOKENS
         if current < self._shared:
-            self.pages[current] = self.layout.new_page().copy_(self.pages[current])
+            pages[current] = self.layout.new_page().copy_(pages[current])
             self._shared = current
-        while len(self.pages) < pages_for(self.length + count):
-            self.pages.append(self.layout.new_page())
+        while len(pages) < pages_for(length + count - self.start):
+            pages.append(self.layout.new_page())
+        row = PagedRow(pages, self.start, length, count)
+        behind = max(0, settled - self.window + 1 - self.start) // PAGE_TOKENS if self.window else 0
+        self._pages, self._shared = pages[behind:], max(0, self._shared - behind)
+        self.start += behind * PAGE_TOKENS
+        return row
 
-    def tensors(self) -> Mapping[str, Tensor]:
-        """Keys and values, each [layers, heads, length, head_dim]."""
-        halves = zip(*map(self.layout.views, self.pages), strict=True)
-        keys, values = (torch.cat(half, dim=-2)[..., : self.length, :].contiguous().cpu() for half in halves)
+    def tensors(self, length: int) -> dict[str, Tensor]:
+        """Keys and values, each [layers, heads, positions, head_dim]."""
+        halves = zip(*map(self.layout.views, self._pages or [self.layout.new_page()]), strict=True)
+        keys, values = (torch.cat(half, dim=-2)[..., : length - self.start, :].contiguous().cpu() for half in halves)
         return {"keys": keys, "values": values}
 
-    @classmethod
-    def from_tensors(cls, layout: KVLayout, keys: Tensor, values: Tensor) -> "KVCache":
+    def load(self, length: int, tensors: Mapping[str, Tensor]) -> None:
+        layout, keys, values = self.layout, tensors["keys"], tensors["values"]
         shape = (layout.layers, layout.heads, keys.shape[-2], layout.head_dim)
-        require(keys.shape == values.shape == shape and keys.dtype == layout.dtype, "the KV state has another shape")
-        cache = cls(layout)
-        cache.make_room(shape[2])
-        cache.length = shape[2]
-        for page, *stored in zip(cache.pages, keys.split(PAGE_TOKENS, -2), values.split(PAGE_TOKENS, -2), strict=True):
+        self.start = start = length - shape[2]
+        whole = not start or (self.window and start > 0 and start % PAGE_TOKENS == 0 and self.floor <= length)
+        fits = keys.shape == values.shape == shape and keys.dtype == layout.dtype
+        require(whole and fits, "the KV state has another shape")
+        pages = self.extend(start, shape[2], 0).pages
+        for page, *stored in zip(pages, keys.split(PAGE_TOKENS, -2), values.split(PAGE_TOKENS, -2), strict=False):
             for view, part in zip(layout.views(page), stored, strict=True):
                 view[..., : part.shape[-2], :] = part
-        return cache

@@ -1,6 +1,6 @@
 """Checkpoints by longest token prefix, bounded in bytes. Both services keep theirs here."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -31,7 +31,12 @@ class CacheCheckpoint(Checkpoint):
         return super().nbytes + self.cache.nbytes
 
     def cropped(self, length: int) -> "CacheCheckpoint | None":
-        return self.capture(self.tokens[:length], self.cache) if self.cache.croppable else None
+        return self.capture(self.tokens[:length], self.cache) if self.reach(length) == length else None
+
+    def reach(self, length: int) -> int:
+        """The longest prefix, of at most this length, that it can be cropped to."""
+        reached = self.cache.reach(length)
+        return length if reached == min(length, self.cache.length) else reached
 
     def tensors(self) -> Mapping[str, Tensor] | None:
         return self.cache.tensors()
@@ -47,6 +52,12 @@ class Entry(Generic[T]):
     nbytes: int
     croppable: bool
     value: T
+    reach: Callable[[int], int] | None = None  # for one that can be cropped to only some lengths
+
+    def stands_for(self, shared: int) -> int:
+        if self.croppable or shared == len(self.tokens):
+            return shared
+        return self.reach(shared) if self.reach else 0
 
 
 class PrefixIndex(Generic[T]):
@@ -65,7 +76,7 @@ class PrefixIndex(Generic[T]):
                 size = min(len(tokens), len(entry.tokens))
                 differences = np.flatnonzero(tokens[:size] != entry.tokens[:size])
                 shared = int(differences[0]) if len(differences) else size
-                matches.append((shared if entry.croppable or shared == len(entry.tokens) else 0, entry))
+                matches.append((entry.stands_for(shared), entry))
         return matches
 
     def find(self, key: Hashable, tokens: Sequence[int]) -> tuple[int, Entry[T] | None]:
@@ -76,9 +87,17 @@ class PrefixIndex(Generic[T]):
         self._entries[entry] = self._entries.pop(entry)
         return length, entry
 
-    def add(self, key: Hashable, tokens: Sequence[int], nbytes: int, croppable: bool, value: T) -> list[T]:
+    def add(
+        self,
+        key: Hashable,
+        tokens: Sequence[int],
+        nbytes: int,
+        croppable: bool,
+        value: T,
+        reach: Callable[[int], int] | None = None,
+    ) -> list[T]:
         """Returns the values that are no longer held, which may include the new one."""
-        new = Entry(key, np.array(tokens, dtype=np.int64), nbytes, croppable, value)
+        new = Entry(key, np.array(tokens, dtype=np.int64), nbytes, croppable, value, reach)
         matches = self._matches(key, new.tokens)
         if nbytes > self.max_bytes or any(length == len(tokens) for length, _ in matches):
             return [value]
@@ -97,6 +116,9 @@ class PrefixIndex(Generic[T]):
 
 
 def croppable(checkpoint: Checkpoint) -> bool:
+    """Whether it can stand for every prefix of its tokens."""
+    if isinstance(checkpoint, CacheCheckpoint):
+        return checkpoint.cache.croppable
     return checkpoint.cropped(len(checkpoint.tokens) - 1) is not None
 
 
@@ -112,7 +134,8 @@ class PrefixStore:
 
     def put(self, key: Hashable, checkpoint: Checkpoint) -> None:
         if checkpoint.tokens:
-            self._index.add(key, checkpoint.tokens, checkpoint.nbytes, croppable(checkpoint), checkpoint)
+            reach = checkpoint.reach if isinstance(checkpoint, CacheCheckpoint) else None
+            self._index.add(key, checkpoint.tokens, checkpoint.nbytes, croppable(checkpoint), checkpoint, reach)
 
     def get(self, key: Hashable, tokens: Sequence[int]) -> Checkpoint | None:
         """The state for the longest prefix of `tokens` that is held under this key."""

@@ -1,8 +1,17 @@
 """A row's recurrent state. It trails the row, and the inputs since then are kept, so rolling back drops inputs."""
 
+import copy
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from draftwire.errors import require
+from draftwire.runtime.memory import host_empty
 
 
 class RecurrentRow(NamedTuple):
@@ -17,3 +26,64 @@ class RecurrentRow(NamedTuple):
     settle: int  # after this many steps the state is written to `settled`; with 0, nothing is
     settled: Tensor  # may be `state` itself
     kept: Tensor  # receives all the inputs but the first `settle`
+
+
+@dataclass(frozen=True)
+class RecurrentLayout:
+    state_shape: tuple[int, int, int, int]  # layers, value heads, key_dim, value_dim
+    history: int  # the earlier inputs that the convolution reads
+    width: int
+    device: torch.device
+
+    @functools.cached_property
+    def zeros(self) -> Tensor:
+        return self.new_state().zero_()
+
+    def new_state(self) -> Tensor:
+        if self.device.type == "cpu":
+            return host_empty(self.state_shape, torch.float32)
+        return torch.empty(self.state_shape, dtype=torch.float32, device=self.device)
+
+    def new_inputs(self, count: int) -> Tensor:
+        return torch.empty(count, self.state_shape[0], self.width, dtype=torch.float32, device=self.device)
+
+    def nbytes(self, trailing: int) -> int:
+        """Of a state that is so many tokens behind its row."""
+        return 4 * (math.prod(self.state_shape) + (self.history + trailing) * self.state_shape[0] * self.width)
+
+
+class RecurrentState:
+    """The state after `floor` tokens, and the inputs from there on."""
+
+    def __init__(self, layout: RecurrentLayout) -> None:
+        self.layout, self.floor = layout, 0
+        self._state, self._past = layout.zeros, layout.new_inputs(layout.history).zero_()
+        self._owned = False  # whether nothing else holds the state, so that it can be written in place
+
+    def held(self) -> list[Tensor]:
+        return [self._past] if self._state is self.layout.zeros else [self._past, self._state]
+
+    def truncate(self, length: int) -> None:
+        self._past = self._past[: self.layout.history + length - self.floor]
+
+    def fork(self, length: int) -> "RecurrentState":
+        self._owned = False
+        return copy.copy(self)
+
+    def extend(self, length: int, count: int, settled: int) -> RecurrentRow:
+        state, past, settle = self._state, self._past, max(0, settled - self.floor)
+        if settle and not self._owned:
+            self._state, self._owned = self.layout.new_state(), True
+        self._past = self.layout.new_inputs(len(past) + count - settle)
+        self.floor += settle
+        return RecurrentRow(state, past, count, settle, self._state, self._past)
+
+    def tensors(self, length: int) -> dict[str, Tensor]:
+        return {"state": self._state.cpu(), "inputs": self._past.cpu()}
+
+    def load(self, length: int, tensors: Mapping[str, Tensor]) -> None:
+        layout, state, past = self.layout, tensors["state"], tensors["inputs"]
+        self.floor = length - (len(past) - layout.history)
+        fits = state.shape == layout.state_shape and past.shape[1:] == self._past.shape[1:]
+        require(fits and 0 <= self.floor <= length, "the recurrent state has another shape")
+        self._state, self._past = layout.new_state().copy_(state), layout.new_inputs(len(past)).copy_(past)

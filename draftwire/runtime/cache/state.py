@@ -25,7 +25,7 @@ class Cache(ABC):
     """One row's state after `length` tokens. Rolling back is shortening."""
 
     croppable = True
-    """Whether going back any distance is free. Recurrent state can only be computed again."""
+    """Whether going back any distance is free."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -37,10 +37,11 @@ class Cache(ABC):
         return self.states.nbytes
 
     def reach(self, length: int) -> int:
-        """The length that `truncate` would leave, which is less if the state for this one is gone."""
-        return min(self.length, length)
+        """The greatest length, up to this one, that it can go back to with nothing to compute again."""
+        return min(self.length, length) if self.croppable or length >= self.length else 0
 
     def truncate(self, length: int) -> None:
+        """It may end up shorter still, if the state for this length is gone."""
         self.length = min(self.length, length)
         self.states.truncate(self.length)
 

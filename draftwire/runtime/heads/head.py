@@ -13,7 +13,7 @@ from torch import Tensor
 
 from draftwire.runtime.backends.ops import Matrix, Ops
 from draftwire.runtime.cache.state import Cache, CacheSource
-from draftwire.runtime.models.decoder import Layers, Tables, wanted_positions
+from draftwire.runtime.models.decoder import Layers, Tables
 from draftwire.runtime.models.model import Extension
 
 
@@ -63,7 +63,7 @@ class MtpHead(Head):
         return self.block(rows, ops.linear(both, self.join))
 
     def logits(self, outputs: Tensor) -> Tensor:
-        return self.ops.linear(outputs, self.tables.lm_head)
+        return self.tables.logits(self.ops, outputs)
 
 
 @dataclass(eq=False)
@@ -88,18 +88,11 @@ class Eagle3Head(Head):
 
     def extend(self, rows: Sequence[Extension], hidden: Tensor) -> Tensor:
         body = self.body
-        embedded = body.norm(self.tables.embed(self.ops, rows), body.layers[0].attention_norm)
+        embedded = body.norm(self.tables.embed(self.ops, rows), body.blocks[0].mixer_norm)
         normed = body.norm(hidden, self.hidden_norm)
-        x = run_layer(body, rows, normed if self.norm_before_residual else hidden, torch.cat([embedded, normed], dim=1))
+        x = body.run(rows, normed if self.norm_before_residual else hidden, torch.cat([embedded, normed], dim=1))
         return body.norm(x, self.final_norm) if self.norm_output else x
 
     def logits(self, outputs: Tensor) -> Tensor:
         normed = outputs if self.norm_output else self.body.norm(outputs, self.final_norm)
         return self.ops.linear(normed, self.tables.lm_head)
-
-
-def run_layer(body: Layers, rows: Sequence[Extension], residual: Tensor, normed: Tensor) -> Tensor:
-    """The output of a lone native layer at the wanted positions."""
-    (layer,), wanted = body.layers, wanted_positions(rows)
-    mixed = body.attend(layer, normed, body.begin(rows), {})
-    return body.after_attention(layer, body.ops.take(residual, wanted), body.ops.take(mixed, wanted), {})

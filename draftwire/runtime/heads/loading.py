@@ -1,7 +1,6 @@
 """Builds a prediction head from its published layout. Of the target it reads only the tensors that it needs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,10 +8,9 @@ from torch import Tensor
 from draftwire.errors import Code, require
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.cache.state import CacheSource
-from draftwire.runtime.heads.head import Eagle3Head, Head, MtpHead, run_layer
-from draftwire.runtime.models.loading import Reader
+from draftwire.runtime.heads.head import Eagle3Head, Head, MtpHead
 from draftwire.runtime.models.model import Extension
-from draftwire.runtime.models.projections import Projection, projections
+from draftwire.runtime.models.reader import Reader
 from draftwire.runtime.weights.formats import Format
 from draftwire.runtime.weights.reading import DigestedWeights
 from draftwire.sources.config import DecoderConfig
@@ -64,13 +62,14 @@ def _mtp(
         Code.UNIMPLEMENTED,
     )
     body: CacheSource
+    offset = 1.0 if source.layout is Layout.QWEN else 0.0  # norms store their weights less this
     if source.layout is Layout.NATIVE:
-        body = layers = reader.layers(replace(DecoderConfig.parse(source.config), windows=(0,)), [layer], kv_dtype)
-        final_norm = reader.vector(prefix + final, width)
+        config = DecoderConfig.parse(source.target.config).head_layer()
+        body = layers = reader.layers(config, [layer], kv_dtype)
+        final_norm, offset = reader.norm(config, prefix + final, width), config.norm_offset
 
         def block(rows: Sequence[Extension], x: Tensor) -> Tensor:
-            normed = layers.norm(x, layers.layers[0].attention_norm)
-            return layers.norm(run_layer(layers, rows, x, normed), final_norm)
+            return layers.norm(layers.run(rows, x), final_norm)
 
     else:
         from draftwire.runtime.heads.fallback_layer import TransformersLayer
@@ -81,7 +80,6 @@ def _mtp(
         tensors["norm.weight"] = weights.read(f"{prefix}{final}.weight", width)
         body = block = TransformersLayer.load(source.target, tensors, ops)
     embeddings, output = (weights.matrix(name, None, width)[: source.target.vocab_size] for name in names)
-    offset = 1 if source.layout is Layout.QWEN else 0  # its norms store their weights less one
     embedding_norm, hidden_norm = (reader.vector(prefix + name, width) + offset for name in norms)
     return MtpHead(
         ops=ops,
@@ -91,15 +89,9 @@ def _mtp(
         eps=float(source.config.get("rms_norm_eps", 1e-6)),
         embedding_norm=embedding_norm,
         hidden_norm=hidden_norm,
-        join=reader.matrix(prefix, Projection(2 * width, {join: width})),
+        join=reader.linear(prefix + join, width, 2 * width),
         block=block,
     )
-
-
-def _doubled(config: DecoderConfig) -> dict[str, Projection]:
-    """An EAGLE-3 layer attends over a token's embedding and the hidden state side by side."""
-    shapes = projections(config)
-    return shapes | {"qkv": shapes["qkv"]._replace(inputs=2 * config.hidden_size)}
 
 
 def _eagle3(source: HeadSource, reader: Reader, weights: DigestedWeights, kv_dtype: str) -> Head:
@@ -121,11 +113,11 @@ def _eagle3(source: HeadSource, reader: Reader, weights: DigestedWeights, kv_dty
     require(served.any(), f"d2t of {source.name!r} leads to no token of its target", Code.DATA_LOSS)
     return Eagle3Head(
         ops=reader.ops,
-        body=reader.layers(config, [layer], kv_dtype, _doubled),
+        body=reader.layers(config, [layer], kv_dtype, 2 * width),  # it attends over the embedding and the state
         tables=reader.tables(weights.matrix(embeddings, None, width), output, order[served].tolist()),
         listed=ids[served],
         eps=config.norm_eps,
-        join=reader.matrix("", Projection(taps * tapped, {"fc": width})),
+        join=reader.linear("fc", width, taps * tapped),
         joint_norm=reader.vector("input_norm", taps * tapped) if settings.get("norm_before_fc") else None,
         tap_norms=[reader.vector(f"fc_norm.{tap}", tapped) for tap in range(taps) if settings.get("fc_norm")],
         hidden_norm=reader.vector(f"{layer}hidden_norm", width),

@@ -1,117 +1,159 @@
-"""The native decoder, for the dense Llama family. The rows of a pass are packed side by side."""
+"""The native decoder: a loop over blocks. The rows of a pass are packed side by side."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from draftwire.runtime.backends.ops import Attention, Matrix, Ops, Stack
-from draftwire.runtime.cache.paged import PAGE_TOKENS, KVCache, KVLayout
-from draftwire.runtime.cache.state import CacheSource, Footprint
+from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.ops import Matrix, Ops, Stack
+from draftwire.runtime.cache.native import NativeCache, PageGroup, StateLayout
+from draftwire.runtime.cache.recurrent import RecurrentLayout
+from draftwire.runtime.cache.state import CacheSource, pages_for
+from draftwire.runtime.models.blocks import Adapted, Block, Slot
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Extension, Model
 from draftwire.runtime.weights.formats import Stored
+from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
 from draftwire.sources.config import DecoderConfig
 
-Adapted = dict[LoraAdapter, Tensor]
-"""The positions of a pass that run under each adapter."""
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    index: int
-    matrices: dict[str, Matrix]  # by the names in projections.py
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    q_norm: Tensor | None
-    k_norm: Tensor | None
+_USUAL_ROW = 4096  # tokens; memory that is set aside is divided among the kinds of state as such a row divides it
 
 
 class Layers(CacheSource):
-    """Decoder layers and their cache. A prediction head is one of them with other inputs."""
+    """Blocks and their cache. A prediction head is one of them with other inputs."""
 
-    def __init__(self, config: DecoderConfig, ops: Ops, layout: KVLayout, layers: list[Layer]) -> None:
-        self.config, self.ops, self.layout, self.layers = config, ops, layout, layers
-        self.max_context = config.max_context
-        self.footprint = Footprint(layout.page_bytes // PAGE_TOKENS, 0, layout.dtype)
+    def __init__(self, config: DecoderConfig, ops: Ops, blocks: list[Block], kv_dtype: torch.dtype) -> None:
+        self.config, self.ops, self.blocks, self.max_context = config, ops, blocks, config.max_context
+        holders: dict[AttentionSpec | DeltaNetSpec, list[int]] = {}
+        for index, block in enumerate(config.blocks):
+            if block.keys_from is None:
+                holders.setdefault(block.mixer, []).append(index)
+        self._attentions = [spec for spec in holders if isinstance(spec, AttentionSpec)]
+        self._deltanet = next((spec for spec in holders if isinstance(spec, DeltaNetSpec)), None)
+        self._slots = [
+            Slot(
+                self._attentions.index(block.mixer) if isinstance(block.mixer, AttentionSpec) else 0,
+                holders[block.mixer].index(index if block.keys_from is None else block.keys_from),
+            )
+            for index, block in enumerate(config.blocks)
+        ]
+        groups, recurrent = [], None
+        for spec in self._attentions:
+            window = spec.window if spec.window < config.max_context else 0
+            groups.append(PageGroup(ops.page_layout(spec, len(holders[spec]), kv_dtype), window, holders[spec]))
+        if net := self._deltanet:
+            shape = len(holders[net]), net.value_heads, net.key_dim, net.value_dim
+            recurrent = RecurrentLayout(shape, net.kernel - 1, net.width, ops.device)
+        self.layout = StateLayout(groups, recurrent)
+        self.footprint = self.layout.footprint
 
-    def new_cache(self) -> KVCache:
-        return KVCache(self.layout)
+    def new_cache(self) -> NativeCache:
+        return NativeCache(self.layout)
 
-    def load_cache(self, tensors: Mapping[str, Tensor]) -> KVCache:
+    def load_cache(self, tensors: Mapping[str, Tensor]) -> NativeCache:
         self.ops.activate()
-        return KVCache.from_tensors(self.layout, tensors["keys"], tensors["values"])
+        return NativeCache.load(self.layout, tensors)
 
-    def begin(self, rows: Sequence[Extension]) -> Attention:
-        """Lengthens the caches by the rows' tokens. The attention that is returned fills the new slots."""
-        spans = []
+    def begin(self, rows: Sequence[Extension]) -> Pass:
+        """Lengthens the caches by the rows' tokens. The mixers that are returned fill the new positions."""
+        shares = []
         positions: list[int] = []
-        for cache, tokens, *_ in rows:
-            assert isinstance(cache, KVCache)
-            cache.make_room(len(tokens))
-            spans.append((cache, len(tokens)))
-            positions += range(cache.length, cache.length + len(tokens))
-        attend = self.ops.attention(self.config, spans, torch.from_numpy(self.config.rotary(positions)))
-        for cache, count in spans:
-            cache.length += count
-        return attend
+        for row in rows:
+            cache, count = row.cache, len(row.tokens)
+            assert isinstance(cache, NativeCache) and cache.layout is self.layout
+            positions += range(cache.length, cache.length + count)
+            shares.append(cache.extend(count, row.logits, row.settled))
+        parts: list[Any] = list(zip(*shares, strict=True))
+        groups = zip(self._attentions, self.layout.groups, parts, strict=False)
+        paged = [Paged(spec, group.layout, own, _rotary(spec, positions)) for spec, group, own in groups]
+        return self.ops.begin(paged, Recurrent(self._deltanet, parts[-1]) if self._deltanet else None)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.ops.norm(x, weight, self.config.norm_eps)
 
-    def attend(self, layer: Layer, normed: Tensor, attend: Attention, adapted: Adapted) -> Tensor:
-        return attend(layer.index, self._project(layer, "qkv", normed, adapted), layer.q_norm, layer.k_norm)
+    def run(self, rows: Sequence[Extension], x: Tensor, normed: Tensor | None = None) -> Tensor:
+        """The output of a lone block at the wanted positions. `normed` replaces its mixer's usual input."""
+        (block,), wanted = self.blocks, wanted_positions(rows)
+        mixed = block.mix(block.norm("mixer", x) if normed is None else normed, self.begin(rows), self._slots[0], {})
+        return block.finish(self.ops.take(x, wanted), self.ops.take(mixed, wanted), {}) if wanted else x[:0]
 
-    def after_attention(self, layer: Layer, x: Tensor, mixed: Tensor, adapted: Adapted) -> Tensor:
-        x = self._project(layer, "out", mixed, adapted, x)
-        both = self._project(layer, "up", self.norm(x, layer.mlp_norm), adapted)
-        return self._project(layer, "down", self.ops.gated_silu(both), adapted, x)
 
-    def _project(self, layer: Layer, name: str, x: Tensor, adapted: Adapted, residual: Tensor | None = None) -> Tensor:
-        y = self.ops.linear(x, layer.matrices[name], residual)
-        for adapter, positions in adapted.items():
-            adapter.apply(self.ops, layer.index, name, x, y, positions)
-        return y
+def _rotary(spec: AttentionSpec, positions: list[int]) -> Tensor:
+    """Cosines and sines of angles that are rounded to fp32, as in training."""
+    angles = (np.array(positions, np.float32)[:, None] * np.array(spec.frequencies, np.float32)).astype(np.float64)
+    return torch.from_numpy((np.stack([np.cos(angles), np.sin(angles)], axis=1) * spec.amplitude).astype(np.float32))
 
 
 @dataclass(frozen=True)
 class Tables:
     """The two ends of a model."""
 
-    embeddings: Stored
+    embeddings: Stored | Matrix
     lm_head: Matrix
+    scale: float = 1.0  # of the embeddings
+    cap: float = 0.0  # of the logits
 
     def embed(self, ops: Ops, rows: Sequence[Extension]) -> Tensor:
-        return ops.embed(self.embeddings, [token for row in rows for token in row.tokens])
+        x = ops.embed(self.embeddings, [token for row in rows for token in row.tokens])
+        return x if self.scale == 1 else x * self.scale
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        logits = ops.linear(x, self.lm_head)
+        return ops.soft_cap(logits, self.cap) if self.cap else logits
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """A second embedding for each block, mixed with a projection of the first."""
+
+    table: Stored | Matrix
+    projection: Matrix
+    norm: Tensor
+
+    def __call__(self, body: Layers, rows: Sequence[Extension], x: Tensor) -> Sequence[Tensor]:
+        ops, width = body.ops, len(self.norm)
+        own = ops.embed(self.table, [token for row in rows for token in row.tokens]) * width**0.5
+        projected = ops.linear(x, self.projection) * x.shape[1] ** -0.5
+        both = ops.norm(projected, self.norm, body.config.norm_eps, own, 0.5**0.5)
+        return both.unflatten(1, (-1, width)).transpose(0, 1).contiguous().unbind()
 
 
 class Decoder(Layers, Model):
-    def __init__(self, body: Layers, tables: Tables, final_norm: Tensor) -> None:
-        super().__init__(body.config, body.ops, body.layout, body.layers)
-        self.tables, self.final_norm = tables, final_norm
-        self.vocab_size, self.backend, self.exact = len(tables.embeddings), self.ops.name, self.ops.exact
-        self.stored_as = str(self.layers[0].matrices["qkv"].data.dtype)
+    def __init__(
+        self, body: Layers, tables: Tables, final_norm: Tensor, vocab_size: int, layer_inputs: LayerInputs | None = None
+    ) -> None:
+        super().__init__(body.config, body.ops, body.blocks, body.footprint.dtype)
+        self.tables, self.final_norm, self._layer_inputs = tables, final_norm, layer_inputs
+        self.vocab_size, self.backend, self.exact = vocab_size, self.ops.name, self.ops.exact
         self._replays: dict[tuple[int, ...], Stack] = {}
 
     def reserve(self, nbytes: int) -> None:
-        self.layout.reserve(nbytes // self.layout.page_bytes)
+        tokens = min(_USUAL_ROW, self.max_context)
+        for layout, window, _ in self.layout.groups:
+            layout.reserve(nbytes * pages_for(min(tokens, 2 * window or tokens)) // self.footprint.nbytes(tokens))
 
     def extend(self, rows: Sequence[Extension]) -> Tensor:
-        ops, last = self.ops, len(self.layers)
+        ops, last = self.ops, len(self.blocks)
         ops.activate()
         taps = tuple(sorted({layer for row in rows for layer in row.cache.states.layers}))
         counts, wanted = [len(row.tokens) for row in rows], wanted_positions(rows)
-        x, attend, adapted = self.tables.embed(ops, rows), self.begin(rows), self._adapted(rows, counts)
-        stack = functools.partial(self._fill_caches, taps, adapted)
+        x, adapted = self.tables.embed(ops, rows), self._adapted(rows, counts)
+        inputs = self._layer_inputs(self, rows, x) if self._layer_inputs else ()
+        stack: Stack = functools.partial(self._fill_caches, taps, adapted)
         if not adapted:
-            stack = self._replays.get(taps) or self._replays.setdefault(taps, ops.replayable(stack))  # type: ignore[assignment]
-        x, mixed, *tapped = stack(x, attend)
+            stack = self._replays.get(taps) or self._replays.setdefault(taps, ops.replayable(stack))
+        x, mixed, *tapped = stack(x, self.begin(rows), *inputs[:-1])
+        inputs = inputs[-1:]
         if last not in taps and len(wanted) < len(x):
-            x, mixed = ops.take(x, wanted), ops.take(mixed, wanted)
+            x, mixed, *inputs = (ops.take(each, wanted) for each in (x, mixed, *inputs))
             adapted = self._adapted(rows, [row.logits for row in rows])
-        x = self.norm(self.after_attention(self.layers[-1], x, mixed, adapted), self.final_norm)
+        if len(x):
+            x = self.norm(self.blocks[-1].finish(x, mixed, adapted, *inputs), self.final_norm)
         if taps:
             states = dict(zip(taps, [*tapped, x], strict=False))
             for index, row in enumerate(rows):
@@ -120,17 +162,20 @@ class Decoder(Layers, Model):
                     row.cache.states.append(torch.stack([states[layer][own] for layer in row.cache.states.layers], 1))
         if not wanted:
             ops.wait()  # no readback will, and the pass is timed
-        return ops.linear(ops.take(x, wanted) if len(wanted) < len(x) else x, self.tables.lm_head)
+            return x.new_empty(0, self.tables.lm_head.outputs)
+        return self.tables.logits(ops, ops.take(x, wanted) if len(wanted) < len(x) else x)
 
-    def _fill_caches(self, taps: Sequence[int], adapted: Adapted, x: Tensor, attend: Attention) -> tuple[Tensor, ...]:
-        """All up to the last layer's attention. What follows it matters only where logits are wanted."""
+    def _fill_caches(
+        self, taps: Sequence[int], adapted: Adapted, x: Tensor, mixers: Pass, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """All up to the last block's mixer. What follows it matters only where logits are wanted."""
         tapped = []
-        for layer in self.layers:
-            if layer.index in taps:
+        for block, slot in zip(self.blocks, self._slots, strict=True):
+            if block.index in taps:
                 tapped.append(x)
-            mixed = self.attend(layer, self.norm(x, layer.attention_norm), attend, adapted)
-            if layer is not self.layers[-1]:
-                x = self.after_attention(layer, x, mixed, adapted)
+            mixed = block.mix(block.norm("mixer", x), mixers, slot, adapted)
+            if block is not self.blocks[-1]:
+                x = block.finish(x, mixed, adapted, inputs[block.index] if inputs else None)
         return x, mixed, *tapped
 
     def _adapted(self, rows: Sequence[Extension], counts: Sequence[int]) -> Adapted:

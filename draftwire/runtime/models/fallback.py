@@ -76,7 +76,7 @@ class TransformersModel(Runner, Model):
 
     def __init__(self, module: Any, ops: Ops, name: str, vocab_size: int) -> None:
         super().__init__(module, ops)
-        self.vocab_size, self.stored_as = vocab_size, str(module.dtype)
+        self.vocab_size = vocab_size
         self.backend = f"transformers-{ops.device.type}"
         self.columns: Tensor | slice = slice(vocab_size)
         self._stepwise = False

@@ -1,64 +1,29 @@
-"""Builds a model from a Hugging Face checkpoint: natively if it can, and otherwise through transformers."""
+"""Builds a model from a checkpoint: natively if it can, and otherwise through transformers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
-from torch import Tensor
 
-from draftwire.runtime.backends.ops import Matrix, Ops
-from draftwire.runtime.models.decoder import Decoder, Layer, Layers, Tables
+from draftwire.errors import Code, require
+from draftwire.runtime.backends.ops import Ops
+from draftwire.runtime.models.decoder import Decoder, LayerInputs, Tables
 from draftwire.runtime.models.model import Model
-from draftwire.runtime.models.projections import Projection, projections
+from draftwire.runtime.models.reader import Reader
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.runtime.weights.reading import Weights
-from draftwire.sources.config import DecoderConfig
-from draftwire.sources.families import native_config
+from draftwire.sources.config import ROOTS, TOWERS, DecoderConfig
+from draftwire.sources.families import implementation
 from draftwire.sources.files import ModelFiles
 
+log = logging.getLogger(__name__)
 
-class Reader:
-    """Reads a checkpoint's modules into the form that the ops want."""
-
-    def __init__(self, weights: Weights, ops: Ops, quantization: Format | None = None) -> None:
-        self.weights, self.ops, self._quantization = weights, ops, quantization
-
-    def vector(self, module: str, size: int) -> Tensor:
-        return self.weights.read(f"{module}.weight", size).to(self.ops.device, torch.float32, copy=True)
-
-    def matrix(self, prefix: str, projection: Projection) -> Matrix:
-        parts = {prefix + module: outputs for module, outputs in projection.parts.items()}
-        stored = [self.weights.matrix(f"{name}.weight", n, projection.inputs) for name, n in parts.items()]
-        bias = None
-        if any(f"{name}.bias" in self.weights for name in parts):
-            bias = torch.cat([self.weights.read(f"{name}.bias", n) for name, n in parts.items()])
-        return self.ops.pack(stored, bias, quantization=self._quantization)
-
-    def layers(
-        self,
-        config: DecoderConfig,
-        prefixes: Iterable[str],
-        kv_dtype: str,
-        shapes: Callable[[DecoderConfig], Mapping[str, Projection]] = projections,
-    ) -> Layers:
-        def layer(index: int, prefix: str) -> Layer:
-            return Layer(
-                index=index,
-                matrices={name: self.matrix(prefix, projection) for name, projection in shapes(config).items()},
-                attention_norm=self.vector(f"{prefix}input_layernorm", config.hidden_size),
-                mlp_norm=self.vector(f"{prefix}post_attention_layernorm", config.hidden_size),
-                q_norm=self.vector(f"{prefix}self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-                k_norm=self.vector(f"{prefix}self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-            )
-
-        layers = [layer(index, prefix) for index, prefix in enumerate(prefixes)]
-        return Layers(config, self.ops, self.ops.kv_layout(config, getattr(torch, kv_dtype)), layers)
-
-    def tables(self, embeddings: Stored, head: Stored, listed: Sequence[int] | None = None) -> Tables:
-        packed = self.ops.pack([head[list(listed)] if listed else head], quantization=self._quantization)
-        return Tables(self.ops.keep_table(embeddings), packed)
+_HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
 
 def load_model(
@@ -71,20 +36,29 @@ def load_model(
     progress: bool = False,
 ) -> Model:
     """`listed`, which keeps only those tokens' logits, is for drafters."""
-    config = native_config(files.config)
-    if config is None:
+    config = implementation(files.config)
+    if isinstance(config, str):
         from draftwire.runtime.models.fallback import load_transformers_model
 
-        return load_transformers_model(files, ops, listed)
+        model = load_transformers_model(files, ops, listed)
+        held = str(model.footprint.dtype).removeprefix("torch.")
+        unmet = [f"the KV dtype {kv_dtype}"] if kv_dtype != held else []
+        unmet += [f"the quantization {quantization.name.lower()}"] if quantization else []
+        dropped = f"; it computes in {held}, without {' or '.join(unmet)}" if unmet else ""
+        log.warning("transformers runs %r, slowly and not exactly, since %s%s", files.name, config, dropped)
+        return model
     weights = Weights(files.weight_files())
-    reader, root = Reader(weights, ops, quantization), "model." if "model.norm.weight" in weights else ""
-
-    def table(name: str) -> Stored:
-        return weights.matrix(name, files.config.get("vocab_size"), config.hidden_size)[: files.vocab_size]
-
+    reader, hidden = Reader(weights, ops, quantization), config.hidden_size
+    root = next((root for root in ROOTS if f"{root}norm.weight" in weights), ROOTS[0])
     # The tables go first, so that their temporary copies are gone before the layers fill memory.
-    embeddings = f"{root}embed_tokens.weight"
-    tables = reader.tables(table(embeddings), table(embeddings if config.tied_embeddings else "lm_head.weight"), listed)
+    tables, layer_inputs = _tables(reader, files, config, root, listed), None
+    if width := config.blocks[0].layer_input:
+        every, table = config.layers * width, f"{root}embed_tokens_per_layer.weight"
+        layer_inputs = LayerInputs(
+            ops.keep_table(_table(weights, files, table, every, "vocab_size_per_layer_input")),
+            reader.linear(f"{root}per_layer_model_projection", every, hidden),
+            reader.norm(config, f"{root}per_layer_projection_norm", width),
+        )
     console = Console(stderr=True)
     prefixes = track(
         [f"{root}layers.{index}." for index in range(config.layers)],
@@ -93,4 +67,39 @@ def load_model(
         transient=True,
         disable=not (progress and console.is_terminal),
     )
-    return Decoder(reader.layers(config, prefixes, kv_dtype), tables, reader.vector(f"{root}norm", config.hidden_size))
+    body, final_norm = reader.layers(config, prefixes, kv_dtype), reader.norm(config, f"{root}norm", hidden)
+    if unused := _unused(weights, config, root):
+        more = f" and {len(unused) - 1} more" * (len(unused) > 1)
+        log.warning("%r holds the tensor %s%s, which its config has no use for", files.name, unused[0], more)
+    return Decoder(body, tables, final_norm, files.vocab_size, layer_inputs)
+
+
+def _table(weights: Weights, files: ModelFiles, name: str, width: int, rows: str = "vocab_size") -> Stored:
+    """Without its padding."""
+    table = weights.matrix(name, files.text_config.get(rows), width)
+    require(
+        len(table) >= files.vocab_size, f"{name} has {len(table)} rows for {files.vocab_size} tokens", Code.DATA_LOSS
+    )
+    return table[: files.vocab_size]
+
+
+def _tables(
+    reader: Reader, files: ModelFiles, config: DecoderConfig, root: str, listed: Sequence[int] | None
+) -> Tables:
+    """As in transformers, a tied table stands in for the other only if that one is not stored."""
+    weights = reader.weights
+    names = [f"{root}embed_tokens.weight", next((name for name in _HEADS if name in weights), _HEADS[0])]
+    if config.tied_embeddings:
+        names = [name for name in names if name in weights] or names
+    first, *others = (_table(weights, files, name, config.hidden_size) for name in names)
+    head = next(
+        (each for each in others if each.format != first.format or not torch.equal(each.data, first.data)), first
+    )
+    return replace(reader.tables(first, head, listed), scale=config.embedding_scale, cap=config.logit_cap)
+
+
+def _unused(weights: Weights, config: DecoderConfig, root: str) -> list[str]:
+    """Leaves out the tensors that are known to have no part in a text model's logits."""
+    borrowing = "|".join(str(index) for index, block in enumerate(config.blocks) if block.keys_from is not None)
+    idle = rf"{TOWERS}|^mtp\.|rotary_emb\.inv_freq$|^{re.escape(root)}layers\.({borrowing})\.self_attn\.[kv]_"
+    return [name for name in weights.unread() if not re.search(idle, name)]

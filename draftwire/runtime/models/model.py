@@ -29,8 +29,6 @@ class Model(CacheSource):
     vocab_size: int
     backend: str
     exact: bool
-    stored_as: str
-    """How the weights are held, since that shapes the state."""
     observable = True
     """Whether its layers can be tapped."""
     speculation_problem: str | None = None

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.cuda.graphs import Graphs, power_of_two
 from draftwire.runtime.backends.cuda.ops import CudaOps
 from draftwire.runtime.backends.ops import Pick
 from draftwire.runtime.backends.torch_ops import TorchOps
@@ -26,23 +25,9 @@ def gpu(test):
     return needs_gpu[0](needs_gpu[1](test))
 
 
-class RehearsedOps(TorchOps):
-    """Replays as a CUDA graph does: on the tensors that were there at the recording, into the same outputs."""
-
-    def __init__(self):
-        super().__init__(torch.device("cpu"), round_up=power_of_two)
-
-    def replayable(self, stack):
-        def record(work):
-            outputs = work()
-            return lambda: tuple(old.copy_(new) for old, new in zip(outputs, work(), strict=True))
-
-        return Graphs(stack, record)
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def ops(request):
-    return RehearsedOps() if request.param == "cpu" else CudaOps(torch.device("cuda"))
+    return TorchOps(torch.device("cpu")) if request.param == "cpu" else CudaOps(torch.device("cuda"))
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
     assert info.exact and info.backend.endswith("-x2") and "Communication" in info.mechanisms
     decoder = decoder_of(model)
     total = sum(
-        m.data.nbytes for m in (decoder.tables.lm_head, *(m for each in decoder.layers for m in each.matrices.values()))
+        m.data.nbytes for m in (decoder.tables.lm_head, *(m for each in decoder.blocks for m in each.matrices.values()))
     )
     held = [record["linear_bytes"] / total for record in sharded.records() if record["message"] == "sharded"]
     assert len(held) == 2 and all(0.5 <= share < 0.56 for share in held)

@@ -1,14 +1,11 @@
-"""The decoder against transformers, and against itself in every arrangement of a pass."""
+"""Loading a Llama checkpoint in all its forms, against transformers."""
 
-import functools
 import json
 import random
 import shutil
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from draftwire import DraftwireError
 from draftwire.runtime.backends.cpu import _kernels
@@ -25,15 +22,11 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 CHECKPOINTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE, "dtype": torch.float16}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32}),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
-    "mistral-window": ("mistral", {"sliding_window": 5}),
-    "qwen2": ("qwen2", WINDOWED),
-    "qwen3": ("qwen3", {"head_dim": 40}),
 }
 TOKENS = random.Random(0).choices(range(VOCAB), k=90)
 
@@ -42,12 +35,11 @@ def all_logits(decoder, tokens):
     return decoder.extend([Extension(decoder.new_cache(), tokens, len(tokens))])
 
 
-@pytest.mark.parametrize("shard", ["1GB", "30KB"])
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_logits_agree_with_transformers(tmp_path, name, shard):
+def test_logits_agree_with_transformers(tmp_path, name):
     family, changes = CHECKPOINTS[name]
-    model = write_model(tmp_path, family, shard=shard, **changes)
-    assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "30KB")
+    model = write_model(tmp_path, family, shard="30KB", **changes)
+    assert (tmp_path / "model.safetensors.index.json").exists()
     expected = reference_logits(model, TOKENS)
     for ops in (*(NativeOps(2, level) for level in _kernels.levels()), TorchOps(torch.device("cpu"))):
         decoder = decoder_of(model, ops, kv_dtype="float32")
@@ -88,49 +80,6 @@ def test_the_cache_rounds_as_torch_does(tiny, dtype):
     assert torch.equal(states[0].to(getattr(torch, dtype)), states[1])
 
 
-@pytest.fixture(scope="module")
-def decoders(tmp_path_factory):
-    models = {
-        name: write_model(tmp_path_factory.mktemp(name), CHECKPOINTS[name][0], **CHECKPOINTS[name][1])
-        for name in ("mistral-window", "qwen2", "qwen3")
-    }
-    return functools.cache(
-        lambda name, level, kv, threads: decoder_of(models[name], NativeOps(threads, level), kv_dtype=kv)
-    )
-
-
-@pytest.mark.parametrize("level", _kernels.levels())
-@settings(max_examples=50)
-@given(
-    name=st.sampled_from(["mistral-window", "qwen2", "qwen3"]),
-    kv=st.sampled_from(["float16", "bfloat16", "float32"]),
-    threads=st.integers(1, 4),
-    seed=st.integers(0, 2**32),
-)
-def test_logits_are_bit_identical_in_any_batch_chunking_and_thread_count(decoders, level, name, kv, threads, seed):
-    rng = random.Random(seed)
-    sequences = [rng.choices(range(VOCAB), k=rng.randint(1, 100)) for _ in range(rng.randint(1, 5))]
-    expected = [all_logits(decoders(name, level, kv, 1), tokens) for tokens in sequences]
-    decoder = decoders(name, level, kv, threads)
-    caches = [decoder.new_cache() for _ in sequences]
-    while behind := [i for i, cache in enumerate(caches) if cache.length < len(sequences[i])]:
-        rows, checks = [], []
-        for i in rng.sample(behind, rng.randint(1, len(behind))):
-            start = caches[i].length
-            real = sequences[i][start : start + rng.choice([1, 1, 2, 5, 13, 40])]
-            rejected = rng.choices(range(VOCAB), k=rng.choice([0, 0, 3]))
-            skipped = rng.randint(0, len(real))
-            if rng.random() < 0.2:  # a fork that goes its own way must not disturb the row
-                decoder.extend([Extension(caches[i].fork(rng.randint(0, start)), [1, 2, 3], 0)])
-            rows.append(Extension(caches[i], real + rejected, len(real) - skipped + len(rejected)))
-            checks.append((i, start + skipped, start + len(real)))
-        for logits, (i, start, end) in zip(
-            decoder.extend(rows).split([row.logits for row in rows]), checks, strict=True
-        ):
-            assert torch.equal(logits[: end - start], expected[i][start:end])
-            caches[i].truncate(end)
-
-
 def test_a_rolled_back_nan_leaves_no_trace(tiny, tmp_path):
     model = edited_copy(tiny, tmp_path / "m", lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(torch.nan))
     decoder = decoder_of(model)
@@ -157,6 +106,26 @@ def test_a_model_that_would_be_served_wrong_is_refused(tiny, tmp_path, change, m
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
     with pytest.raises(DraftwireError, match=message):
         decoder_of(str(folder))
+
+
+@pytest.mark.parametrize("stored", ["another head", "the same head", "only the head"])
+def test_a_stored_head_counts_even_if_the_config_ties_it(tmp_path, stored, caplog):
+    def edit(tensors):
+        table = tensors["model.embed_tokens.weight"]
+        tensors["lm_head.weight"] = table.flip(0) if stored == "another head" else table.clone()
+        if stored == "only the head":
+            del tensors["model.embed_tokens.weight"]
+
+    model = edited_copy(write_model(tmp_path / "tied", tie_word_embeddings=True), tmp_path / "m", edit)
+    logits = all_logits(decoder_of(model, kv_dtype="float32"), TOKENS)
+    assert not caplog.records
+    assert (logits - reference_logits(model, TOKENS)).abs().max() < 1e-3
+
+
+def test_a_tensor_that_the_config_has_no_use_for_is_named(tiny, tmp_path, caplog):
+    names = "model.layers.0.self_attn.q_norm.weight", "model.layers.0.self_attn.rotary_emb.inv_freq", "mtp.fc.weight"
+    decoder_of(edited_copy(tiny, tmp_path / "m", lambda tensors: tensors.update({n: torch.ones(12) for n in names})))
+    assert f"the tensor {names[0]}, which" in caplog.text
 
 
 def test_torn_weights_are_named(tiny, tmp_path):

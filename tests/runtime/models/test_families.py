@@ -1,120 +1,236 @@
-"""Models that transformers runs, as targets and as drafters."""
+"""Every native family against transformers, and against itself in every arrangement of a pass."""
 
+import functools
+import json
 import random
+import shutil
 
+import peft
 import pytest
 import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from draftwire import DraftwireError
+from draftwire.runtime.backends.cpu import _kernels
+from draftwire.runtime.backends.cpu.ops import NativeOps
+from draftwire.runtime.backends.torch_ops import TorchOps
+from draftwire.runtime.cache.native import MAX_ROLLBACK, REWRITTEN
+from draftwire.runtime.cache.tap_log import TapLog
+from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import Extension
-from support.families import greedy_reference, write_family
-from support.models import VOCAB, decoder_of, reference_logits, write_model
+from support.families import NATIVE, native_family
+from support.models import VOCAB, decoder_of
 from support.scripted import ScriptedDrafter, oracle
 
-PROMPT = random.Random(0).choices(range(3, VOCAB), k=13)
-FAMILIES = ["gemma3_text", "phi3", "qwen3_moe", "qwen3_5_text", "lfm2", "deepseek_v4"]
+TOKENS = random.Random(0).choices(range(3, VOCAB), k=500)
+FORGETFUL = ["mistral", "qwen3.5", "gemma3", "gemma4"]
+SERVED = ["qwen3-moe", "qwen3.5", "qwen3.5-moe", "gemma3", "gemma4", "gemma4-moe"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_gives_transformers_answer_under_rejections_at_every_offset(servers, tmp_path, family):
-    model = write_family(tmp_path / "m", family, tie_word_embeddings=False)
-    expected, drafter = greedy_reference(model, PROMPT, 20), servers.own(ScriptedDrafter())
-    assert len(set(expected)) > 5
-    client = servers.verifier(model, drafter, depth=3).client
-    assert client.generate(PROMPT, max_tokens=20, ignore_eos=True, max_draft_tokens=0).token_ids == expected
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return functools.cache(lambda name: native_family(name, tmp_path_factory.mktemp("family")))
+
+
+@pytest.fixture(scope="module")
+def load(folder):
+    @functools.cache
+    def load(name, kv="float16", threads=1, level=None):
+        return decoder_of(folder(name), NativeOps(threads, level), kv_dtype=kv)
+
+    return load
+
+
+def reference(model):
+    """Of transformers' attentions, only the eager one applies a soft cap."""
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+
+
+def straight(decoder, tokens, adapter=None):
+    return decoder.extend([Extension(decoder.new_cache(), tokens, len(tokens), adapter)])
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_logits_and_tapped_states_agree_with_transformers(folder, load, name):
+    with torch.no_grad():
+        expected = reference(folder(name))(torch.tensor([TOKENS[:120]]), output_hidden_states=True)
+    plain = decoder_of(folder(name), TorchOps(torch.device("cpu")), kv_dtype="float32")
+    for decoder in (plain, *(load(name, "float32", 2, level) for level in _kernels.levels())):
+        cache = decoder.new_cache()
+        cache.states = TapLog(range(len(expected.hidden_states)))
+        parts = TOKENS[:70], TOKENS[70:71], TOKENS[71:120]
+        logits = torch.cat([decoder.extend([Extension(cache, part, len(part))]) for part in parts])
+        assert (logits - expected.logits[0]).abs().max() < 1e-3, decoder.backend
+        states = torch.stack(expected.hidden_states, dim=2)[0]
+        torch.testing.assert_close(cache.states.read(0, 120), states, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@settings(max_examples=12)
+@given(
+    level=st.sampled_from(_kernels.levels()),
+    kv=st.sampled_from(["float16", "bfloat16", "float32"]),
+    threads=st.integers(1, 4),
+    seed=st.integers(0, 2**32),
+)
+def test_logits_are_bit_identical_in_any_batch_chunking_and_thread_count(load, name, level, kv, threads, seed):
+    rng = random.Random(seed)
+    sequences = [rng.choices(range(VOCAB), k=rng.randint(1, 120)) for _ in range(rng.randint(1, 5))]
+    expected = [straight(load(name, kv, 1, level), tokens) for tokens in sequences]
+    decoder = load(name, kv, threads, level)
+    caches = [decoder.new_cache() for _ in sequences]
+    while behind := [i for i, cache in enumerate(caches) if cache.length < len(sequences[i])]:
+        rows, checks = [], []
+        for i in rng.sample(behind, rng.randint(1, len(behind))):
+            start = caches[i].length
+            real = sequences[i][start : start + rng.choice([1, 1, 2, 5, 13, 40])]
+            rejected = rng.choices(range(VOCAB), k=rng.choice([0, 0, 3]))
+            skipped = rng.randint(0, len(real))
+            if rng.random() < 0.2:  # a fork that goes its own way must not disturb the row
+                decoder.extend([Extension(caches[i].fork(rng.choice([start, rng.randint(0, start)])), [1] * 20, 1)])
+            rows.append(Extension(caches[i], real + rejected, len(real) - skipped + len(rejected)))
+            checks.append((i, start + skipped, start + len(real)))
+        blocks = decoder.extend(rows).split([row.logits for row in rows])
+        for logits, (i, start, end) in zip(blocks, checks, strict=True):
+            assert torch.equal(logits[: end - start], expected[i][start:end])
+            caches[i].truncate(end)
+            assert caches[i].length == end
+
+
+_STEP = st.tuples(st.integers(1, 90), st.integers(0, 90), st.integers(0, 120), st.sampled_from(["cut", "fork", "save"]))
+
+
+@pytest.mark.parametrize("name", FORGETFUL)
+@settings(max_examples=25)
+@given(steps=st.lists(_STEP, min_size=3, max_size=5))
+def test_any_history_of_rollbacks_forks_and_saves_gives_the_same_bits_within_the_footprint(load, name, steps):
+    decoder = load(name)
+    expected, cache = straight(decoder, TOKENS), decoder.new_cache()
+    for count, wanted, back, way in steps:
+        end, wanted = cache.length + count, min(wanted, count)
+        logits = decoder.extend([Extension(cache, TOKENS[cache.length : end], wanted)])
+        assert torch.equal(logits, expected[end - wanted : end])
+        assert cache.nbytes <= decoder.footprint.nbytes(end)
+        kept, old = max(0, end - back), cache
+        reach = old.reach(kept)
+        assert reach == kept or back > min(wanted, MAX_ROLLBACK)
+        cache = old.fork(kept) if way != "cut" else old
+        cache.truncate(kept)
+        assert cache.length == reach
+        if way != "cut":
+            decoder.extend([Extension(old, [9] * 3, 3)])
+        if way == "save" and cache.length:
+            cache = decoder.load_cache(cache.tensors())
+    assert torch.equal(decoder.extend([Extension(cache, [TOKENS[cache.length]], 1)])[0], expected[cache.length - 1])
+
+
+@pytest.mark.parametrize("name", FORGETFUL)
+def test_a_drafter_rolls_back_over_many_passes_with_nothing_to_read_again(load, name):
+    decoder = load(name)
+    decoder.extend([Extension(cache := decoder.new_cache(), TOKENS[:100], 0)])
+    for token in [*TOKENS[100:103], *[9] * 63]:
+        decoder.extend([Extension(cache, [token], 1, settled=101)])
+    cache.truncate(103)
+    assert torch.equal(decoder.extend([Extension(cache, TOKENS[103:105], 2)]), straight(decoder, TOKENS[:105])[103:])
+
+
+def test_pages_behind_a_window_are_freed(load):
+    decoder, sizes = load("mistral"), []
+    cache = decoder.new_cache()
+    for start in range(0, 500, 4):
+        decoder.extend([Extension(cache, TOKENS[start : start + 4], 4)])
+        sizes.append(cache.nbytes)
+    assert max(sizes) == 2 * decoder.footprint.page_bytes
+    assert decoder.footprint.nbytes(10**6) == decoder.footprint.nbytes(500) < 500 * decoder.footprint.token_bytes
+
+
+def test_state_saved_as_one_pair_of_tensors_loads_into_layers_of_two_kinds(load):
+    decoder = load("qwen2")
+    decoder.extend([Extension(cache := decoder.new_cache(), TOKENS[:50], 0)])
+    saved = cache.tensors()
+    released = {half: torch.cat([saved[f"0.{half}"], saved[f"1.{half}"]]) for half in ("keys", "values")}
+    logits = decoder.extend([Extension(decoder.load_cache(released), TOKENS[50:60], 10)])
+    assert torch.equal(logits, straight(decoder, TOKENS[:60])[50:])
+    with pytest.raises(DraftwireError, match="another shape"):
+        load("qwen3.5").load_cache(released)
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_a_family_is_served_exactly_under_rejections_and_reuses_a_rewritten_turn(servers, folder, load, name):
+    def greedy(tokens, count):
+        tokens = list(tokens)
+        for _ in range(count):
+            tokens.append(int(straight(load(name), tokens)[-1].argmax()))
+        return tokens[-count:]
+
+    prompt, drafter = TOKENS[:90], servers.own(ScriptedDrafter())
+    client, expected = servers.verifier(folder(name), drafter, depth=3).client, greedy(prompt, 40)
+    assert client.info().exact
     for wrong_at in (0, 1, 2, None):
-        drafter.script = oracle(PROMPT + expected, wrong_at=wrong_at)
-        answer = client.generate(PROMPT, max_tokens=20, ignore_eos=True)
+        drafter.script = oracle(prompt + expected, wrong_at=wrong_at)
+        answer = client.generate(prompt, max_tokens=40, ignore_eos=True)
         assert answer.token_ids == expected
         assert answer.speculation.drafted and bool(answer.speculation.accepted) == (wrong_at != 0)
-    info = client.info()
-    assert (info.exact, info.backend, "Communication" in info.mechanisms) == (False, "transformers-cpu", False)
+    for shared in (len(prompt), len(prompt) - REWRITTEN):
+        second = [*prompt[:shared], 0, *TOKENS[200:210]]
+        answer = client.generate(second, max_tokens=4, ignore_eos=True, max_draft_tokens=0)
+        assert (answer.usage.cached_tokens, answer.token_ids) == (shared, greedy(second, 4))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_drafts_for_another(servers, plain, tiny, tmp_path, family):
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4"])
+def test_a_family_drafts_for_another(servers, plain, tiny, folder, name):
     """At this temperature the shared noise decides most picks, so unrelated models both agree and differ."""
     options = {"max_tokens": 20, "ignore_eos": True, "temperature": 4.0, "seed": 1}
-    verifier = servers.verifier(tiny, servers.drafter(write_family(tmp_path / "m", family)), depth=3)
-    answer = verifier.client.generate(PROMPT, **options)
-    assert answer.token_ids == plain.client.generate(PROMPT, **options).token_ids
+    answer = servers.verifier(tiny, servers.drafter(folder(name)), depth=3).client.generate(TOKENS[:60], **options)
+    assert answer.token_ids == plain.client.generate(TOKENS[:60], **options).token_ids
     assert 0 < answer.speculation.accepted < answer.speculation.drafted
 
 
-@pytest.fixture(scope="module", params=["lfm2", "phi3"])
-def known(request, tmp_path_factory):
-    model = write_family(tmp_path_factory.mktemp("family"), request.param)
-    tokens = random.Random(1).choices(range(VOCAB), k=300)
-    return decoder_of(model), tokens, reference_logits(model, tokens)
+@pytest.mark.parametrize(
+    ("name", "root", "tower"),
+    [
+        ("qwen3.5", "model.language_model.", "model.visual.blocks.0.attn.qkv.weight"),
+        ("gemma3", "language_model.model.", "vision_tower.vision_model.post_layernorm.weight"),
+        ("gemma4", "model.language_model.", "model.embed_audio.embedding_projection.weight"),
+    ],
+)
+def test_the_text_model_of_a_multimodal_checkpoint_loads(folder, load, tmp_path, caplog, name, root, tower):
+    model = shutil.copytree(folder(name), tmp_path / "m")
+    text = json.loads((model / "config.json").read_text())
+    nested = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text, "vision_config": {}}
+    (model / "config.json").write_text(json.dumps(nested))
+    tensors = {k.replace("model.", root, 1): v for k, v in load_file(model / "model.safetensors").items()}
+    save_file(tensors | {tower: torch.ones(3)}, model / "model.safetensors")
+    assert torch.equal(straight(decoder_of(str(model)), TOKENS[:20]), straight(load(name), TOKENS[:20]))
+    assert not caplog.records
 
 
-@settings(max_examples=15)
-@given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 5), st.integers(0, 45), st.booleans()), max_size=8))
-def test_any_history_of_rollbacks_and_forks_gives_the_straight_logits(known, steps):
-    model, tokens, expected = known
-    cache = model.new_cache()
-    for count, junk, back, forked in steps:
-        start = cache.length
-        logits = model.extend([Extension(cache, tokens[start : start + count] + [9] * junk, count + junk)])
-        torch.testing.assert_close(logits[:count], expected[start : start + count], atol=2e-3, rtol=0)
-        kept = max(0, start + count - back)
-        original, cache = cache, cache.fork(kept) if forked else cache
-        original.truncate(0 if forked else kept)
-        assert cache.nbytes <= model.footprint.row_bytes + model.footprint.token_bytes * (start + count + junk)
+def write_adapter(model, folder, **options):
+    torch.manual_seed(0)
+    layers = r".*layers\.\d+\.(self_attn\..*_proj|linear_attn\..*proj.*|mlp\..*(_proj|expert_gate)|per_layer_.*[en])"
+    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=layers, **{"init_lora_weights": False} | options)
+    adapted = peft.get_peft_model(reference(model), config)
+    adapted.save_pretrained(folder)
+    return adapted
 
 
-@pytest.mark.parametrize(("family", "after_a_rewrite"), [("phi3", 9), ("lfm2", 0)])
-def test_attention_state_is_cropped_and_recurrent_state_needs_an_exact_prefix(
-    servers, tmp_path, family, after_a_rewrite
-):
-    model = write_family(tmp_path / "m", family)
-    client = servers.verifier(model).client
-    client.generate(PROMPT, max_tokens=1)
-    for prompt, cached in ((PROMPT + [5, 6], len(PROMPT)), (PROMPT[:9] + [5, 6], after_a_rewrite)):  # noqa: RUF005
-        answer = client.generate(prompt, max_tokens=6, ignore_eos=True)
-        assert (answer.usage.cached_tokens, answer.token_ids) == (cached, greedy_reference(model, prompt, 6))
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-unified"])
+def test_an_adapter_agrees_with_peft(folder, load, tmp_path, name):
+    with torch.no_grad():
+        expected = write_adapter(folder(name), tmp_path)(torch.tensor([TOKENS[:40]])).logits[0]
+    decoder = load(name, "float32")
+    logits = straight(decoder, TOKENS[:40], load_adapter("a", str(tmp_path), decoder.config, decoder.ops))
+    assert (logits - expected).abs().max() < 1e-3 < (straight(decoder, TOKENS[:40]) - expected).abs().max() / 10
 
 
-def test_a_model_that_fails_the_self_check_is_refused_by_name_and_never_served_wrong(
-    servers, tmp_path, drafter, monkeypatch
-):
-    model = write_family(tmp_path / "m", "phi3")
-    expected, longer = greedy_reference(model, PROMPT, 6), greedy_reference(model, PROMPT * 2, 6)
-    forward, shortest_broken = transformers.Phi3Model.forward, 2
-
-    def lose_the_place(self, input_ids, position_ids, **more):
-        broken = input_ids.shape[1] >= shortest_broken
-        return forward(self, input_ids, position_ids=position_ids - broken * position_ids[0, 0], **more)
-
-    monkeypatch.setattr(transformers.Phi3Model, "forward", lose_the_place)
-    for start in (lambda: servers.verifier(model, drafter), lambda: servers.drafter(model)):
-        with pytest.raises(DraftwireError, match=f"'{model}' cannot speculate"):
-            start()
-    client = servers.verifier(model).client
-    assert client.generate(PROMPT, max_tokens=6, ignore_eos=True).token_ids == expected
-    warm = client.generate(PROMPT * 2, max_tokens=6, ignore_eos=True)
-    assert warm.usage.cached_tokens and warm.token_ids == longer
-
-    shortest_broken = 1
-    with pytest.raises(DraftwireError, match=f"'{model}' cannot be served"):
-        decoder_of(model)
-
-
-def test_a_rope_that_depends_on_the_length_ends_the_context_at_its_switch(tmp_path):
-    factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
-    longrope = {"rope_parameters": {"rope_type": "longrope", **factors}, "original_max_position_embeddings": 48}
-    assert decoder_of(write_family(tmp_path / "long", "phi3", **longrope)).max_context == 48
-    dynamic = decoder_of(write_model(tmp_path / "dynamic", rope_parameters={"rope_type": "dynamic", "factor": 4.0}))
-    assert (dynamic.backend, dynamic.max_context) == ("transformers-cpu", 512)
-
-
-@pytest.mark.models("openai-community/gpt2", "distilbert/distilgpt2")
-def test_gpt2_is_drafted_by_distilgpt2(servers):
-    target = "openai-community/gpt2"
-    prompt = transformers.AutoTokenizer.from_pretrained(target).encode("The best way to learn a language is")
-    answer = servers.verifier(target, servers.drafter("distilbert/distilgpt2")).client.generate(prompt, max_tokens=24)
-    assert answer.token_ids == greedy_reference(target, prompt, 24)
-    assert 0 < answer.speculation.accepted < answer.speculation.drafted
+def test_an_adapter_option_that_is_not_known_to_be_plain_is_refused(tiny, tiny_decoder, tmp_path):
+    write_adapter(tiny, tmp_path)
+    plain = json.loads((tmp_path / "adapter_config.json").read_text())
+    starts = [{"init_lora_weights": start} for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq")]
+    for change in (*starts, {"use_dora": True}, {"fan_in_fan_out": True}, {"invented_next_year": {"k": 1}}):
+        (tmp_path / "adapter_config.json").write_text(json.dumps(plain | change))
+        with pytest.raises(DraftwireError, match=f"uses {next(iter(change))}"):
+            load_adapter("a", str(tmp_path), tiny_decoder.config, tiny_decoder.ops)

@@ -80,7 +80,7 @@ def test_sixteen_mixed_requests_each_equal_the_same_request_alone(
     servers, tiny, drafter, adapters, tiny_decoder, pages
 ):
     alone = servers.verifier(tiny, adapters=adapters[0], prefix_bytes=0).client
-    budget = pages * tiny_decoder.layout.page_bytes
+    budget = pages * tiny_decoder.footprint.page_bytes
     verifier = servers.verifier(tiny, drafter, adapters=adapters[0], kv_bytes=budget, prefix_bytes=budget)
     requests, peak = mixed_requests(16), 0
     expected = [alone.generate(prompt, **options) for prompt, options in requests]
@@ -222,7 +222,7 @@ def test_a_reader_that_stalls_is_cut_off_and_stalls_nobody(servers, tiny):
 
 
 def test_a_small_budget_caps_the_context_so_that_every_request_fits(servers, tiny, tiny_decoder):
-    client = servers.verifier(tiny, kv_bytes=2 * tiny_decoder.layout.page_bytes).client
+    client = servers.verifier(tiny, kv_bytes=2 * tiny_decoder.footprint.page_bytes).client
     assert client.info().max_context == 64
     assert len(client.generate(PROMPT, **ENDLESS).token_ids) == 59
     with pytest.raises(DraftwireError, match="too small"):

@@ -102,7 +102,7 @@ def test_idle_rows_expire_and_a_closed_stream_frees_its_rows(servers, tiny):
 
 
 def test_rows_that_lose_their_memory_give_the_same_picks(servers, plain, tiny):
-    verifier = servers.verifier(tiny, kv_bytes=4 * decoder_of(tiny).layout.page_bytes, prefix_bytes=0)
+    verifier = servers.verifier(tiny, kv_bytes=4 * decoder_of(tiny).footprint.page_bytes, prefix_bytes=0)
     opens = [Open(row, [row + 5] * 70) for row in range(4)]
     steps = [command for row in range(4) for command in (Step(row, [7, 8, 9]), Commit(row, 2))]
     results = []

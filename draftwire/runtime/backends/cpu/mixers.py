@@ -115,7 +115,7 @@ class NativePass(Pass):
             key_dim=spec.key_dim,
             value_dim=spec.value_dim,
             kernel=spec.kernel,
-            tiled=getattr(spec, "tiled", False),
+            tiled=spec.tiled,
             layer=range(len(rows[0].state))[layer],
         )
         self._queue.submit(call)

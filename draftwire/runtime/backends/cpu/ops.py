@@ -13,11 +13,9 @@ from draftwire.runtime.backends.cpu.mixers import NativePass
 from draftwire.runtime.backends.cpu.packing import Packed, Packer
 from draftwire.runtime.backends.cpu.queue import Queue, Tape, address
 from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
-from draftwire.runtime.backends.ops import Attention, Experts, Matrix, Ops, Pick, Stack
-from draftwire.runtime.cache.paged import KVCache, PagedRow
+from draftwire.runtime.backends.ops import Experts, Matrix, Ops, Pick, Stack
 from draftwire.runtime.weights.formats import Format, Stored
-from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
-from draftwire.sources.config import DecoderConfig
+from draftwire.sources.blocks import Activation, ExpertsSpec
 
 _KEPT_RECORDINGS = 32  # tokens; a longer pass takes so long that recording it again costs nothing
 
@@ -212,20 +210,6 @@ class NativeOps(Ops):
     def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
         return NativePass(self._queue, paged, recurrent)
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        return self.gated(x, Activation.SILU)
-
-    def attention(self, config: DecoderConfig, rows: Sequence[tuple[KVCache, int]], rotary: Tensor) -> Attention:
-        import numpy as np
-
-        scale = float(1 / np.sqrt(np.float32(config.head_dim)))
-        sizes = config.heads, config.kv_heads, config.head_dim, scale, config.norm_eps, tuple(config.frequencies)
-        own, windows = [PagedRow(c.pages, 0, c.length, n) for c, n in rows], sorted(set(config.windows))
-        groups = [Paged(AttentionSpec(*sizes, window=w), rows[0][0].layout, own, rotary) for w in windows]
-        made = _ByLayer(self._queue, groups, None)
-        made.groups = [windows.index(w) for w in config.windows]
-        return made
-
     def logsumexp(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
         source, out = self._queue.input(logits, rows, width), self._queue.output(rows)
@@ -249,13 +233,6 @@ class NativeOps(Ops):
         )
         self._queue.submit(call)
         return tokens.tolist(), confidences.tolist()
-
-
-class _ByLayer(NativePass, Attention):
-    groups: list[int]
-
-    def __call__(self, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None) -> Tensor:
-        return self.attend(self.groups[layer], layer, qkv, q_norm, k_norm)
 
 
 def _pick(pick: Pick) -> bytes:

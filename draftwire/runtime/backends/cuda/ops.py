@@ -1,22 +1,17 @@
 """The torch ops on a CUDA stream of their own. The host waits once in a pass, for its readback."""
 
-import threading
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from draftwire.runtime.backends.cuda.graphs import Graphs, Work, power_of_two
-from draftwire.runtime.backends.ops import Stack
 from draftwire.runtime.backends.torch_ops import TorchOps
-
-_RECORDING = threading.Lock()  # torch records one graph at a time in a process
 
 
 class CudaOps(TorchOps):
     def __init__(self, device: torch.device, threads: int = 1) -> None:
         device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-        super().__init__(device, threads, power_of_two)
+        super().__init__(device, threads)
         self._stream = torch.cuda.Stream(device)
 
     def activate(self) -> None:
@@ -42,26 +37,3 @@ class CudaOps(TorchOps):
 
     def wait(self) -> None:
         self._stream.record_event().synchronize()
-
-    def replayable(self, stack: Stack) -> Stack:
-        """Its graphs share their memory, since the results of one are used up before the next runs."""
-        first: list[torch.cuda.CUDAGraph] = []  # keeps that memory's pool alive
-
-        def record(work: Work) -> Work:
-            work()  # libraries set themselves up on their first call, which cannot be recorded
-            graph = torch.cuda.CUDAGraph()
-            with _RECORDING:
-                graph.capture_begin(pool=first[0].pool() if first else None, capture_error_mode="thread_local")
-                try:
-                    outputs = work()
-                finally:
-                    graph.capture_end()
-            first[:] = first or [graph]
-
-            def replay() -> tuple[Tensor, ...]:
-                graph.replay()
-                return outputs
-
-            return replay
-
-        return Graphs(stack, record)

@@ -102,13 +102,14 @@ class NativeCache(Cache):
 
     def extend(self, count: int, wanted: int, settled: int | None) -> list[PagedRow | RecurrentRow]:
         """Adds `count` positions, for the caller to fill. The other two numbers are those of an `Extension`."""
-        prefilling = settled is None and wanted < count
+        prefilling = not wanted or count - wanted > 1  # a drafter that is decoding reads one token extra
         if self._prefilling and not prefilling:
             forgetful = {at: part for at, part in enumerate(self._parts) if not isinstance(part, Pages) or part.window}
             self._anchor = _Anchor(self.length, self._floor, _forks(forgetful, self.length)) if forgetful else None
         end = self.length + count
-        if settled is None:
-            settled = end - wanted - (REWRITTEN if prefilling else 0)
+        settled = end - wanted if settled is None else settled
+        if prefilling:
+            settled = min(settled, end - wanted - REWRITTEN)
         rows = [part.extend(self.length, count, min(max(settled, end - MAX_ROLLBACK), end)) for part in self._parts]
         self.length, self._prefilling, self.croppable = end, prefilling, not self._floor
         return rows

@@ -1,6 +1,6 @@
 """Checkpoints by longest token prefix, bounded in bytes. Both services keep theirs here."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -68,19 +68,20 @@ class PrefixIndex(Generic[T]):
         self.nbytes = 0
         self._entries: dict[Entry[T], None] = {}  # least recently used first
 
-    def _matches(self, key: Hashable, tokens: NDArray[np.int64]) -> list[tuple[int, Entry[T]]]:
-        """Each entry of the key, with how many of `tokens` it can stand for."""
-        matches = []
+    def common(self, key: Hashable, tokens: Sequence[int]) -> Iterator[tuple[int, Entry[T]]]:
+        """Each entry of the key, with how many of `tokens` it starts with."""
+        asked = np.array(tokens, dtype=np.int64)
         for entry in self._entries:
             if entry.key == key:
-                size = min(len(tokens), len(entry.tokens))
-                differences = np.flatnonzero(tokens[:size] != entry.tokens[:size])
-                shared = int(differences[0]) if len(differences) else size
-                matches.append((entry.stands_for(shared), entry))
-        return matches
+                size = min(len(asked), len(entry.tokens))
+                differences = np.flatnonzero(asked[:size] != entry.tokens[:size])
+                yield int(differences[0]) if len(differences) else size, entry
+
+    def _matches(self, key: Hashable, tokens: Sequence[int]) -> list[tuple[int, Entry[T]]]:
+        return [(entry.stands_for(shared), entry) for shared, entry in self.common(key, tokens)]
 
     def find(self, key: Hashable, tokens: Sequence[int]) -> tuple[int, Entry[T] | None]:
-        matches = self._matches(key, np.array(tokens, dtype=np.int64))
+        matches = self._matches(key, tokens)
         length, entry = max(matches, key=lambda match: match[0], default=(0, None))
         if not length or entry is None:
             return 0, None
@@ -98,7 +99,7 @@ class PrefixIndex(Generic[T]):
     ) -> list[T]:
         """Returns the values that are no longer held, which may include the new one."""
         new = Entry(key, np.array(tokens, dtype=np.int64), nbytes, croppable, value, reach)
-        matches = self._matches(key, new.tokens)
+        matches = self._matches(key, tokens)
         if nbytes > self.max_bytes or any(length == len(tokens) for length, _ in matches):
             return [value]
         gone = [self.remove(entry) for length, entry in matches if croppable and length == len(entry.tokens)]
@@ -136,6 +137,10 @@ class PrefixStore:
         if checkpoint.tokens:
             reach = checkpoint.reach if isinstance(checkpoint, CacheCheckpoint) else None
             self._index.add(key, checkpoint.tokens, checkpoint.nbytes, croppable(checkpoint), checkpoint, reach)
+
+    def seen(self, key: Hashable, tokens: Sequence[int]) -> int:
+        """How many of `tokens` a stored row starts with, whether or not its state can go back that far."""
+        return max((shared for shared, _ in self._index.common(key, tokens)), default=0)
 
     def get(self, key: Hashable, tokens: Sequence[int]) -> Checkpoint | None:
         """The state for the longest prefix of `tokens` that is held under this key."""

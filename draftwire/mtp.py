@@ -117,7 +117,10 @@ class MtpSpeculative:
         target = load_model(source.target, ops)
         require(not target.speculation_problem, str(target.speculation_problem), Code.FAILED_PRECONDITION)
         self._taps = source.tap_layers
-        self._models: tuple[Model, Head] | None = target, load_head(source, ops, quantization=FORMATS["Q8_0"])[0]
+        self._models: tuple[Model, Head] | None = (
+            target,
+            load_head(source, ops, quantization=FORMATS["Q8_0"], target=target)[0],
+        )
         self._sequences: dict[int, _Sequence] = {}
 
     def __enter__(self) -> Self:

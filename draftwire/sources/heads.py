@@ -1,14 +1,15 @@
 """Finds a prediction head and names its layout, without reading its weights. No torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
+from draftwire.sources.blocks import AttentionSpec
 from draftwire.sources.config import DecoderConfig
-from draftwire.sources.families import native_config
+from draftwire.sources.families import context_of, native_config
 from draftwire.sources.files import ModelFiles
 
 FORMAT, VERSION = "draftwire-head", "1"
@@ -16,11 +17,12 @@ FORMAT, VERSION = "draftwire-head", "1"
 
 _QWEN = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _EXTRA_LAYER = ("deepseek_v3", "glm4_moe")
+_TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 class Layout(Enum):
     NATIVE = "the mtp.* tensors of a model that runs natively"
-    QWEN = "the mtp.* tensors of Qwen3.5"
+    QWEN = "the mtp.* tensors of a Qwen3.5 that transformers runs"
     EXTRA_LAYER = "one more layer after the last, as in DeepSeek-V3 and GLM-4-MoE"
     EAGLE3 = "an EAGLE-3 checkpoint of its own"
 
@@ -32,6 +34,7 @@ class HeadSource:
     layout: Layout
     config: dict[str, Any]
     tap_layers: tuple[int, ...]
+    layer: DecoderConfig | None  # if it runs natively
 
     @property
     def tokenizer_fingerprint(self) -> str:
@@ -49,18 +52,18 @@ class HeadSource:
 def find_mtp(files: ModelFiles) -> HeadSource:
     """The multi-token-prediction head in a target's own checkpoint."""
     names, family, depth = files.tensor_names(), files.config.get("model_type"), files.as_target().num_layers
-    native = native_config(files.config) is not None
+    native = native_config(files.config)
     if "mtp.fc.weight" in names and (native or family in _QWEN):
         layout = Layout.NATIVE if native else Layout.QWEN
     elif f"model.layers.{depth}.eh_proj.weight" in names and family in _EXTRA_LAYER:
         layout = Layout.EXTRA_LAYER
     else:
-        train = "train one with `draftwire train-head` and serve the folder that it writes, or " * native
+        train = "train one with `draftwire train-head` and serve the folder that it writes, or " * bool(native)
         raise DraftwireError(
             f"{files.name!r} holds no prediction head in a known layout; {train}draft with an external plan",
             Code.FAILED_PRECONDITION,
         )
-    return HeadSource(files.name, files, layout, files.text_config, (depth,))
+    return HeadSource(files.name, files, layout, files.text_config, (depth,), native.head_layer() if native else None)
 
 
 def is_eagle3(config: dict[str, Any]) -> bool:
@@ -73,15 +76,30 @@ def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | No
     named = ((config.get("speculators_config") or {}).get("verifier") or {}).get("name_or_path")
     require(served or named, f"the EAGLE-3 head {name!r} does not name its target; give it with --target")
     target = served if isinstance(served, ModelFiles) else ModelFiles.open(str(served or named))
-    flat = {**(config.get("eagle_config") or {}), **config, **(config.get("transformer_layer_config") or {})}
+    nested = dict(config.get("eagle_config") or {})
+    if isinstance(outputs := nested.get(_TAPS), list):  # SpecForge counts layer outputs, each the next layer's input
+        nested[_TAPS] = [layer + 1 if type(layer) is int else layer for layer in outputs]
+    flat = {**nested, **config, **(config.get("transformer_layer_config") or {})}
     layer, view = DecoderConfig.parse(flat), target.as_target()
     require(layer.layers == 1, f"the EAGLE-3 head {name!r} has {layer.layers} layers, not one", Code.UNIMPLEMENTED)
     depth, width = view.num_layers, flat.get("target_hidden_size") or layer.hidden_size
-    taps = tuple(flat.get("eagle_aux_hidden_state_layer_ids") or (2, depth // 2, depth - 3))
+    taps = tuple(flat.get(_TAPS) or (2, depth // 2, depth - 3))
     require(
         width == view.hidden_size and all(type(tap) is int and 0 <= tap <= depth for tap in taps),
         f"{name!r} reads the layers {list(taps)} at a width of {width}, "
         f"but {target.name!r} has {depth} layers of width {view.hidden_size}",
         Code.FAILED_PRECONDITION,
     )
-    return HeadSource(name, target, Layout.EAGLE3, flat | {"target_hidden_size": width}, taps)
+    # Its own max_position_embeddings is only the length that it was trained at.
+    context = native.max_context if (native := native_config(target.config)) else context_of(target.text_config)
+    layer = replace(layer.head_layer(_window(name, flat, layer)), max_context=context)
+    return HeadSource(name, target, Layout.EAGLE3, flat | {"target_hidden_size": width}, taps, layer)
+
+
+def _window(name: str, config: dict[str, Any], layer: DecoderConfig) -> int:
+    """Trainers give a head a window even under a family that has none."""
+    mixer, kinds = layer.blocks[0].mixer, config.get("layer_types")
+    used = kinds == ["sliding_attention"] if kinds else config.get("use_sliding_window", True)
+    window = (used and config.get("sliding_window")) or (mixer.window if isinstance(mixer, AttentionSpec) else 0)
+    require(type(window) is int and window >= 0, f"the sliding_window of {name!r} is not a number of tokens")
+    return int(window)

@@ -18,6 +18,8 @@ from draftwire.inputs.tokens import common_prefix
 from draftwire.runtime.cache.prefix_store import PrefixIndex
 from draftwire.sources.files import ModelFiles
 from draftwire_drafter.checkpoints import folder as disk
+from draftwire_drafter.providers.spec import ProviderSpec
+from support.families import write_family
 from support.servers import eventually
 
 LONG = [5 + i * 7 % 300 for i in range(400)]
@@ -151,3 +153,24 @@ def test_the_index_finds_the_longest_usable_prefix_within_its_budget(entries, qu
         return max((length for length, tokens, croppable in shared if croppable or length == len(tokens)), default=0)
 
     assert index.find("a", query)[0] == best(entries[each] for each in held)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_recurrent_and_windowed_models_draft_and_resume_from_memory_and_disk(servers, tmp_path, family):
+    model = write_family(tmp_path / "model", family)
+    first = servers.drafter(model, quantization="none", folder=tmp_path / "state")
+    client = servers.verifier(model, first, lookahead=True).client
+    options = {"max_tokens": 100, "ignore_eos": True, "temperature": 1.0, "seed": 2}
+    answer = client.generate(LONG[:200], **options)
+    assert answer.token_ids == client.generate(LONG[:200], max_draft_tokens=0, **options).token_ids
+    assert answer.speculation.accepted == answer.speculation.drafted > 70
+    first.await_no_rows()
+    rewritten = [*LONG[:195], 7, 8]
+    cached, draft = visit(first, model, rewritten)
+    assert (cached, draft) == (195, visit(first, model, rewritten, salt="cold")[1])
+    first.stop()
+    provider = ProviderSpec.find(model).build(threads=1, quantization="none")
+    extend, read = provider.model.extend, []
+    provider.model.extend = lambda rows: (read.extend(len(row.tokens) for row in rows), extend(rows))[1]
+    assert visit(servers.drafter(provider, folder=tmp_path / "state"), model, rewritten) == (197, draft)
+    assert sum(read) == 8  # one token for each guess: nothing of the prompt but its last

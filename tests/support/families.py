@@ -175,11 +175,12 @@ def write_eagle(folder, variant, target=None):
     tensors = eagle_tensors(variant)[0]
     settings = {"draft_vocab_size": len(EAGLE_IDS), **EAGLE_VARIANTS[variant]}
     taps = {"eagle_aux_hidden_state_layer_ids": EAGLE_TAPS}
+    outputs = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in EAGLE_TAPS]}  # as SpecForge counts
     if target:
         settings |= {"speculators_model_type": "eagle3", "transformer_layer_config": EAGLE_LAYER, **taps}
         settings["speculators_config"] = {"verifier": {"name_or_path": target}}
     else:
-        settings |= EAGLE_LAYER | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": taps}
+        settings |= EAGLE_LAYER | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": outputs}
         del tensors["embed_tokens.weight"]
         tensors = {name.replace("layers.0.", "midlayer."): value for name, value in tensors.items()}
     folder.mkdir()

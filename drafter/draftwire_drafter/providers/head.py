@@ -10,28 +10,28 @@ from torch import Tensor
 from draftwire.errors import Code, DraftwireError
 from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, PrefillGroup, TargetView
 from draftwire.runtime.backends.ops import Ops
-from draftwire.runtime.cache.state import Cache
+from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.heads import drafting
 from draftwire.runtime.heads.drafting import HeadRow
 from draftwire.runtime.heads.loading import load_head
+from draftwire.runtime.models.model import Model
 from draftwire.runtime.weights.formats import Format
 from draftwire.sources.heads import HeadSource
 from draftwire_drafter.providers.rows import Drafts, Prefill, RowProvider, Rows
 
 
 @dataclass(frozen=True, eq=False)
-class HeadCheckpoint(Checkpoint):
+class HeadCheckpoint(CacheCheckpoint):
     """The cache has one entry fewer than there are tokens. A row that lacks `output` reads a token before it drafts."""
 
-    cache: Cache
     output: Tensor | None = None
 
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.cache.nbytes
+    def reach(self, length: int) -> int:
+        return length and self.cache.reach(length - 1) + 1
 
-    def cropped(self, length: int) -> "HeadCheckpoint":
-        return HeadCheckpoint(self.tokens[:length], self.cache.fork(max(0, length - 1)))
+    def cropped(self, length: int) -> "HeadCheckpoint | None":
+        whole = self.reach(length) == length
+        return HeadCheckpoint(self.tokens[:length], self.cache.fork(max(0, length - 1))) if whole else None
 
     def tensors(self) -> Mapping[str, Tensor] | None:
         return self.cache.tensors() if self.cache.length else None
@@ -41,13 +41,20 @@ class HeadProvider(RowProvider[HeadRow]):
     """It drafts for an adapted target too: the states that it reads are that target's own."""
 
     def __init__(
-        self, source: HeadSource, ops: Ops, *, quantization: Format | None, vocabulary: Sequence[int] | None
+        self,
+        source: HeadSource,
+        ops: Ops,
+        *,
+        quantization: Format | None,
+        vocabulary: Sequence[int] | None,
+        target: Model | None,
     ) -> None:
-        self.head, digest = load_head(source, ops, quantization=quantization, listed=vocabulary)
+        self.head, digest = load_head(source, ops, quantization=quantization, listed=vocabulary, target=target)
         self._source = source
         self.tokenizer_fingerprint, self.max_context = source.tokenizer_fingerprint, self.head.max_context
         waiting_state = 4 * len(source.tap_layers) * source.target.as_target().hidden_size
         self.bytes_per_token = self.head.footprint.token_bytes + waiting_state
+        self.bytes_per_row = self.head.footprint.row_bytes
         settings = {key: value for key, value in source.config.items() if key != "transformers_version"}
         held = quantization is not None and (
             quantization.name == "Q8_0" or quantization.name

@@ -128,4 +128,5 @@ class ModelRow:
         self.cache.truncate(known + len(self.guesses) - logits)
         start = self.cache.length
         tokens = self.tokens[start:] + [guess.token for guess in self.guesses[max(0, start - known) :]]
-        return Extension(self.cache, self.vocabulary.to_model(tokens), logits, None, max(0, known - self.unsettled))
+        settled = max(0, known - self.unsettled) if logits else None  # a prefill keeps more, for the next turn
+        return Extension(self.cache, self.vocabulary.to_model(tokens), logits, None, settled)

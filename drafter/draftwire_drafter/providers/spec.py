@@ -104,7 +104,7 @@ class ProviderSpec:
         ops = beside.ops if beside else open_ops(device, threads)
         rounding = FORMATS[name] if (name := QUANTIZATIONS[quantization]) else None
         if isinstance(self.source, HeadSource):
-            return HeadProvider(self.source, ops, quantization=rounding, vocabulary=vocabulary)
+            return HeadProvider(self.source, ops, quantization=rounding, vocabulary=vocabulary, target=beside)
         return DraftModelProvider(
             files,
             ops,

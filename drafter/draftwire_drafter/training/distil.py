@@ -16,6 +16,7 @@ from draftwire.errors import Code, require
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.models.loading import load_model
 from draftwire.sampling import Sampling
+from draftwire.sources.config import DecoderConfig
 from draftwire.sources.files import ModelFiles, digest_files
 from draftwire_drafter.training.answers import BATCH_ROWS, Answer, Question, Teacher, answers
 from draftwire_drafter.training.export import export
@@ -72,6 +73,8 @@ def distil(
     output: Path,
     progress: Progress,
 ) -> Outcome:
+    files.pretrained_folder()  # these two refuse now what could not be exported or run after the work
+    DecoderConfig.parse(files.config).head_layer()
     held, trained = _questions(prompts, recipe)
     asked = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
     model = files.config_digest + digest_files(files.weight_files())

@@ -13,7 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.optimization import get_cosine_schedule_with_warmup
 
 from draftwire.runtime.heads.fallback_layer import layer_config
+from draftwire.runtime.heads.loading import table_names
 from draftwire.runtime.weights.reading import Weights
+from draftwire.sources.config import DecoderConfig
 from draftwire.sources.files import ModelFiles
 from draftwire_drafter.training.answers import Answer
 
@@ -46,14 +48,16 @@ class Trainer:
     ) -> None:
         torch.manual_seed(seed)
         config, weights = layer_config(files), Weights(files.weight_files())
-        root = "model." if "model.norm.weight" in weights else ""
-        self._embeddings = weights.read_any(f"{root}embed_tokens.weight")[: files.vocab_size].to(device, torch.float32)
-        output = self._embeddings if config.tie_word_embeddings else weights.read_any("lm_head.weight")
-        self._output = output[: files.vocab_size].to(device, torch.float32)
+        embeddings, output = table_names(files)
+        tables = {
+            name: weights.read_any(name)[: files.vocab_size].to(device, torch.float32) for name in {embeddings, output}
+        }
+        self._embeddings, self._output = tables[embeddings], tables[output]
+        self._norm_offset = DecoderConfig.parse(files.config).norm_offset
         counts = torch.cat([each.tokens[each.prompt_length :] for each in data]).bincount(minlength=files.vocab_size)
         self._trained_output = self._output[counts.argsort(descending=True, stable=True)[:_TRAINED_TOKENS]]
         self.head = TrainedHead(config).to(device)
-        self.head.body.norm.weight.data.copy_(weights.read_any(f"{root}norm.weight"))
+        self.head.body.norm.weight.data.copy_(weights.read_any(embeddings.replace("embed_tokens", "norm")))
         self._optimizer = torch.optim.AdamW(self.head.parameters(), rate, (0.9, 0.95), weight_decay=0.05, fused=True)
         self._optimizer.param_groups[0]["initial_lr"] = rate  # so that the schedule can start at any step
         self._batches, self._seed, self._device = _batches(data), seed, device
@@ -113,7 +117,11 @@ class Trainer:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
 
     def tensors(self) -> dict[str, Tensor]:
-        return {f"mtp.{name.removeprefix('body.')}": value for name, value in self.head.state_dict().items()}
+        """All norms are stored as the target's family stores its own."""
+        return {
+            f"mtp.{name.removeprefix('body.')}": value - self._norm_offset if name.startswith("pre_fc_norm") else value
+            for name, value in self.head.state_dict().items()
+        }
 
 
 def _batches(data: Sequence[Answer]) -> list[list[Answer]]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from draftwire.provider import Constraints, Draft, Sampling
 from draftwire.runtime.backends.ops import NO_TOKEN, Pick
+from draftwire.runtime.cache.native import REWRITTEN
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.heads.head import Head
 from draftwire.runtime.models.model import Extension
@@ -27,6 +28,10 @@ class HeadRow:
     def commit(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
 
+    def extension(self, tokens: Sequence[int]) -> Extension:
+        """A window is kept for as far back as a next turn may rewrite the row."""
+        return Extension(self.cache, tokens, 1, settled=max(0, len(self.tokens) - 1 - REWRITTEN))
+
 
 def catch_up(head: Head, rows: Sequence[HeadRow]) -> None:
     """Reads the rows' committed tokens and their states, in one pass."""
@@ -34,7 +39,7 @@ def catch_up(head: Head, rows: Sequence[HeadRow]) -> None:
         head.ops.activate()
         states = torch.cat([states for row in behind for states in row.states]).float()
         hidden = head.fuse(states if states.device == head.ops.device else head.ops.upload(states))
-        outputs = head.extend([Extension(row.cache, row.tokens[row.cache.length + 1 :], 1) for row in behind], hidden)
+        outputs = head.extend([row.extension(row.tokens[row.cache.length + 1 :]) for row in behind], hidden)
         for row, output in zip(behind, outputs, strict=True):
             row.output, row.states = output.clone(), []
 
@@ -63,7 +68,7 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
                 kept += [place] if wants_more[i](confidences[i]) else []
         if going := [going[place] for place in kept]:
             hidden = outputs if len(kept) == len(outputs) else head.ops.take(outputs, kept)
-            outputs = head.extend([Extension(rows[i].cache, tokens[i][-1:], 1) for i in going], hidden)
+            outputs = head.extend([rows[i].extension(tokens[i][-1:]) for i in going], hidden)
     for row in rows:
         row.cache.truncate(len(row.tokens) - 1)
     return list(map(Draft, tokens, confidences))

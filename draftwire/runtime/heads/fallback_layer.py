@@ -19,12 +19,14 @@ def layer_config(files: ModelFiles) -> Any:
     """A head's layer attends to its whole row, and has experts if the model's last layer does."""
     config: Any = transformers.AutoConfig.for_model(**copy.deepcopy(files.config)).get_text_config()
     values = config.to_dict()
+    kinds = [kind for kind in values.get("layer_types") or () if kind != "linear_attention"]
+    sliding = kinds[-1:] == ["sliding_attention"]  # such a layer may have a rope of its own
     changes = {
         "num_hidden_layers": 1,
-        "layer_types": ["full_attention"],
+        "layer_types": ["sliding_attention" if sliding else "full_attention"],
         "mlp_layer_types": (values.get("mlp_layer_types") or [])[-1:] or None,
         "first_k_dense_replace": 0,
-        "sliding_window": None,
+        "sliding_window": 1 << 30 if sliding else None,
         "vocab_size": 1,  # it is given embeddings, so it needs no table
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
     }

@@ -22,6 +22,7 @@ class Head(CacheSource):
     ops: Ops
     body: CacheSource
     tables: Tables
+    vocab_size: int  # of its embeddings
     listed: Tensor | None  # the token of each logit, if there is not one for each token
     eps: float
 
@@ -33,6 +34,11 @@ class Head(CacheSource):
 
     def load_cache(self, tensors: Mapping[str, Tensor]) -> Cache:
         return self.body.load_cache(tensors)
+
+    def embed(self, rows: Sequence[Extension]) -> Tensor:
+        """A token beyond the table is read as the first. The state beside it says most of what it was."""
+        tokens = [token if token < self.vocab_size else 0 for row in rows for token in row.tokens]
+        return self.tables.embed(self.ops, [rows[0]._replace(tokens=tokens)])
 
     @abstractmethod
     def fuse(self, states: Tensor) -> Tensor:
@@ -58,7 +64,7 @@ class MtpHead(Head):
 
     def extend(self, rows: Sequence[Extension], hidden: Tensor) -> Tensor:
         ops = self.ops
-        embedded = ops.norm(self.tables.embed(ops, rows), self.embedding_norm, self.eps)
+        embedded = ops.norm(self.embed(rows), self.embedding_norm, self.eps)
         both = torch.cat([embedded, ops.norm(hidden, self.hidden_norm, self.eps)], dim=1)
         return self.block(rows, ops.linear(both, self.join))
 
@@ -88,7 +94,7 @@ class Eagle3Head(Head):
 
     def extend(self, rows: Sequence[Extension], hidden: Tensor) -> Tensor:
         body = self.body
-        embedded = body.norm(self.tables.embed(self.ops, rows), body.blocks[0].mixer_norm)
+        embedded = body.norm(self.embed(rows), body.blocks[0].mixer_norm)
         normed = body.norm(hidden, self.hidden_norm)
         x = body.run(rows, normed if self.norm_before_residual else hidden, torch.cat([embedded, normed], dim=1))
         return body.norm(x, self.final_norm) if self.norm_output else x

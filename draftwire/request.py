@@ -64,7 +64,10 @@ def _joined(content: Any) -> Any:
 
 
 def _json_text(value: Any) -> Any:
-    return json.dumps(dict(value), ensure_ascii=False) if isinstance(value, Mapping) else value
+    try:
+        return json.dumps(dict(value), ensure_ascii=False) if isinstance(value, Mapping) else value
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each of a million items would take gigabytes

@@ -27,6 +27,8 @@ from draftwire.wire.common import DTYPES, read_drafter_info, read_fields, read_p
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 _GRAMMAR = ("json_object", "json_schema", "regex", "choice", "strict")
+# Two bytes on the wire can be an object of hundreds here, so these are counted first.
+_MOST_PAST_CALLS, _MOST_KWARGS = 1 << 15, 1 << 20
 _CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 _REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
     "stop": pb.FINISH_REASON_STOP,
@@ -64,6 +66,11 @@ def _given(message: ProtoMessage) -> dict[str, Any]:
 
 def read_request(message: pb.GenerateRequest, max_messages: int, max_tools: int) -> Request:
     require(len(message.chat.messages) <= max_messages, f"the chat has over {max_messages} messages")
+    calls = sum(len(each.tool_calls) for each in message.chat.messages)
+    require(calls <= _MOST_PAST_CALLS, f"the chat has over {_MOST_PAST_CALLS} tool calls")
+    require(
+        len(message.chat_template_kwargs) <= _MOST_KWARGS, f"chat_template_kwargs is over {_MOST_KWARGS} characters"
+    )
     require(len(message.tools) <= max_tools, f"tools holds over {max_tools} tools")
     body = _given(message) | _given(message.sampling) | _given(message.grammar)
     if "grammar" in body:

@@ -23,6 +23,8 @@ class Limits:
     max_http_body_bytes: int = 8 << 20
     max_http_body_values: int = 1 << 20
     max_unread_bytes: int = 16 << 20
+    max_unread_seconds: int = 600
+    max_tokenize_tokens: int = 1 << 18
     max_rows: int = 64
     max_waiting_requests: int = 1024
     max_rows_per_stream: int = 256

@@ -1,8 +1,13 @@
 """The OpenAI-compatible front, through the real openai client."""
 
+import contextlib
+import enum
 import json
 import socket
 import threading
+import tracemalloc
+from pathlib import Path
+from typing import Annotated, Literal
 
 import openai
 import pydantic
@@ -10,6 +15,8 @@ import pytest
 
 from draftwire import Code, DraftwireError
 from draftwire.inputs.address import Address
+from draftwire_verifier.engine.grammar import Grammar
+from draftwire_verifier.limits import Limits
 from support.servers import LOOP, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of /v1/completions
@@ -20,6 +27,17 @@ HI = [{"role": "user", "content": "Hi"}]
 def connect(server):
     client = openai.DefaultHttpxClient(trust_env=False)
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=client)
+
+
+def sent(server, body):
+    """The connection of a client that has asked for a completion and reads nothing."""
+    connection, text = socket.socket(), json.dumps(body)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(Address.parse(server.addresses["http"]))
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
+    )
+    return connection
 
 
 @pytest.fixture(scope="module")
@@ -215,11 +233,128 @@ def test_a_failure_in_mid_stream_is_an_error_event(held, tiny):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_the_request(held, stream):
-    body = json.dumps({"prompt": "x", "n": 2, "stream": stream, "temperature": 0})
-    with socket.create_connection(Address.parse(held.addresses["http"])) as connection:
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+    with sent(held, {"prompt": "x", "n": 2, "stream": stream, "temperature": 0}):
         eventually(lambda: held.metric("rows_active") == 2)
     held.await_no_rows()
     assert held.metric("requests_total", outcome="cancelled") == 2
+
+
+def test_the_sdks_stream_helper_adds_up_to_the_whole(api, tiny):
+    options = {"model": tiny, "messages": HI, "n": 2, "logprobs": True, "max_tokens": 6, "seed": 2}
+    options["logit_bias"] = {"259": 8, "260": 8}
+    with api.chat.completions.stream(**options) as stream:
+        chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        streamed = stream.current_completion_snapshot
+    whole = api.chat.completions.create(**options)
+    assert [(c.message.content, c.logprobs) for c in streamed.choices] == [
+        (c.message.content, c.logprobs) for c in whole.choices
+    ]
+    first, *_, last = (chunk for chunk in chunks if chunk.index == 1)
+    assert (first.delta.to_dict(), first.logprobs) == ({"role": "assistant", "content": ""}, None)
+    assert (last.delta.to_dict(), last.logprobs, last.finish_reason) == ({}, None, "length")
+
+
+def test_what_clients_of_other_servers_send(api, tiny):
+    def ask(**fields):
+        return api.chat.completions.create(model=tiny, messages=HI, extra_body={"max_tokens": 8, "seed": 1} | fields)
+
+    assert ask(seed=-1).seed != ask(seed=-1).seed
+    assert ask(top_p=0).choices == ask(temperature=0).choices != ask().choices
+    assert ask(stop="", top_k=40.0, keep_alive="5m").choices == ask(top_k=40).choices
+    endless = api.completions.create(model=tiny, prompt=[5] * 480, max_tokens=-1, extra_body={"ignore_eos": True})
+    assert endless.usage.total_tokens == 512
+
+
+def test_a_conversation_goes_on_after_parse(api, tiny):
+    class Verdict(pydantic.BaseModel):
+        guilty: bool
+
+    message = api.chat.completions.parse(model=tiny, messages=HI, response_format=Verdict, seed=1).choices[0].message
+    for turn in (message, message.model_dump() | {"provider_specific_fields": {}, "cache_control": {"type": "x"}}):
+        assert api.chat.completions.create(model=tiny, messages=[*HI, turn, *HI], max_tokens=1).choices
+
+
+class Colour(enum.StrEnum):
+    red = "red"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+@pytest.mark.parametrize(
+    "kind", [set[str], Path, bytes, dict[Colour, int], Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]]
+)
+def test_pydantic_schemas_are_served_unless_strict(api, tiny, kind):
+    schema = pydantic.create_model("Shape", field=(kind, ...)).model_json_schema()
+    shape = {"type": "json_schema", "json_schema": {"name": "Shape", "schema": schema}}
+    options = {"model": tiny, "messages": HI, "response_format": shape, "temperature": 0}
+    closing = {"logit_bias": {"4": 30, "63": 30, "95": 30}, "frequency_penalty": 2, "max_tokens": 60}  # " ] }
+    assert "field" in json.loads(api.chat.completions.create(**options, **closing).choices[0].message.content)
+    if kind == set[str]:
+        shape["json_schema"]["strict"] = True
+        with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+            api.chat.completions.create(**options)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "message"),
+    [
+        ("completions", {"prompt": [1] * 200_000 + [None]}, 400, "prompt: must be"),
+        ("completions", {"prompt": [None] * 200_000}, 400, "prompt: must be"),
+        ("completions", {"prompt": ["x"] * 200_000}, 400, "at most 128 choices"),
+        ("completions", {"prompt": [1] * 2_000_000}, 413, "over 1048576 values"),
+        ("completions", {"prompt": "x", "stop": [0] * 200_000}, 400, "stop.0"),
+        ("completions", {"prompt": "x", **{f"k{at}": 1 for at in range(100_000)}}, 400, "k0: not supported"),
+        ("completions", {"prompt": "x", "logit_bias": {f"k{at}": 1 for at in range(100_000)}}, 400, "logit_bias.k0"),
+        ("completions", {"prompt": "{[,: " * 400_000}, 400, "maximum context length is 512"),
+        ("chat/completions", {"messages": HI * 20_000}, 400, "over 4096 messages"),
+    ],
+    ids=range(9),
+)
+def test_a_huge_request_is_refused_in_little_memory(pair, route, body, status, message):
+    content = json.dumps(body).encode()
+    tracemalloc.start()
+    try:
+        response = pair.http.post(f"{pair.url}/v1/{route}", content=content)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (response.status_code, message in response.json()["error"]["message"]) == (status, True)
+    assert peak < 25 * len(content)
+
+
+def test_a_grammar_is_compiled_once_and_not_for_a_client_that_has_left(plain, monkeypatch):
+    compiled, release, compile_grammar = [], threading.Event(), Grammar.__init__
+
+    def slowly(self, tokenizer, source):
+        compiled.append(source)
+        release.wait(30)
+        compile_grammar(self, tokenizer, source)
+
+    monkeypatch.setattr(Grammar, "__init__", slowly)
+    generations = plain.service.generations
+    body = {"prompt": ["x", "y"], "n": 8, "structured_outputs": {"choice": ["a", "b"]}}
+    with contextlib.ExitStack() as clients:
+        for _ in range(8):
+            clients.enter_context(sent(plain, body))
+        eventually(lambda: generations.admitted == 8 * 16 and len(compiled) == 2)
+        assert plain.client.generate("No grammar", max_tokens=2, timeout=20).token_ids
+    eventually(lambda: generations.admitted == 0)
+    release.set()
+    assert len(plain.http.post(f"{plain.url}/v1/completions", json=body).json()["choices"]) == 16
+    assert len(compiled) == 3
+
+
+def test_a_client_that_stops_reading_loses_its_place(servers, tiny):
+    verifier = servers.verifier(tiny, limits=Limits(max_unread_seconds=1, max_whole_logprobs=100))
+    body = {"prompt": "x", "n": 48, "logprobs": 20, "max_tokens": 500, "ignore_eos": True}
+    with sent(verifier, body | {"stream": True}):
+        eventually(lambda: verifier.metric("generation_tokens_total"))
+        eventually(lambda: verifier.service.generations.admitted == 0, 60)
+        verifier.await_no_rows()
+    assert "stream it" in verifier.http.post(f"{verifier.url}/v1/completions", json=body).json()["error"]["message"]

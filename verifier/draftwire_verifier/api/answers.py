@@ -1,24 +1,30 @@
 """Carries what rows emit to a front, within a bounded buffer, and turns it into pieces as they are read."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Sequence
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.generation import Completion
 from draftwire.serving.mailbox import Mailbox
 from draftwire_verifier.api.intake import Choice
+from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import Emission
+
+
+def _unread() -> DraftwireError:
+    return DraftwireError("the client is not reading its answer", Code.RESOURCE_EXHAUSTED)
 
 
 class Answers:
     """The pieces of one or more answers, each with the index of its choice, in the order that they were made."""
 
-    def __init__(self, max_unread_bytes: int) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.mailbox: Mailbox[tuple[int, Emission]] = Mailbox()
         self.choices: Sequence[Choice] = ()
         self.finished: list[Completion] = []  # the last piece of each that has ended
         self.error: DraftwireError | None = None
-        self._max_unread_bytes = max_unread_bytes
+        self._limits = limits
         self._written = self._read = 0  # bytes; each has one writer
 
     def put(self, index: int, item: Emission | DraftwireError) -> None:
@@ -27,10 +33,10 @@ class Answers:
             return
         if isinstance(item, Emission):
             self._written += item.nbytes
-            if self._written - self._read <= self._max_unread_bytes:
+            if self._written - self._read <= self._limits.max_unread_bytes:
                 self.mailbox.put((index, item))
                 return
-            item = DraftwireError("the client is not reading its answer", Code.RESOURCE_EXHAUSTED)
+            item = _unread()
         self.error = item
         self.cancel()
         self.mailbox.put(item)
@@ -39,6 +45,15 @@ class Answers:
         """On the compute thread."""
         for choice in self.choices:
             choice.row.done = True
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """Around a write to the client, which must not keep its place and its backlog for ever."""
+        try:
+            async with asyncio.timeout(self._limits.max_unread_seconds):
+                yield
+        except TimeoutError:
+            raise _unread() from None
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Completion]]:
         begun: set[int] = set()

@@ -34,7 +34,7 @@ class Generations:
         self, requests: Sequence[Request], record: Record, n: int = 1, *, aligned: bool = False
     ) -> AsyncIterator[Answers]:
         """Admits `n` choices of every request, or none. Leaving the block cancels those that are unfinished."""
-        answers, count, outcome = Answers(self.limits.max_unread_bytes), n * len(requests), "refused"
+        answers, count, outcome = Answers(self.limits), n * len(requests), "refused"
         self.admitted += count
         self.mailboxes.add(answers.mailbox)
         try:

@@ -47,7 +47,8 @@ class Servicer:
                 raise
             async with verifier.generations.generate([read], record) as answers:
                 async for _, piece in answers:
-                    await context.write(write_completion(piece))
+                    async with answers.writing():
+                        await context.write(write_completion(piece))
 
     async def Verify(self, requests: AsyncIterator[pb.VerifyRequest], context: Any) -> None:
         async with self._call("Verify", context) as (verifier, _):

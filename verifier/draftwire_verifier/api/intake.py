@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from draftwire.errors import Code, DraftwireError, require
+from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.inputs.tokens import check_token_ids
 from draftwire.request import PUBLISHED, Request
 from draftwire.runtime.models.lora import LoraAdapter
@@ -66,7 +66,11 @@ class Intake:
         require(text_bytes("cache_salt", salt) <= most, f"cache_salt is over {most} bytes")
 
     def tokenize(self, request: Request) -> list[int]:
-        return self._prompts.read(request, None).tokens
+        most = max(self.limits.max_tokenize_tokens, self.max_context)
+        try:
+            return self._prompts.read(request, most + 1).tokens
+        except ContextError:
+            raise DraftwireError(f"the prompt has over {most} tokens") from None
 
     def detokenize(self, token_ids: Sequence[int], skip_special: bool) -> str:
         most = self.limits.max_prompt_bytes
@@ -86,10 +90,11 @@ class Intake:
             source = prompt.turn.grammar(source, functools.partial(prepare_schema, self.limits))
         clash = source and (request.min_tokens or request.ignore_eos)
         require(not clash, "a grammar decides where the answer ends, so it cannot go with min_tokens or ignore_eos")
-        prediction = self.tokenizer.encode(request.prediction, special=False) if request.prediction else []
+        slices = self.tokenizer.encode_slices(request.prediction)
+        prediction = [token for ids in slices for token in ids if token < self.tokenizer.vocab_size]
         echoed = request.echo or request.prompt_logprobs is not None
         echo = Echo.of(self.tokenizer, prompt.tokens, request.text) if echoed else None
-        return Prepared(request, prompt, source, [t for t in prediction if t < self.tokenizer.vocab_size], echo, opens)
+        return Prepared(request, prompt, source, prediction, echo, opens)
 
     def choice(self, prepared: Prepared, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
         tokenizer, prompt = self.tokenizer, prepared.prompt

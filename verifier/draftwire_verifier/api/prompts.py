@@ -53,8 +53,8 @@ class Prompts:
         self._tokenizer, self._limits, self._template_kwargs = tokenizer, limits, template_kwargs
         self._check_variables(template_kwargs)
 
-    def read(self, request: Request, context: int | None) -> Prompt:
-        """With a context, the prompt must leave room in it for an answer."""
+    def read(self, request: Request, context: int) -> Prompt:
+        """The prompt must leave room in the context for an answer."""
         limits, tokenizer = self._limits, self._tokenizer
         inputs = [request.prompt, request.messages, request.token_ids, request.text]
         require(sum(each is not None for each in inputs) == 1, "give exactly one of prompt, chat, token_ids and text")
@@ -79,7 +79,7 @@ class Prompts:
             special = request.add_special_tokens is not False
             prompt = Prompt(tokenizer.encode(request.prompt or request.text or "", special=special, context=context))
         require(prompt.tokens, "the prompt has no tokens")
-        if context is not None and len(prompt.tokens) >= context:
+        if len(prompt.tokens) >= context:
             raise ContextError(len(prompt.tokens), context)
         check_token_ids("the prompt", prompt.tokens, tokenizer.vocab_size)
         return prompt
@@ -102,7 +102,7 @@ class Prompts:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
         return self._tokenizer.render_chat(messages, **variables | request.chat_template_kwargs)
 
-    def _infill(self, request: Request, context: int | None) -> Prompt:
+    def _infill(self, request: Request, context: int) -> Prompt:
         tokenizer, find = self._tokenizer, self._tokenizer.backend.token_to_id
         marks = next((ids for names in _INFILL if None not in (ids := [*map(find, names)])), None)
         if marks is None:

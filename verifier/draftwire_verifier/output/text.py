@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import llguidance
@@ -39,12 +39,16 @@ class TargetTokenizer:
         """A text far longer than `context` is refused for the cost of a context's worth of it."""
         if context is not None and len(text) > max(context, _SLICE_CHARS):
             count = 0
-            for start in range(0, len(text), _SLICE_CHARS):
-                count += len(self.encode(text[start : start + _SLICE_CHARS], special=False)) - _TOKENS_PER_CUT
+            for ids in self.encode_slices(text):
+                count += len(ids) - _TOKENS_PER_CUT
                 if count > context:
                     raise ContextError(count, context, counted=False)
-        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids  # frees the GIL
-        return ids
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)  # it frees the GIL
+
+    def encode_slices(self, text: str) -> Iterator[list[int]]:
+        """In bounded memory, and right but for a few tokens at each cut."""
+        for start in range(0, len(text), _SLICE_CHARS):
+            yield self.encode(text[start : start + _SLICE_CHARS], special=False)
 
     def render_chat(self, messages: Messages, **variables: Any) -> str:
         require(self.has_template, "this model has no chat template; send text or token ids")

@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
+from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwire.errors import Code, DraftwireError, FieldError, require
@@ -120,11 +121,9 @@ class Front:
                 await send(message)
 
             with recorded() as record:
-                scope["record"] = record
-                try:
-                    return await app(scope, receive, marked)
-                finally:
-                    record.fields["route"] = getattr(scope.get("route"), "path", "unknown")
+                routes = (route.path for route in scope["app"].routes if route.matches(scope)[0] is not Match.NONE)
+                scope["record"], record.fields["route"] = record, next(routes, "unknown")
+                return await app(scope, receive, marked)
 
         return run
 
@@ -159,12 +158,20 @@ class _Completing(Response):
         dialect, generations = self._dialect, self._verifier.generations
         async with generations.generate(dialect.requests, self._record, dialect.n, aligned=True) as answers:
             if dialect.stream:
-                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                await StreamingResponse(self._events(answers), 200, headers, "text/event-stream").stream_response(send)
+                await self._stream(answers, send)
                 return
             pieces = await self._gather(answers)
         response = await asyncio.to_thread(lambda: json_response(dialect.whole([*map(Completion.join, pieces)])))
         await response(scope, asyncio.Future, send)
+
+    async def _stream(self, answers: "Answers", send: Send) -> None:
+        async def write(message: Message) -> None:
+            async with answers.writing():
+                await send(message)
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        with contextlib.suppress(DraftwireError):  # it has stopped reading, so it cannot be told
+            await StreamingResponse(self._events(answers), 200, headers, "text/event-stream").stream_response(write)
 
     async def _gather(self, answers: "Answers") -> Sequence[Sequence[Completion]]:
         pieces: list[list[Completion]] = [[] for _ in answers.choices]

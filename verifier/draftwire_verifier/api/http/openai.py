@@ -205,6 +205,8 @@ class Completions(_OpenAI):
         batch = isinstance(read.prompt, list) and read.prompt and isinstance(read.prompt[0], str | list)
         prompts = read.prompt[:_MOST_PROMPTS] if batch else [read.prompt]
         shared = read.request(max_tokens=read.max_tokens)
+        if shared.prediction and len(prompts) > 1:
+            raise FieldError("prediction", "cannot go with several prompts")
         self._ranks = shared.prompt_logprobs is not None
         if shared.echo and shared.logprobs is not None:
             best = max(shared.logprobs, shared.prompt_logprobs or 0)

@@ -1,6 +1,7 @@
 """A bad GGUF file gets one clear line, quickly and in little memory."""
 
 import contextlib
+import functools
 import os
 import resource
 import struct
@@ -9,18 +10,20 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftwire.errors import DraftwireError
-from draftwire.runtime.weights.reading import Weights
+from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.sources.files import ModelFiles
-from draftwire.sources.gguf.architectures import ARCHITECTURES
 from draftwire.sources.gguf.header import read_header
+from support.families import native_family
 from support.gguf_files import BLOCKY, write_gguf
-from support.models import write_model
+from support.models import decoder_of, write_model, write_spm_model
 
 EXTREMES = [0, 1, 3, 255, (1 << 21) - 1, (1 << 31) - 1, (1 << 32) - 1, 1 << 40, (1 << 64) - 1]
+ops = functools.cache(lambda: TorchOps(torch.device("cpu"), 1))
 
 
 @pytest.fixture(scope="module")
@@ -46,15 +49,13 @@ def memory_cap(nbytes=300 << 20):
 
 
 def refusal(path):
-    """None if all of it can be read."""
+    """None if it loads."""
     try:
         with memory_cap():
             files = ModelFiles.open(path)
             assert files.tokenizer and files.as_target() and files.chat_templates is not None
             files.eos_token_ids()
-            weights = Weights(files.weight_files())
-            for name in weights.names:
-                weights.read_any(name)
+            decoder_of(path, ops())
     except DraftwireError as error:
         message = error.message
     else:
@@ -95,17 +96,21 @@ def test_a_damaged_header_loads_or_is_refused(sound, data):
     refusal(saved(sound, damaged))
 
 
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    names = ("qwen3", "qwen3.5-moe", "gemma3", "gemma4", "gemma4-moe")
+    models = [native_family(name, tmp_path_factory.mktemp("family")) for name in names]
+    models.append(write_spm_model(tmp_path_factory.mktemp("family")))
+    return {model: list(read_header(Path(write_gguf(model, f"{model}/m.gguf"))).metadata) for model in models}
+
+
 @settings(max_examples=150)
 @given(st.data())
-def test_any_value_for_any_key_loads_or_is_refused(model, sound, data):
-    architecture = data.draw(st.sampled_from(["llama"] * 4 + list(ARCHITECTURES)))
-    stored = read_header(sound).metadata
-    metadata = {key.replace("llama.", f"{architecture}."): stored[key] for key in stored if key.startswith("llama.")}
-    keys = [*metadata, *(key for key in stored if key.startswith("tokenizer.")), "split.count", "general.sampling.temp"]
-    values = [None, -1, 0, 1, (1 << 31) - 1, float("nan"), 1e30, True, "x", ["x"], ["a b c"], [1], [0.5, 2.0], [0, 0]]
-    metadata |= {"general.architecture": architecture}
-    metadata[data.draw(st.sampled_from(keys))] = data.draw(st.sampled_from(values))
-    refusal(write_gguf(model, saved(sound, b""), metadata=metadata))
+def test_any_value_for_any_key_loads_or_is_refused(families, sound, data):
+    model = list(families)[data.draw(st.integers(0, len(families) - 1))]
+    key = data.draw(st.sampled_from([*families[model][1:], "split.count", "general.sampling.temp"]))
+    values = [None, -1, 0, 1, (1 << 31) - 1, float("nan"), 1e30, True, "x", ["x"], ["a b c"], [1], [0.5, 2.0], [0] * 4]
+    refusal(write_gguf(model, saved(sound, b""), metadata={key: data.draw(st.sampled_from(values))}))
 
 
 @pytest.mark.parametrize(

@@ -110,3 +110,4 @@ def test_runs_of_spaces_that_the_converter_spells_out_are_pieces_again(tmp_path)
     assert files.vocabulary["▁▁"] == 3
     assert files.tokenizer.encode("a   a").ids == [1, 5, 3, 6]
     assert files.tokenizer.decode([1, 5, 3, 6]) == "a   a"
+    assert files.tokenizer.encode("ab").ids == [1, 5, 0]  # with no byte tokens, what is unknown is not dropped

@@ -35,7 +35,7 @@ _KEYS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
 }
-_HEAD = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head.norm"}
+_HEAD = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
 
 
 def _settings(config, architecture):
@@ -98,11 +98,11 @@ def _tensors(folder, config, architecture):
         elif "norm" in name and architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe"):
             tensor = tensor + 1
         name = name.replace("mtp.layers.0.", f"model.layers.{layers}.").replace("dt_bias", "dt_proj.bias")
-        name = re.sub(r"mtp\.(\w+)", lambda match: f"model.layers.{layers}.{_HEAD[match[1]]}", name)
+        name = re.sub(r"mtp\.(\w+)", lambda match: f"blk.{layers}.nextn.{_HEAD[match[1]]}", name)
         name = name.replace("router.scale", "router.proj.scale").replace("router.per_expert_", "experts.down_proj.")
         name += ".weight" * name.endswith(("_proj", "layer_scalar"))
         name, apart = re.subn(r"experts\.\d+\.", "experts.", name)
-        stored = names.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))
+        stored = name if ".nextn." in name else names.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))
         found[stored] = torch.cat([*([found[stored]] if stored in found else []), tensor[None]]) if apart else tensor
         if "shared_expert_gate" in name:
             found[stored] = tensor[0]

@@ -15,8 +15,8 @@ T = TypeVar("T")
 Config = dict[str, Any]
 
 ROPE_DIVISORS = "rope_freqs.weight"
-# These change nothing for text, or repeat what the tensors' shapes say.
-_HARMLESS = ("vocab_size", "tensor_data_layout", "rope.dimension_sections", "rope.scaling.finetuned")
+# These change nothing for text, repeat what the tensors say, or were written by mistake and llama.cpp ignores them.
+_HARMLESS = "vocab_size tensor_data_layout rope.dimension_sections rope.scaling.finetuned use_parallel_residual"
 _YARN = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 
 
@@ -25,7 +25,7 @@ class Settings:
 
     def __init__(self, header: Header, tensors: Mapping[str, Extent], architecture: str) -> None:
         self.header, self.tensors, self._prefix = header, tensors, f"{architecture}."
-        self._read = set(_HARMLESS)
+        self._read = set(_HARMLESS.split())
         self.blocks = self.size("block_count")
         self.layers = self.blocks - self.get("nextn_predict_layers", int, 0)
         if not 0 < self.layers <= self.blocks <= len(tensors) + 1:
@@ -273,4 +273,4 @@ def gemma4(settings: Settings) -> Config:
         "top_k_experts": "expert_used_count",
         "moe_intermediate_size": "expert_feed_forward_length",
     }
-    return config | {name: settings.uniform(key) if key in settings else None for name, key in experts.items()}
+    return config | {name: settings.uniform(key) for name, key in experts.items() if any(settings.by_layer(key, 0))}

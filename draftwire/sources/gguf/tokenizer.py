@@ -1,7 +1,7 @@
 """Builds the tokenizer that a GGUF file describes."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import TokenType
@@ -13,7 +13,9 @@ from draftwire.sources.gguf.header import Header
 from draftwire.sources.tokenizer import TokenizerSource
 
 SPACE = "▁"
-MAX_PIECE = 512  # characters, as in SentencePiece; finding a piece's merges costs their square
+# In characters. Each cut of a piece is looked up, and may be a merge.
+MAX_PIECE = 512  # as in SentencePiece itself
+MAX_PIECES = 1 << 22  # Gemma's have 1.7 million
 _KEY = "tokenizer.ggml."
 _OVERRIDE = "give the model's own tokenizer with --tokenizer"
 
@@ -153,7 +155,7 @@ class GgufTokenizer(TokenizerSource):
         )
         return tokenizer
 
-    def _bpe(self, merges: list[tuple[str, str]], **options: bool) -> Tokenizer:
+    def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> Tokenizer:
         vocabulary = self.vocabulary
         if not all(left + right in vocabulary for left, right in merges):  # tokenizers can panic on these
             self._header.refuse("is damaged: a merge of its tokenizer makes no token")
@@ -175,9 +177,9 @@ class GgufTokenizer(TokenizerSource):
         return tokenizer
 
     def _pieces(self, prefixed: bool) -> Tokenizer:
-        tokenizer = self._bpe(
-            self._scored_merges() if self._model == "llama" else self._stored_merges(), byte_fallback=True
-        )
+        merges = self._scored_merges() if self._model == "llama" else self._stored_merges()
+        unknown = {"unk_token": token} if (token := self.special_tokens.get("unk_token")) in self.vocabulary else {}
+        tokenizer = self._bpe(merges, byte_fallback=True, fuse_unk=True, **unknown)
         prefix, strip = ([normalizers.Prepend(SPACE)], [decoders.Strip(" ", 1, 0)]) if prefixed else ([], [])
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
         steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
@@ -188,8 +190,8 @@ class GgufTokenizer(TokenizerSource):
         """SentencePiece joins the neighbours that make the best-scored piece, so each cut of a piece is a merge."""
         known, order = self.vocabulary, np.argsort(-_by_token(self._header, "scores", 0).astype(float), kind="stable")
         pieces = [self._tokens[index] for index in order[self._types[order] == TokenType.NORMAL].tolist()]
-        if max(map(len, pieces), default=0) > MAX_PIECE:
-            self._header.refuse(f"is damaged: a piece of its vocabulary is over {MAX_PIECE} characters long")
+        if max(map(len, pieces), default=0) > MAX_PIECE or sum(map(len, pieces)) > MAX_PIECES:
+            self._header.refuse(f"has a piece of over {MAX_PIECE} characters, or over {MAX_PIECES} in all of them")
         return [
             (left, right)
             for piece in pieces

@@ -180,6 +180,15 @@ def test_a_family_is_served_exactly_under_rejections_and_reuses_a_rewritten_turn
         assert (answer.usage.cached_tokens, answer.token_ids) == (shared, greedy(second, 4))
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
+def test_conversations_share_a_system_prompt_once_two_have_shown_where_it_ends(servers, folder, load, name):
+    client = servers.verifier(folder(name)).client
+    for number, cached in enumerate((0, 0, 100, 100)):
+        prompt = [*TOKENS[:100], number, *TOKENS[200:280]]
+        answer = client.generate(prompt, max_tokens=1, ignore_eos=True)
+        assert (answer.usage.cached_tokens, answer.token_ids) == (cached, [straight(load(name), prompt)[-1].argmax()])
+
+
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4"])
 def test_a_family_drafts_for_another(servers, plain, tiny, folder, name):
     """At this temperature the shared noise decides most picks, so unrelated models both agree and differ."""

@@ -10,27 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from draftwire import Code, Completion, DraftwireError
-from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire_cli.pair import free_address
 from proxy import Proxy
 from support.models import decoder_of, write_model
+from support.paced import Paced
 from support.scripted import ScriptedDrafter, oracle
 from support.servers import eventually, run
 
 PROMPT = [10, 20, 30, 40, 50]
 LONG = {"max_tokens": 60, "ignore_eos": True}
-
-
-class Paced(NativeOps):
-    """Makes a tiny model's pass as slow as a real one's, or does something worse."""
-
-    def __init__(self, seconds=0.0):
-        super().__init__(1)
-        self.before_pass = lambda: time.sleep(seconds)
-
-    def attention(self, *arguments):
-        self.before_pass()
-        return super().attention(*arguments)
 
 
 def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_draft, tmp_path):
@@ -129,8 +117,10 @@ def test_a_drafter_that_keeps_missing_is_no_longer_waited_for(servers, plain, ti
     (state,) = verifier.service.engine.drafting.drafters.connected.values()
     assert [verifier.client.generate(PROMPT, **LONG).token_ids for _ in range(6)] == [reference] * 6
     assert state.misses == 2  # of six requests and 354 rounds
+    assert verifier.metric("drafters_late") == 1
     release.set()
     assert eventually(lambda: verifier.client.generate(PROMPT, **LONG).speculation.accepted)
+    eventually(lambda: verifier.client.generate(PROMPT, **LONG) and verifier.metric("drafters_late") == 0)
 
 
 def test_a_late_draft_is_used_for_what_is_left_of_it(servers, plain, tiny):

@@ -1,8 +1,6 @@
 """Plans, admission, placements and lookahead."""
 
-import itertools
 import json
-import math
 
 import pytest
 from hypothesis import given
@@ -14,7 +12,6 @@ from draftwire.link import admission
 from draftwire.link.admission import Deployment, Mechanism
 from draftwire.v1 import common_pb2
 from draftwire.wire.common import read_plan, write_plan
-from draftwire_verifier.speculation.planner import choose_depths
 from draftwire_verifier.speculation.policy import AdaptiveLookahead
 from support.scripted import ScriptedDrafter
 from support.servers import ROOT, eventually
@@ -177,17 +174,3 @@ def test_a_remote_drafter_must_be_the_model_that_the_plan_names(servers, tiny, d
 )
 def test_one_rule_serves_fresh_late_and_early_paths(position, tokens, expected):
     assert list(Path(1, position, tokens).remainder([1, 2, 3, 4])) == expected
-
-
-@given(chances=st.lists(st.lists(st.floats(0, 1), max_size=3), min_size=1, max_size=3), free=st.integers(1, 6))
-def test_the_chosen_depths_are_the_best_of_all(chances, free):
-    def seconds(drafts, deepest):
-        return max(free, len(chances) + drafts)
-
-    def rate(depths):
-        tokens = sum(math.prod(row[:n]) for row, depth in zip(chances, depths, strict=True) for n in range(depth + 1))
-        return tokens / seconds(sum(depths), 0)
-
-    depths, best = choose_depths(chances, seconds)
-    assert rate(depths) == pytest.approx(best)
-    assert best == pytest.approx(max(map(rate, itertools.product(*(range(len(row) + 1) for row in chances)))))

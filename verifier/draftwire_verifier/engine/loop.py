@@ -1,14 +1,15 @@
 """The verifier's engine. Each step schedules rows, sees to their drafts, and runs one round."""
 
+import functools
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from draftwire.errors import first_line
 from draftwire.link import Link
 from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.runtime.compute_queue import ComputeQueue, out_of_memory
+from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.model import Extension, Model
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.round import Committed, commit, out_of_memory_error, publish, verify
@@ -29,7 +30,7 @@ _LONGEST_SLEEP = 0.5  # idle Verify rows expire to within this
 _PAIRS_IN_A_POSITION = 4  # times the hidden size: a first guess at how much attention costs as much as the weights
 
 
-def warm_up(model: Model, hidden_size: int, config: Mapping[str, Any]) -> PassCost:
+def warm_up(model: Model, hidden_size: int) -> PassCost:
     """Touches the weights, and takes a first measure of what a pass costs."""
 
     def timed(count: int) -> float:
@@ -39,13 +40,12 @@ def warm_up(model: Model, hidden_size: int, config: Mapping[str, Any]) -> PassCo
         return time.perf_counter() - started
 
     floor, block = min(timed(1) for _ in range(3)), min(16, model.max_context)
-    longer = min(timed(block), timed(block))
-    cost = PassCost(floor, max(longer - floor / 2, floor / 10) / block)
-    config = config.get("text_config") or config
-    if experts := config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts"):
-        # Two timings cannot tell the experts' part, so it starts at half of each and is learned.
-        cost.routed_share = min(1.0, (config.get("num_experts_per_tok") or config.get("top_k_experts") or 1) / experts)
-        cost.per_routing, cost.per_position = min(floor / 2, cost.per_position), cost.per_position / 2
+    cost = PassCost(floor, 0.0)
+    if isinstance(model, Decoder):
+        weights = model.config.active_weights
+        cost.further_experts = functools.cache(lambda positions: weights(positions) / weights(1) - 1)
+        cost.per_expert_unit = floor
+    cost.per_position = max(min(timed(block), timed(block)) - cost.seconds(block) / 2, floor / 10) / block
     cost.per_pair = cost.per_position / (_PAIRS_IN_A_POSITION * max(1, hidden_size))
     return cost
 

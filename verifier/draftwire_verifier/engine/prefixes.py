@@ -6,6 +6,8 @@ from draftwire.runtime.cache.prefix_store import CacheCheckpoint, PrefixStore
 from draftwire_verifier.engine.row import Row
 from draftwire_verifier.metrics import VerifierMetrics
 
+_WORTH_KEEPING = 64  # tokens that a checkpoint in the middle of a prompt must save
+
 
 class Prefixes:
     def __init__(self, max_bytes: int, metrics: VerifierMetrics) -> None:
@@ -16,6 +18,7 @@ class Prefixes:
         self._leaders: dict[Row, Row] = {}  # of rows that have not run yet: who reads their prompt for them
         self._leading: set[Row] = set()
         self._stored: dict[Row, int] = {}  # how many tokens the store had for a row that waits to be read
+        self._partings: dict[Row, int] = {}  # where a row leaves a stored one that could not go back so far
 
     def pair(self, row: Row, previous: Row | None) -> None:
         """The choices of a request come one after the other. The first reads the prompt for all."""
@@ -55,10 +58,20 @@ class Prefixes:
             return
         if isinstance(found := self.store.get(row.prefix_key, row.tokens[:length]), CacheCheckpoint):
             row.cache = found.restore()
+        if row.cache.length + _WORTH_KEEPING <= (seen := self.store.seen(row.prefix_key, row.tokens[:length])) < length:
+            self._partings[row] = seen
         if row.restored is None:
             row.restored = row.cache.length
             self._metrics.prefix["hit" if found else "miss"].inc()
             self._metrics.prefix_tokens.inc(row.restored)
+
+    def readable(self, row: Row) -> int:
+        """Its backlog, or the part up to a parting. There it leaves a checkpoint, as other prompts will share it."""
+        if (left := self._partings.get(row, 0) - row.cache.length) > 0:
+            return left
+        if self._partings.pop(row, None) == row.cache.length:
+            self.remember(row)
+        return row.backlog
 
     def remember(self, row: Row) -> None:
         if row.cache.length and self.allowance > 0:
@@ -73,6 +86,7 @@ class Prefixes:
         self.evict(row)
         self._leaders.pop(row, None)
         self._stored.pop(row, None)
+        self._partings.pop(row, None)
         self._leading.discard(row)
 
     def clear(self) -> bool:

@@ -110,7 +110,7 @@ class Scheduler:
                 if not (shares[row] or row.cache.length):
                     self.prefixes.restore(row)
                 unseen = max(0, row.first_logits - row.cache.length - shares[row])
-                share = min(row.backlog - shares[row], tokens - kept, unseen + logits)
+                share = min(self.prefixes.readable(row) - shares[row], tokens - kept, unseen + logits)
                 shares[row], tokens, logits = shares[row] + share, tokens - share, logits - max(0, share - unseen)
         batch = []
         for row, share in shares.items():

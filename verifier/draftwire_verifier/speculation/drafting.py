@@ -138,7 +138,8 @@ class Drafting:
     def _request_draft(self, state: DraftState, depth: int, min_confidence: float, rows: int, now: float) -> None:
         row, binding, settings = state.row, state.binding, self._settings
         assert binding.drafter
-        depth = min(max(depth, len(state.forced)) + _EXTRA_DEPTH, state.drafter_room)
+        extra = _EXTRA_DEPTH if binding.drafter.estimate.confident else 0
+        depth = min(max(depth, len(state.forced)) + extra, state.drafter_room)
         ahead = settings.looks_ahead(binding.drafter) and depth < row.max_length - len(row.tokens) - 2
         if lookahead := ahead and state.lookahead.next_round():
             state.ahead_of.append(len(row.tokens))

@@ -1,6 +1,7 @@
 """What the planner goes by, learned from the rounds themselves. No clocks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _LEARNING_RATE = 0.1  # of a time: it follows a machine's drift within a few dozen rounds
@@ -30,13 +31,12 @@ class PassCost:
     floor: float  # the seconds to read the weights that one position needs
     per_position: float
     per_pair: float = 0.0
-    per_routing: float = 0.0  # to read as many further experts as one position is routed to
-    routed_share: float = 1.0  # of all the experts, that one position is routed to
+    further_experts: Callable[[int], float] = lambda positions: 0.0  # in units of the weights of one position
+    per_expert_unit: float = 0.0
 
     def _terms(self, positions: int) -> tuple[float, float, float]:
-        """The seconds of further experts, of all the reading, and of the knee. Routing is taken to be independent."""
-        further = (1 - (1 - self.routed_share) ** positions) / self.routed_share - 1
-        reading = self.floor + self.per_routing * further
+        """The seconds of further experts, of all the reading, and of the knee."""
+        reading = self.floor + self.per_expert_unit * self.further_experts(positions)
         knee = math.pow(reading**_SHARPNESS + (self.per_position * positions) ** _SHARPNESS, 1 / _SHARPNESS)
         return reading - self.floor, reading, knee
 
@@ -50,7 +50,7 @@ class PassCost:
         error = _LEARNING_RATE * max(-_LARGEST_ERROR, min(math.log(seconds / expected), _LARGEST_ERROR)) / expected
         memory = knee * (reading / knee) ** _SHARPNESS
         self.floor *= math.exp(error * memory * (1 - experts / reading))
-        self.per_routing *= math.exp(error * memory * experts / reading)
+        self.per_expert_unit *= math.exp(error * memory * experts / reading)
         self.per_position *= math.exp(error * (knee - memory))
         self.per_pair *= math.exp(error * (expected - knee))
 
@@ -83,6 +83,7 @@ class DrafterEstimate:
     handoff_seconds: float = 0.0  # for each round
     token_seconds: float = 0.0  # for each token that it drafts
     read_seconds: float = 0.0  # for each token of a prompt
+    confident: bool = True  # its drafts state confidences, so it can stop where it is in doubt
     _acceptance: Rate = field(default_factory=lambda: Rate(_DRAFTER_MEMORY))
     _bins: list[Rate] = field(default_factory=lambda: [Rate(_DRAFTER_MEMORY) for _ in range(_CONFIDENCE_BINS)])
     _timed: int = 0
@@ -101,6 +102,7 @@ class DrafterEstimate:
 
     def observe_token(self, confidence: float | None, accepted: bool) -> None:
         self._acceptance.observe(accepted)
+        self.confident = confidence is not None
         if confidence is not None:
             self._bin(confidence).observe(accepted)
 

@@ -1,0 +1,125 @@
+"""Drafts that the verifier makes itself: from a prediction, from the prompt and from a grammar."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftwire.inputs.tokens import common_prefix
+from draftwire_verifier.speculation.copies import Copier
+from support.models import decoder_of
+from support.paced import Paced
+from support.scripted import ScriptedDrafter, oracle
+
+PROMPT = [10, 20, 30, 40, 50]
+# Printable tokens that seldom repeat, so that the answer's text encodes to much the same tokens.
+TEXT = {"max_tokens": 150, "regex": "[0-9#%&*+/<=>@^|~]{150}", "temperature": 50.0, "seed": 1}
+
+
+def rounds(copier, answer, known=None):
+    """How many rounds the answer takes if every draft is verified whole."""
+    done = count = 0
+    while done < len(answer):
+        step = answer[done : done + common_prefix(copier.draft(32)[0], answer[done:]) + 1]
+        if known is not None:
+            known += step
+        copier.follow(step)
+        done, count = done + len(step), count + 1
+    return count
+
+
+@given(seed=st.integers(0, 2**32), edits=st.integers(0, 5), in_prompt=st.booleans())
+def test_a_copy_finds_its_place_again_after_every_edit(seed, edits, in_prompt):
+    rng = random.Random(seed)
+    source = rng.choices(range(300), k=600)
+    answer, inserted = list(source), 0
+    for at in range(100 * edits, 0, -100):
+        new = rng.choices(range(1000, 2000), k=rng.choice([0, 1, 3, 20]))
+        answer[at : at + rng.choice([0, 1, 3, 40])] = new
+        inserted += len(new)
+    copier = Copier(source, len(source)) if in_prompt else Copier(source)
+    assert rounds(copier, answer, source if in_prompt else None) <= 600 / 33 + 4 + inserted + 4 * edits
+    assert in_prompt or len(answer) - inserted - 3 * edits <= copier.appeared <= len(answer) - inserted + edits
+
+
+@given(st.lists(st.integers(0, 3), max_size=30), st.lists(st.integers(0, 3), max_size=60), st.booleans())
+def test_any_source_gives_chances_and_tokens_of_its_own(source, answer, growing):
+    copier = Copier(source, len(source) if growing else None)
+    for token in answer:
+        source += [token] * growing
+        copier.follow([token])
+        tokens, chances = copier.draft(8)
+        assert len(tokens) == len(chances) <= 8 and set(tokens) <= set(source)
+        assert all(0 < chance < 1 for chance in chances) and copier.appeared <= len(source)
+
+
+@pytest.fixture(scope="module")
+def alone(shared, tiny):
+    """No drafter and no stated cap, on a target whose passes cost as a real one's do."""
+    return shared.verifier(tiny, depth=None, fixed=False, decoder=decoder_of(tiny, Paced(0.01)))
+
+
+def test_a_prediction_is_drafted_deep_with_no_drafter_and_counted(plain, alone):
+    reference = plain.client.generate(PROMPT, **TEXT)
+    text = reference.text
+    for prediction, missing, extra in ((text, 0, 0), (text[:40] + text[50:100] + "_" * 7 + text[100:], 10, 7)):
+        answer = alone.client.generate(PROMPT, prediction=prediction, **TEXT)
+        assert answer.token_ids == reference.token_ids
+        assert answer.speculation.accepted > 100 and answer.speculation.accepted_length > 7
+        assert answer.usage.accepted_prediction_tokens == pytest.approx(150 - missing, abs=2)
+        assert answer.usage.rejected_prediction_tokens == pytest.approx(extra, abs=2)
+    assert alone.metric("source_accepted_tokens_total", source="prediction") > 200
+
+
+def test_a_useless_prediction_is_hardly_drafted(plain, alone):
+    wrong = plain.client.generate(PROMPT, **TEXT | {"seed": 2}).text
+    answer = alone.client.generate(PROMPT, prediction=wrong, **TEXT)
+    assert answer.token_ids == plain.client.generate(PROMPT, **TEXT).token_ids
+    assert answer.speculation.rounds < 30 and answer.usage.rejected_prediction_tokens > 120
+
+
+def test_forced_tokens_are_drafted_with_no_drafter(plain, alone):
+    options = {"regex": "[0-9]<<<<####====>>>>[0-9]<<<<####====>>>>[0-9]", "logprobs": 2}
+    answer, reference = (each.client.generate(PROMPT, **options) for each in (alone, plain))
+    assert (answer.token_ids, answer.logprobs) == (reference.token_ids, reference.logprobs)
+    assert answer.speculation.accepted >= 28 and answer.speculation.rounds == 2 and not reference.speculation.drafted
+
+
+def test_a_grammar_cuts_a_drafters_guess_and_adds_what_it_forces(servers, plain, tiny):
+    options = {"regex": "[0-9]{3}<<<<####====>>>>[0-9]"}
+    reference = plain.client.generate(PROMPT, **options).token_ids
+    drafter = servers.own(ScriptedDrafter(oracle(PROMPT + reference, wrong_at=2)))
+    verifier = servers.verifier(tiny, drafter, depth=None, fixed=False, decoder=decoder_of(tiny, Paced(0.01)))
+    first, second, *_ = pieces = list(verifier.client.stream(PROMPT, **options))
+    assert [token for piece in pieces for token in piece.token_ids] == reference
+    assert (len(first.token_ids), second.accepted_tokens) == (1, 2 + 16)
+
+
+@pytest.mark.parametrize(
+    ("server", "request_cap", "deepest"),
+    [
+        ({"depth": None, "fixed": False}, None, 32),
+        ({"depth": None, "fixed": False}, 3, 3),
+        ({"depth": None, "fixed": False}, 0, 0),
+        ({"depth": 5, "fixed": False}, None, 5),
+        ({"depth": None, "fixed": True}, None, 6),
+        ({"depth": None, "plan": {"mode": "disabled"}}, None, 0),
+    ],
+)
+def test_a_copy_drafts_as_deep_as_pays_unless_a_cap_is_stated(servers, plain, tiny, server, request_cap, deepest):
+    """The answer repeats the end of its prompt, since a pick at this temperature hangs on the position alone."""
+    options = {"max_tokens": 80, "ignore_eos": True, "temperature": 1e6, "seed": 3}
+    text = plain.client.generate([5] * 90, **options).token_ids
+    prompt = [5] * 10 + text
+    drafter = None if "plan" in server else servers.own(ScriptedDrafter(lambda tokens, depth: [0] * depth))
+    verifier = servers.verifier(tiny, drafter, decoder=decoder_of(tiny, Paced(0.005)), **server)
+    cost = verifier.service.engine.drafting.cost
+    cost.floor, cost.per_position, cost.observe = 0.1, 0.001, lambda *_: None
+    pieces = list(verifier.client.stream(prompt, max_draft_tokens=request_cap, **options))
+    assert [token for piece in pieces for token in piece.token_ids] == text
+    if server.get("fixed"):  # the drafter alone drafts, so that counts replay
+        assert {each.depth for each in drafter.asks[:-6]} == {deepest} and pieces[-1].speculation.accepted == 0
+    else:
+        assert max(piece.accepted_tokens for piece in pieces) == deepest
+        assert not deepest or len(drafter.asks) < 8

@@ -171,7 +171,7 @@ def useless_drafter(folder: Path) -> None:
     files = ModelFiles.open(DRAFTER)
     tensors = load_file(files.weight_files()[0])
     tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].roll(1000, 0)
-    shutil.copytree(files.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(files.pretrained_folder(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
     save_file(tensors, folder / "model.safetensors")
 
 

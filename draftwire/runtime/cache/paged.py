@@ -56,7 +56,7 @@ class PagedRow(NamedTuple):
     pages: Sequence[Tensor]  # up to the one that the last new token goes to
     start: int  # a whole number of pages, which no query of this pass sees
     length: int
-    count: int
+    count: int  # type: ignore[assignment]
 
 
 class Pages:

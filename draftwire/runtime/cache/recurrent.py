@@ -22,7 +22,7 @@ class RecurrentRow(NamedTuple):
 
     state: Tensor  # [layers, value heads, key_dim, value_dim], before the first step
     past: Tensor  # [kernel - 1 + steps to replay, layers, width]; never written
-    count: int
+    count: int  # type: ignore[assignment]
     settle: int  # after this many steps the state is written to `settled`; with 0, nothing is
     settled: Tensor  # may be `state` itself
     kept: Tensor  # receives all the inputs but the first `settle`

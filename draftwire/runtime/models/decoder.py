@@ -120,7 +120,7 @@ class LayerInputs:
         own = ops.embed(self.table, [token for row in rows for token in row.tokens]) * width**0.5
         projected = ops.linear(x, self.projection) * x.shape[1] ** -0.5
         both = ops.norm(projected, self.norm, body.config.norm_eps, own, 0.5**0.5)
-        return both.unflatten(1, (-1, width)).transpose(0, 1).contiguous().unbind()
+        return both.view(len(x), -1, width).transpose(0, 1).contiguous().unbind()
 
 
 class Decoder(Layers, Model):

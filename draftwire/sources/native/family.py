@@ -60,7 +60,7 @@ def attention(
     rope = rope or rope_of(settings)
     frequencies = rope.frequencies(head_dim)
     lacking(2 * len(frequencies) < head_dim and not partial, "rotary on part of each head in this family")
-    spec = {
+    spec: dict[str, Any] = {
         "scale": float(1 / np.sqrt(np.float32(head_dim))),
         "eps": float(settings["rms_norm_eps"]),
         "amplitude": rope.amplitude,

@@ -32,7 +32,7 @@ _ROUTED_NORMS = _NORMS._replace(
 _MODULES = Modules(
     router="router.proj", experts="experts", expert_scales="router.per_expert_scale", scale="layer_scalar"
 )
-_GEMMA4_ROPES = {
+_GEMMA4_ROPES: Settings = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }

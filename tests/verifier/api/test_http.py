@@ -311,7 +311,7 @@ def test_pydantic_schemas_are_served_unless_strict(api, tiny, kind):
         ("completions", {"prompt": "x", "stop": [0] * 200_000}, 400, "stop.0"),
         ("completions", {"prompt": "x", **{f"k{at}": 1 for at in range(100_000)}}, 400, "k0: not supported"),
         ("completions", {"prompt": "x", "logit_bias": {f"k{at}": 1 for at in range(100_000)}}, 400, "logit_bias.k0"),
-        ("completions", {"prompt": "{[,: " * 400_000}, 400, "maximum context length is 512"),
+        ("completions", {"prompt": '{[,\\"{' * 300_000}, 400, "maximum context length is 512"),
         ("chat/completions", {"messages": HI * 20_000}, 400, "over 4096 messages"),
     ],
     ids=range(9),

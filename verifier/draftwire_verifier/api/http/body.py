@@ -1,7 +1,6 @@
 """A request's body as JSON, within limits that bound the time and memory of everything after it."""
 
 import asyncio
-import re
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -11,7 +10,7 @@ from draftwire.inputs.textfile import parse_json
 from draftwire_verifier.api.http.dialect import HttpError
 from draftwire_verifier.limits import Limits
 
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_SLICE_CHARS = 1 << 16
 _CONTAINER_WEIGHT = 8  # an object or an array takes about this many numbers' memory
 
 
@@ -31,17 +30,22 @@ async def read_body(request: Request, limits: Limits) -> dict[str, Any]:
     return await asyncio.to_thread(_parse, text, limits)
 
 
-def _values(text: str) -> int:
-    return text.count(",") + text.count(":") + _CONTAINER_WEIGHT * (text.count("{") + text.count("["))
+def _crowded(text: str, most: int) -> bool:
+    """Whether JSON has too many values. They are counted by the marks outside its strings, a slice at a time."""
+    text, values, inside = text.replace("\\\\", "").replace('\\"', ""), 0, 0
+    for start in range(0, len(text), _SLICE_CHARS):
+        parts = text[start : start + _SLICE_CHARS].split('"')
+        bare, inside = "".join(parts[inside::2]), (inside + len(parts) - 1) % 2
+        values += bare.count(",") + bare.count(":") + _CONTAINER_WEIGHT * (bare.count("{") + bare.count("["))
+        if values > most:
+            return True
+    return False
 
 
 def _parse(text: str, limits: Limits) -> dict[str, Any]:
     # The parser holds the interpreter's lock until it is done, so the values are counted first.
-    most = limits.max_http_body_values
-    if _values(text) > most:
-        bare, strings = _STRING.subn("", text, count=most)
-        if strings == most or _values(bare) > most:
-            raise HttpError(413, f"the body has over {most} values, an object or array counting {_CONTAINER_WEIGHT}")
+    if _crowded(text, most := limits.max_http_body_values):
+        raise HttpError(413, f"the body has over {most} values, an object or array counting {_CONTAINER_WEIGHT}")
     body: dict[str, Any] = parse_json(text, "body")
     require(isinstance(body, dict), "the body must be a JSON object")
     most = limits.max_messages

@@ -1,0 +1,151 @@
+"""What one hostile HTTP client costs a verifier and its other clients, at two sizes and under a memory cap.
+
+The model is a tiny random one with SmolLM2's tokenizer and context, so that the front's cost is all there is to see.
+"""
+
+import contextlib
+import json
+import re
+import socket
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import typer
+
+from draftwire import Client
+from draftwire.inputs.address import Address
+from draftwire_cli.options import DRAFTER
+from draftwire_cli.pair import Processes
+from harness import DIRECT, Service, start, wait_until
+
+CAP_BYTES = 1 << 30  # above what the verifier has mapped once it is warm
+
+
+def write_model(folder: str) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
+    config = AutoConfig.from_pretrained(DRAFTER, num_attention_heads=4, num_key_value_heads=1, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(DRAFTER).save_pretrained(folder)
+
+
+def post(verifier: Service, route: str, body: bytes) -> str:
+    request = urllib.request.Request(verifier.url + route, body, {"Content-Type": "application/json"})
+    try:
+        return str(DIRECT.open(request, timeout=120).status)
+    except urllib.error.HTTPError as error:
+        return f"{error.code} {json.load(error)['error']['message'][:48]}"
+    except urllib.error.URLError:  # the refusal came while the body was still being sent
+        return "closed on a body that is too large"
+
+
+def sending(route: str, body: object) -> Callable[[Service], str]:
+    data = json.dumps(body, separators=(",", ":")).encode()
+    return lambda verifier: post(verifier, route, data)
+
+
+def unread(body: dict[str, Any], clients: int, seconds: float) -> Callable[[Service], str]:
+    """Clients that ask, read nothing, and leave after so many seconds, or once the verifier has given up on them."""
+
+    def run(verifier: Service) -> str:
+        data, deadline = json.dumps(body), time.monotonic() + seconds
+        with contextlib.ExitStack() as stack:
+            for _ in range(clients):
+                connection = stack.enter_context(socket.create_connection(Address.parse(verifier.url[7:])))
+                connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n")
+                connection.sendall(f"Content-Length: {len(data)}\r\n\r\n{data}".encode())
+            time.sleep(min(seconds, 2))
+            while (rows := verifier.metric("draftwire_rows_active") > 1) and time.monotonic() < deadline:
+                time.sleep(0.5)
+        wait_until(lambda: verifier.metric("draftwire_rows_active") <= 1)
+        return "left" if rows or seconds < 2 else "cut off"
+
+    return run
+
+
+def cases(scale: int, patience: float) -> dict[str, Callable[[Service], str]]:
+    def branch(name: str) -> dict[str, Any]:
+        return {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}
+
+    schema = {"allOf": [{"anyOf": [branch(f"{letter}{at}") for letter in "ab"]} for at in range(9)]}
+    grammar = {"prompt": "x", "n": 16, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    endless = {"prompt": "x", "n": 48, "logprobs": 20, "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    words, message = "the quick brown fox " * 10_000 * scale, {"role": "user", "content": "x"}
+    return {
+        f"a prompt of {200_000 * scale:,} ids and a null": sending(
+            "/v1/completions", {"prompt": [1] * 200_000 * scale + [None]}
+        ),
+        f"{20_000 * scale:,} messages": sending("/v1/chat/completions", {"messages": [message] * 20_000 * scale}),
+        f"a prompt of {len(words):,} bytes": sending("/v1/completions", {"prompt": words}),
+        f"/tokenize of {len(words):,} bytes": sending("/tokenize", {"prompt": words}),
+        f"a prediction of {len(words) // 2:,} bytes": sending(
+            "/v1/completions", {"prompt": "x", "prediction": words[: len(words) // 2]}
+        ),
+        f"{6 * scale} costly schemas, n 16, abandoned": unread(grammar, 6 * scale, 0.2),
+        f"{scale} never reading n 48, 20 logprobs": unread(endless, scale, patience),
+    }
+
+
+class Bystander(threading.Thread):
+    """Sends short requests one after another, and keeps its longest wait for a piece, first or later."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self.address, self.longest, self.failure, self.done = address, 0.0, "", threading.Event()
+
+    def run(self) -> None:
+        with Client(self.address) as client:
+            while not self.done.wait(0.02):
+                last = time.perf_counter()
+                try:
+                    for _ in client.stream("Hello", max_tokens=8, ignore_eos=True, timeout=60):
+                        self.longest, last = max(self.longest, time.perf_counter() - last), time.perf_counter()
+                except Exception as error:
+                    self.failure = f"; the other client failed: {error}"
+
+
+def memory(pid: int, name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
+
+
+def measure(verifier: Service, named: Iterable[tuple[str, Callable[[Service], str]]]) -> None:
+    """Memory is the peak over what the verifier held before the case, and over what it held before the first."""
+    pid, warm = verifier.process.pid, memory(verifier.process.pid, "VmRSS")
+    psutil.Process(pid).rlimit(psutil.RLIMIT_DATA, (memory(pid, "VmData") + CAP_BYTES,) * 2)
+    print(f"{'':46}{'seconds':>8}{'MB':>6}{'in all':>8}{'longest wait':>14}  result")
+    for name, case in named:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+        before, other = memory(pid, "VmRSS"), Bystander(verifier.address)
+        other.start()
+        started = time.perf_counter()
+        try:
+            result, seconds = case(verifier), time.perf_counter() - started
+            time.sleep(1)  # for work that outlives its client
+        finally:
+            other.done.set()
+            other.join()
+        peak = memory(pid, "VmHWM")
+        figures = f"{seconds:8.2f}{(peak - before) / 1e6:6.0f}{(peak - warm) / 1e6:8.0f}{other.longest:13.3f}s"
+        print(f"{name:46}{figures}  {result}{other.failure}", flush=True)
+
+
+def main(scale: list[int] | None = None, patience: float = 45) -> None:
+    """`--patience` is the most seconds that a client which never reads stays."""
+    with tempfile.TemporaryDirectory() as folder, Processes() as processes:
+        write_model(folder)
+        verifier = start(processes, "verifier", model=folder, prefix_budget="16MiB")
+        sending("/v1/completions", {"prompt": "x", "structured_outputs": {"regex": "warm"}})(verifier)
+        quiet = ("a well-formed request", sending("/v1/completions", {"prompt": "x"}))
+        measure(verifier, [quiet, *(each for size in scale or (1, 10) for each in cases(size, patience).items())])
+
+
+if __name__ == "__main__":
+    typer.run(main)

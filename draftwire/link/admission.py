@@ -44,15 +44,23 @@ _ALWAYS = frozenset(Mechanism) - {
 }
 
 
-def lacks_of(native: bool) -> dict[Mechanism, str]:
-    return {} if native else {Mechanism.Communication: "transformers, which runs this target,"}
+Lacks = dict[Mechanism, str]
+"""Each mechanism that is not there, with who lacks it. docs/plans.md names the test behind each of the rest."""
 
 
-def lacks_of_loaded(observable: bool) -> dict[Mechanism, str]:
-    return {} if observable else {Mechanism.Observation: "this target"}
+def backend_lacks(device: str) -> Lacks:
+    """Second queues and collectives exist for CPUs and CUDA. Any other device has only torch's plain ops."""
+    if device.partition(":")[0] in ("cpu", "cuda"):
+        return {}
+    return dict.fromkeys([Mechanism.SameDeviceHandoff, Mechanism.Communication], f"the backend for {device!r}")
 
 
-def available(lacks: Mapping[Mechanism, str]) -> frozenset[Mechanism]:
+def model_lacks(native: bool) -> Lacks:
+    runner = "the native decoder" if native else "transformers, which runs this target,"
+    return {Mechanism.HyperNeuralOperations if native else Mechanism.Communication: runner}
+
+
+def available(lacks: Lacks) -> frozenset[Mechanism]:
     return frozenset(Mechanism).difference(lacks)
 
 
@@ -94,8 +102,7 @@ def same_device(a: str, b: str) -> bool:
     return a.removesuffix(":0") == b.removesuffix(":0")
 
 
-def missing(needs: Mapping[Mechanism, str], lacks: Mapping[Mechanism, str]) -> list[str]:
-    """`lacks` says who lacks each."""
+def missing(needs: Mapping[Mechanism, str], lacks: Lacks) -> list[str]:
     return [f"{reason}, but {lacks[each]} lacks {each.name}" for each, reason in needs.items() if each in lacks]
 
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from draftwire import DraftwireError
+from draftwire import DraftwireError, plan
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.options import DRAFTER
-from draftwire_cli.services import auto, fit
+from draftwire_cli.services import auto, fit, planning
 from support.models import SMOL_135M, decoder_of, write_tokenizer
 from support.servers import run
 
@@ -36,6 +36,18 @@ def test_check_names_the_three_pairings_and_every_problem_with_no_weights(tiny, 
     assert refused.returncode == 1
     assert [line.count("problem: ") for line in refused.stdout.splitlines()] == [1, 1]
     assert all(reason in refused.stdout for reason in ("'homemade'", "quantised"))
+
+
+def test_what_is_available_follows_the_backend_and_the_model(tiny, tmp_path):
+    def problems(model, device):
+        placement = {"mode": "device", "device": {"device": device}}
+        chosen = plan.parse({"mode": "external", "model": "ngram", "placement": placement})
+        return "; ".join(planning.review(str(model), chosen, device).problems)
+
+    assert problems(tiny, "cpu") == problems(tiny, "cuda:1") == ""
+    assert problems(tiny, "xpu").endswith("the backend for 'xpu' lacks SameDeviceHandoff")
+    hyper = described(tiny, tmp_path / "hyper", hc_mult=4)
+    assert problems(hyper, "cpu").endswith("the native decoder lacks HyperNeuralOperations")
 
 
 def test_a_head_is_refused_for_a_target_that_turns_out_not_to_be_tappable(servers, headed):

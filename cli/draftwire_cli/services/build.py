@@ -111,7 +111,8 @@ def build_verifier(
     files, plan = review.admitted(), planning.effective(plan)
     link = _remote_link(plan, files, config)
     model = load(files, config)
-    lacks = review.lacks | admission.lacks_of_loaded(model.observable)
+    # Only a loaded model knows whether it can be tapped.
+    lacks = review.lacks | ({} if model.observable else {admission.Mechanism.Observation: "this target"})
     planning.refuse(admission.missing(review.needs, lacks))
     if review.draft:
         link = _local_link(plan, review.draft, model, config)

@@ -56,7 +56,7 @@ class Review:
     draft: ProviderSpec | None
     pairing: Pairing | None
     needs: dict[admission.Mechanism, str]
-    lacks: dict[admission.Mechanism, str]
+    lacks: admission.Lacks
     problems: list[str]
 
     def admitted(self) -> ModelFiles:
@@ -79,7 +79,7 @@ def review(
             problems.append(subject + error.message)
 
     target = draft = pairing = None
-    native = True
+    native = draft_native = True
     with noting():
         target = ModelFiles.open(model, tokenizer)
     if target:
@@ -97,7 +97,7 @@ def review(
     draft_files = draft.source if draft and isinstance(draft.source, ModelFiles) else None
     if draft_files:
         with noting(f"the draft model {draft_files.name!r} cannot be run: "):
-            native_config(draft_files.config)
+            draft_native = native_config(draft_files.config) is not None
     if draft and target:
         with noting():
             pairing = draft.pairing(target)
@@ -109,7 +109,9 @@ def review(
         Ranks.from_environment().count,
     )
     needs = admission.required(plan, deployment)
-    lacks = admission.lacks_of(native)
+    lacks = admission.backend_lacks(device) | admission.model_lacks(native)
+    if not draft_native:  # transformers runs the draft model, and brings what that needs
+        lacks.pop(admission.Mechanism.HyperNeuralOperations, None)
     return Review(target, draft, pairing, needs, lacks, [*problems, *admission.missing(needs, lacks)])
 
 

@@ -1,7 +1,7 @@
 """Python clients for both services. Every failure of a call is a `DraftwireError`."""
 
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from draftwire import draft, verify
 from draftwire.channels import TLS, Endpoint
@@ -9,7 +9,7 @@ from draftwire.errors import DraftwireError
 from draftwire.generation import Completion, Info
 from draftwire.link.remote import describe, open_draft_call
 from draftwire.provider import TargetView
-from draftwire.request import Request
+from draftwire.request import Request, Tool
 from draftwire.streams import AsyncStream, Call, Stream
 from draftwire.v1 import verifier_pb2, verifier_pb2_grpc
 from draftwire.v1.drafter_pb2_grpc import DrafterServiceStub
@@ -24,7 +24,52 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _GET_INFO = verifier_pb2.GetInfoRequest()
 
 
-def _request(prompt: Prompt, options: dict[str, Any]) -> verifier_pb2.GenerateRequest:
+class Options(TypedDict, total=False):
+    """For type checkers alone. `Request` has the defaults and ranges, and docs/requests.md the meanings."""
+
+    raw: bool
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int | None
+    max_draft_tokens: int | None
+    cache_salt: str
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    min_tokens: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    logprobs: int | None
+    adapter: str
+    resume_token_ids: Sequence[int]
+    json_object: bool
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    strict: bool
+    tools: Sequence[Tool | Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    allowed_tools: Sequence[str]
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    chat_template_kwargs: Mapping[str, Any]
+    continue_final_message: bool
+    add_special_tokens: bool | None
+    skip_special_tokens: bool
+    prediction: str
+    suffix: str
+    echo: bool
+    prompt_logprobs: int | None
+    resume_prompt_logprobs: int
+
+
+def _request(prompt: Prompt, given: Options) -> verifier_pb2.GenerateRequest:
+    options: dict[str, Any] = dict(given)
     raw = options.pop("raw", False) or options.get("suffix")
     if isinstance(prompt, str):
         options["text" if raw else "prompt"] = prompt
@@ -80,7 +125,7 @@ class Client(_Connected):
     def info(self, timeout: float | None = 10) -> Info:
         return read_info(self._ask("GetInfo", _GET_INFO, timeout))
 
-    def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> list[int]:
+    def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> list[int]:
         """The ids that `generate` would make of the same prompt and options."""
         request = verifier_pb2.TokenizeRequest(request=_request(prompt, options))
         return list((self._ask("Tokenize", request, timeout)).token_ids)
@@ -91,12 +136,9 @@ class Client(_Connected):
         return str((self._ask("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text)
 
     def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
-        """The answer, round by round. Closing the generator cancels the request.
-
-        The options are `raw` and the fields of `draftwire.request.Request`, which docs/requests.md describes.
-        """
+        """The answer, round by round. Closing the generator cancels the request."""
         request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
         while not attempts.finished:
             call = self._stubs[attempts.index].Generate(request, **attempts.options)
@@ -104,7 +146,7 @@ class Client(_Connected):
                 for message in call:
                     yield attempts.received(read_completion(message), request)
 
-    def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> Completion:
+    def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
         return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
 
     def verify(self) -> Stream[verify.Command, verify.Reply]:
@@ -133,7 +175,7 @@ class AsyncClient:
     async def info(self, timeout: float | None = 10) -> Info:
         return read_info(await self._ask("GetInfo", _GET_INFO, timeout))
 
-    async def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> list[int]:
+    async def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> list[int]:
         request = verifier_pb2.TokenizeRequest(request=_request(prompt, options))
         return list((await self._ask("Tokenize", request, timeout)).token_ids)
 
@@ -143,7 +185,7 @@ class AsyncClient:
         return str((await self._ask("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text)
 
     async def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Any
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
         request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
         while not attempts.finished:
@@ -152,7 +194,7 @@ class AsyncClient:
                 async for message in call:
                     yield attempts.received(read_completion(message), request)
 
-    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> Completion:
+    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
         return Completion.join([piece async for piece in self.stream(prompt, timeout=timeout, **options)])
 
     def verify(self) -> AsyncStream[verify.Command, verify.Reply]:

@@ -698,9 +698,9 @@ class Usage(google.protobuf.message.Message):
     reasoning_tokens: builtins.int
     """Tokens of the answer that were reasoning."""
     accepted_prediction_tokens: builtins.int
-    """Tokens drafted from the prediction that became part of the answer."""
+    """Tokens of the prediction that appeared in the answer."""
     rejected_prediction_tokens: builtins.int
-    """Tokens drafted from the prediction that did not."""
+    """Tokens of the prediction that did not."""
     def __init__(
         self,
         *,

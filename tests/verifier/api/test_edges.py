@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from draftwire import Completion, DraftwireError
+from draftwire.client import Options
 from draftwire.request import Request
 from draftwire.wire.generate import read_request, write_request
 from support.models import EOS, VOCAB, reference_logits, write_model, write_spm_model
@@ -85,6 +86,11 @@ def test_every_field_crosses_the_wire():
     for fields in (given, *others):
         request = Request.read(fields)
         assert dict(read_request(write_request(request), 2, 1)) == dict(request)
+
+
+def test_the_clients_type_hints_name_every_field():
+    inputs = {"prompt", "messages", "token_ids", "text", "server_defaults"}
+    assert Options.__annotations__.keys() - {"raw"} == Request.model_fields.keys() - inputs
 
 
 def test_the_tokenizers_own_end_token_counts(configured):

@@ -41,12 +41,8 @@ class Generation(Row):
         """`stopped_by` follows the tokens, each with whether it is the last, and says when a stop string is whole."""
         super().__init__(list(prompt), model.new_cache(), request.cache_salt, adapter)
         self.wanted = 1
-        self.request, self.sampling, self.processors, self.prediction = (
-            request,
-            request.sampling,
-            processors,
-            prediction,
-        )
+        self.request, self.sampling = request, request.sampling
+        self.processors, self.prediction = processors, prediction
         self.prompt_length, self.max_length = len(prompt), max_length
         self.usage, self.speculation, self.timings = Usage(len(prompt)), Speculation(), Timings()
         self.arrived = time.perf_counter()

@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import shutil
+import sys
 
 import peft
 import pytest
@@ -13,7 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from draftwire import DraftwireError
+from draftwire import DrafterClient, DraftwireError, verify
+from draftwire.draft import Advance, Open
+from draftwire.inputs.address import Address
 from draftwire.runtime.backends.cpu import _kernels
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.torch_ops import TorchOps
@@ -21,6 +24,8 @@ from draftwire.runtime.cache.native import MAX_ROLLBACK, REWRITTEN
 from draftwire.runtime.cache.tap_log import TapLog
 from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import Extension
+from draftwire.sources.files import ModelFiles
+from draftwire_cli.pair import free_address
 from support.families import NATIVE, native_family
 from support.models import VOCAB, decoder_of
 from support.scripted import ScriptedDrafter, oracle
@@ -156,6 +161,39 @@ def test_state_saved_as_one_pair_of_tensors_loads_into_layers_of_two_kinds(load)
     assert torch.equal(logits, straight(decoder, TOKENS[:60])[50:])
     with pytest.raises(DraftwireError, match="another shape"):
         load("qwen3.5").load_cache(released)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+def test_a_drafters_checkpoint_survives_a_restart(servers, folder, tmp_path, name):
+    target = ModelFiles.open(folder(name)).as_target()
+
+    def visit():
+        drafter = servers.drafter(folder(name), folder=tmp_path / "state")
+        with (
+            DrafterClient(drafter.address) as client,
+            client.draft(target) as stream,
+        ):
+            stream.send(Open(1, TOKENS[:400]), Advance(1, 400, (), 8))
+            ready, path = stream.receive(30), stream.receive(30)
+        drafter.stop()
+        return ready.cached_tokens, path.token_ids, path.confidences
+
+    cached, *cold = visit()
+    assert cached == 0 and len(cold[0]) == 8
+    assert visit() == (400, *cold)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4"])
+def test_a_sharded_family_has_the_same_bits(servers, folder, load, name):
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(Address.parse(free_address()).port), "WORLD_SIZE": "2"}
+    place["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    leader, _ = (servers.process("verifier", "--model", folder(name), environment=place | {"RANK": n}) for n in "01")
+    with leader.wait().client.verify() as stream:
+        stream.send(verify.Open(1, TOKENS[:60]), verify.Step(1, TOKENS[60:70], verify.Readback.HOST_LOGITS))
+        logits = [stream.receive(60) for _ in range(2)][1].logits
+    assert leader.client.info().backend.endswith("-x2")
+    assert torch.equal(torch.tensor(logits), straight(load(name), TOKENS[:70])[60:])
 
 
 @pytest.mark.parametrize("name", SERVED)

@@ -104,11 +104,12 @@ def run(*command: object) -> str:
 
 
 def theirs(tools: Path, path: Path, prefill: int, steps: int) -> dict[str, float]:
-    """Four positions are a step of four rows: like a verify pass, it asks for the logits of each."""
-    sizes = ["-npp", prefill, "-ntg", steps, "-npl", "1,4", "-pps", "-kvu", "-c", 2048, "-t", usable_cores()]
+    """It has no verify pass. A step of four rows asks for each one's logits, and a prompt of four for the last's."""
+    sizes = ["-npp", f"{prefill},4", "-ntg", steps, "-npl", "1,4", "-pps", "-kvu", "-c", 2048, "-t", usable_cores()]
     lines = run(tools / "llama-batched-bench", "-m", path, *sizes, "--output-format", "jsonl").splitlines()
-    one, four = (json.loads(line) for line in lines if line.startswith("{"))
-    return {"one": one["t_tg"] / steps, "four": four["t_tg"] / steps, "prefill": min(one["t_pp"], four["t_pp"])}
+    one, four, *short = (json.loads(line) for line in lines if line.startswith("{"))
+    prompts = {"prefill": min(one["t_pp"], four["t_pp"]), "prompt of four": min(each["t_pp"] for each in short)}
+    return {"one": one["t_tg"] / steps, "four": four["t_tg"] / steps} | prompts
 
 
 def ours(model: Model, prefill: int, steps: int) -> dict[str, float]:
@@ -154,9 +155,15 @@ def main(
             {key: statistics.median(each[key] for each in side) for key in side[0]} for side in zip(*pairs, strict=True)
         )
         print(f"{name}: {path.stat().st_size / 1e9:.2f} GB, exact: {model.exact}")
-        for key, label in {"one": "1 position", "four": "4 positions", "prefill": f"prefill of {prefill}"}.items():
-            print(f"  {label:18}{us[key] * 1e3:8.1f} ms, llama.cpp {them[key] * 1e3:8.1f}: {them[key] / us[key]:.2f}x")
-        print(f"  4 with a rollback {us['rollback'] * 1e3:8.1f} ms, {us['rollback'] / us['one']:.2f} plain steps")
+        for label, (our, their) in {
+            "1 position": (us["one"], them["one"]),
+            "4 positions, against 4 rows": (us["four"], them["four"]),
+            "4 positions, against a prompt of 4": (us["four"], them["prompt of four"]),
+            f"prefill of {prefill}": (us["prefill"], them["prefill"]),
+        }.items():
+            print(f"  {label:36}{our * 1e3:8.1f} ms, llama.cpp {their * 1e3:8.1f} ms: {their / our:.2f}x")
+        label = "4 positions and a rollback"
+        print(f"  {label:36}{us['rollback'] * 1e3:8.1f} ms: {us['rollback'] / us['one']:.2f} plain steps")
         whole, fixed = model.footprint.nbytes(ROW) / 1e6, model.footprint.row_bytes / 1e6
         print(f"  a row of {ROW} tokens is budgeted {whole:.1f} MB, {fixed:.1f} of them whatever its length")
 

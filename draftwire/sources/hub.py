@@ -15,11 +15,21 @@ from huggingface_hub.utils.tqdm import tqdm
 from draftwire.errors import Code, DraftwireError, first_line
 
 
-class _PatientBar(tqdm):
-    """Shows only once a download has taken a moment, so that a cached model prints nothing."""
+class _BytesBar(tqdm):
+    """Of the Hub client's bars, the one that has a total in bytes. It waits a moment, so a cached model shows none."""
+
+    label = ""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 1.0})  # type: ignore[no-untyped-call]
+        kwargs |= {"desc": self.label, "bar_format": None, "delay": 1.0}
+        if kwargs.get("unit") != "B" or str(kwargs.get("name")).endswith("transfer"):
+            kwargs["disable"] = True
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def set_description(self, *_: Any, **__: Any) -> None:
+        """The client's are about its own stages."""
+
+    set_description_str = set_postfix_str = set_description
 
 
 class Repository:
@@ -29,10 +39,9 @@ class Repository:
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The folder that holds the matching files, downloaded with progress if need be."""
+        bar = type("Bar", (_BytesBar,), {"label": f"Downloading {self._id}"})
         with self._explained():
-            found = snapshot_download(
-                self._id, revision=self._revision, allow_patterns=list(patterns), tqdm_class=_PatientBar
-            )
+            found = snapshot_download(self._id, revision=self._revision, allow_patterns=[*patterns], tqdm_class=bar)
         self._revision = Path(found).name
         return Path(found)
 

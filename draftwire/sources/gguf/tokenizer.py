@@ -15,7 +15,7 @@ from draftwire.sources.tokenizer import TokenizerSource
 SPACE = "▁"
 # In characters. Each cut of a piece is looked up, and may be a merge.
 MAX_PIECE = 512  # as in SentencePiece itself
-MAX_PIECES = 1 << 22  # Gemma's have 1.7 million
+MAX_PIECES = 1 << 22  # Gemma's have 1.5 million
 _KEY = "tokenizer.ggml."
 _OVERRIDE = "give the model's own tokenizer with --tokenizer"
 
@@ -156,16 +156,16 @@ class GgufTokenizer(TokenizerSource):
         return tokenizer
 
     def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> Tokenizer:
-        vocabulary = self.vocabulary
-        if not all(left + right in vocabulary for left, right in merges):  # tokenizers can panic on these
-            self._header.refuse("is damaged: a merge of its tokenizer makes no token")
         try:
-            return Tokenizer(models.BPE(vocabulary, merges, **options))
+            return Tokenizer(models.BPE(self.vocabulary, merges, **options))
         except Exception as error:  # tokenizers raises nothing narrower
             self._header.refuse(f"has a damaged tokenizer: {first_line(error)}")
 
     def _stored_merges(self) -> list[tuple[str, str]]:
-        return [merge.partition(" ")[::2] for merge in self._header.get(f"{_KEY}merges", list)]
+        merges = [merge.partition(" ")[::2] for merge in self._header.get(f"{_KEY}merges", list)]
+        if not all(left + right in self.vocabulary for left, right in merges):  # tokenizers can panic on these
+            self._header.refuse("is damaged: a merge of its tokenizer makes no token")
+        return merges
 
     def _byte_level(self, splitting: Splitting) -> Tokenizer:
         tokenizer = self._bpe(self._stored_merges(), ignore_merges=splitting.whole_words)

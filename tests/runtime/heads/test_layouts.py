@@ -22,6 +22,7 @@ from draftwire_drafter.training.answers import Answer
 from draftwire_drafter.training.export import export
 from draftwire_drafter.training.trainer import Trainer
 from support.families import EAGLE_LAYER, write_eagle, write_family, write_with_head
+from support.gguf_files import write_gguf
 from support.models import VOCAB, decoder_of
 
 TOKENS = random.Random(0).choices(range(3, VOCAB), k=40)
@@ -138,3 +139,16 @@ def test_a_trained_head_runs_as_it_was_trained(tmp_path, family):
         expected = trainer.head(trainer._embeddings[TOKENS][None], states[None])[0]
     found = outputs_of(f"mtp+{tmp_path / 'out'}", states=states[:, None])
     assert (found - expected).norm() < 0.02 * expected.norm()  # it is stored in bf16
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_the_head_of_a_gguf_file_is_that_of_its_safetensors_and_drafts_in_both_places(servers, tmp_path, family):
+    model = write_with_head(tmp_path, family)
+    states, file = STATES[:, :1, :64].contiguous(), write_gguf(model, tmp_path / "model.gguf")
+    torch.testing.assert_close(outputs_of(f"mtp+{file}", states=states), outputs_of(f"mtp+{model}", states=states))
+    file = str(write_gguf(model, tmp_path / "q8_0.gguf", "Q8_0"))
+    for where in ({"plan": {"mode": "embedded"}}, {"drafter": servers.drafter(f"mtp+{file}")}):
+        client = servers.verifier(file, **where).client
+        answer = client.generate(TOKENS, max_tokens=30, **HOT)
+        assert answer.token_ids == client.generate(TOKENS, max_tokens=30, max_draft_tokens=0, **HOT).token_ids
+        assert answer.speculation.accepted

@@ -8,6 +8,7 @@ from draftwire.errors import ContextError, DraftwireError, FieldError, require
 from draftwire.inputs.tokens import check_token_ids
 from draftwire.request import Request
 from draftwire_verifier.limits import Limits
+from draftwire_verifier.output.parsing.chat_format import ChatFormat, Turn
 from draftwire_verifier.output.template import Messages
 from draftwire_verifier.output.text import TargetTokenizer
 
@@ -30,7 +31,7 @@ _OUR_VARIABLES = {"self", "messages", "tools", "continue_final_message"}
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    turn: Any = None  # for a chat
+    turn: Turn | None = None  # for a chat
     ends: Sequence[int] = ()  # beside the model's own
 
 
@@ -51,6 +52,7 @@ def text_bytes(field: str, value: object) -> int:
 class Prompts:
     def __init__(self, tokenizer: TargetTokenizer, limits: Limits, template_kwargs: Mapping[str, Any]) -> None:
         self._tokenizer, self._limits, self._template_kwargs = tokenizer, limits, template_kwargs
+        self._format = ChatFormat(tokenizer)
         self._check_variables(template_kwargs)
 
     def read(self, request: Request, context: int) -> Prompt:
@@ -91,10 +93,10 @@ class Prompts:
 
     def _chat(self, request: Request, context: int | None) -> Prompt:
         self._check_variables(request.chat_template_kwargs)
-        require(not request.tools, "tools are not supported")
-        text = self._render(request, request.messages or [{"role": "user", "content": request.prompt}], None)
-        text_bytes("the prompt", text)
-        return Prompt(self._tokenizer.encode(text, special=bool(request.add_special_tokens), context=context))
+        turn = self._format.turn(request, self._limits, functools.partial(self._render, request))
+        text_bytes("the prompt", turn.prompt)
+        special = bool(request.add_special_tokens)
+        return Prompt(self._tokenizer.encode(turn.prompt, special=special, context=context), turn)
 
     def _render(self, request: Request, messages: Messages, tools: Sequence[object] | None) -> str:
         variables = {**self._template_kwargs, "tools": tools, "continue_final_message": request.continue_final_message}

@@ -1,0 +1,124 @@
+"""Small chat templates, one for each way of writing calls, and a harness for a grammar and its parser."""
+
+import functools
+from types import SimpleNamespace
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from draftwire.generation import Completion
+from draftwire.request import Request
+from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
+from draftwire_verifier.limits import Limits
+from draftwire_verifier.output.detokenizer import Detokenizer, TextRules
+from draftwire_verifier.output.parsing.chat_format import ChatFormat
+from draftwire_verifier.output.text import TargetTokenizer
+
+_GEMMA_VALUE = (
+    '{% macro v(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ "{" }}'
+    '{% for k, y in x|dictsort %}{{ k }}:{{ v(y) }}{{ "," * (not loop.last) }}{% endfor %}{{ "}" }}'
+    '{% elif x is sequence %}[{% for y in x %}{{ v(y) }}{{ "," * (not loop.last) }}{% endfor %}]'
+    "{% else %}{{ x|tojson }}{% endif %}{% endmacro %}"
+)
+_CALLS = {
+    "hermes": '{{ "\n" * (not loop.first) }}<tool_call>\n{{ f|tojson }}\n</tool_call>',
+    "qwen-xml": "<tool_call>\n<function={{ f.name }}>\n{% for k, x in f.arguments|items %}<parameter={{ k }}>\n"
+    "{{ x|tojson if x is iterable and x is not string else x }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "llama3": '{{ {"name": f.name, "parameters": f.arguments}|tojson }}',
+    "mistral": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments|tojson }}",
+    "mistral-v11": "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments|tojson }}",
+    "mistral-v3": '{{ "[TOOL_CALLS][" if loop.first else ", " }}{{ dict(f, id=c.id)|tojson }}{{ "]" * loop.last }}',
+    "gemma4": "<|tool_call>call:{{ f.name }}{{ v(f.arguments) }}<tool_call|>",
+    "generic": "",
+}
+FORMAT_NAMES = [*_CALLS]
+SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+ADDED = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+
+
+def template(name, opening=""):
+    """`opening` starts the assistant's turn."""
+    return (
+        _GEMMA_VALUE
+        + ("{% if tools %}{{ tools|tojson }}{% endif %}" if _CALLS[name] else "")
+        + "{% for m in messages %}<|start|>{{ m.role }}\n"
+        + "{% if m.reasoning %}<think>\n{{ m.reasoning }}\n</think>\n\n{% endif %}{{ m.content }}"
+        + "{% for c in m.tool_calls %}{% set f = c.function %}"
+        + _CALLS[name]
+        + "{% endfor %}<|end|>{% endfor %}"
+        + "{% if add_generation_prompt %}<|start|>assistant\n"
+        + opening
+        + "{% endif %}"
+    )
+
+
+@functools.cache
+def byte_tokenizer(marker_tokens):
+    """With merges that span the ends of calls' parts, as real vocabularies have."""
+    merges = [
+        ('"', "}"),
+        ('"}', "}"),
+        ("{", '"'),
+        (">", "Ċ"),
+        ("<", "/"),
+        ("Ċ", "Ċ"),
+        ('"', ","),
+        ("}", "]"),
+        (">", "["),
+    ]
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in merges)]
+    backend = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|start|>", "<|end|>", *(SPECIAL if marker_tokens else ())])
+    backend.add_tokens([AddedToken(each, normalized=False) for each in ADDED if marker_tokens])
+    return backend
+
+
+class Harness:
+    def __init__(self, source, backend, end="<|end|>"):
+        self.end = backend.token_to_id(end)
+        files = SimpleNamespace(
+            tokenizer=backend,
+            vocab_size=backend.get_vocab_size(),
+            eos_token_ids=lambda: frozenset([self.end]),
+            chat_templates={"default": source},
+            special_tokens={"bos_token": "", "eos_token": end},
+        )
+        self.tokenizer = TargetTokenizer(files)
+        self.chat = ChatFormat(self.tokenizer)
+
+    def turn(self, limits=None, **fields):
+        self.request = Request.read({"messages": [{"role": "user", "content": "Go."}]} | fields)
+        cut = self.request.continue_final_message
+        return self.chat.turn(
+            self.request,
+            limits or Limits(),
+            lambda messages, tools: self.tokenizer.render_chat(messages, tools=tools, continue_final_message=cut),
+        )
+
+    def grammar(self, turn):
+        source = turn.grammar(grammar_source(self.request, Limits()), functools.partial(prepare_schema, Limits()))
+        return Grammar(self.tokenizer, source)
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, special=False)
+
+    def allows(self, turn, tokens):
+        grammar = self.grammar(turn)
+        for token in self.encode(tokens) if isinstance(tokens, str) else tokens:
+            if not grammar.allowed()[token]:
+                return False
+            grammar.advance(token)
+        return bool(grammar.allowed()[self.end])
+
+    def parse(self, turn, tokens, reason="stop"):
+        """One piece for each token, joined."""
+        parser, detokenizer, pieces = turn.parser(0), Detokenizer(self.tokenizer, TextRules()), []
+        tokens = self.encode(tokens) if isinstance(tokens, str) else tokens
+        for at, token in enumerate(tokens):
+            pieces.append(Completion())
+            for source, text in detokenizer.push(token, at == len(tokens) - 1):
+                parser.push(source, text, pieces[-1])
+        pieces.append(Completion())
+        pieces[-1].finish_reason = parser.finish(reason, pieces[-1])
+        return Completion.join(pieces)

@@ -1,0 +1,133 @@
+"""How model families write tool calls and reasoning. The grammar and the parser both follow these tables."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import regex
+
+
+class Marker(str):
+    """A delimiter. Where the vocabulary has a control token for it, only that token counts, not its spelling."""
+
+    __slots__ = ()
+
+
+Parts = tuple[str, ...]
+"""Markers and regular expressions, one after another."""
+
+ANY = r"(?s:.*)"
+GAP = r"\n{0,2}"
+QUOTE = Marker('<|"|>')
+_ID = "[a-zA-Z0-9]{9}"
+
+
+@dataclass(frozen=True)
+class Format:
+    """Calls are `opener lead call (between call)* closer`, and a call is `head NAME neck ARGUMENTS tail`.
+
+    A format with no `between` repeats the whole for each call.
+    """
+
+    name: str
+    opener: Marker
+    lead: str = ""  # tells a call from a mention of the opener, where that is not a token
+    head: Parts = ()
+    neck: Parts = ()
+    tail: Parts = ()
+    between: str = ""
+    closer: Parts = ()
+    arguments: Literal["json", "xml", "gemma"] = "json"
+    bare: bool = False  # one call, which is the whole answer and needs no opener
+    farewell: Parts = ()  # what the model may say before it ends its turn
+
+
+class Thinking(NamedTuple):
+    opener: Marker
+    closer: Marker
+    label: str = ""
+
+
+_NAME, _ARGUMENTS, _MISTRAL = ('"name": "',), ('", "arguments": ',), Marker("[TOOL_CALLS]")
+
+
+def _tagged_list(name: str, tag: str) -> Format:
+    return Format(name, Marker(f"<{tag}>"), r"\[\{", _NAME, _ARGUMENTS, (r"\}",), r", \{", (r"\]", Marker(f"</{tag}>")))
+
+
+GENERIC = _tagged_list("generic", "tool_call")
+FORMATS = (
+    Format("hermes", GENERIC.opener, r"\n?\{", _NAME, _ARGUMENTS, (r"\}\n", Marker("</tool_call>"))),
+    Format(
+        "qwen-xml",
+        GENERIC.opener,
+        r"\n<function=",
+        neck=(r">\n",),
+        tail=(r"<\/function>\n", Marker("</tool_call>")),
+        arguments="xml",
+    ),
+    Format("mistral", _MISTRAL, neck=(Marker("[ARGS]"),)),
+    Format("mistral-v11", _MISTRAL, neck=(Marker("[CALL_ID]"), _ID, Marker("[ARGS]"))),
+    replace(
+        GENERIC,
+        name="mistral-v3",
+        opener=_MISTRAL,
+        lead=r" ?\[\{",
+        tail=(rf'(?:, "id": "{_ID}")?\}}',),
+        closer=(r"\]",),
+    ),
+    Format(
+        "gemma4",
+        Marker("<|tool_call>"),
+        "call:",
+        tail=(Marker("<tool_call|>"),),
+        arguments="gemma",
+        farewell=(Marker("<|tool_response>"),),
+    ),
+    _tagged_list("nemotron", "TOOLCALL"),
+    _tagged_list("apriel", "tool_calls"),
+    Format(
+        "llama3",
+        Marker("<|python_tag|>"),
+        head=(r'\{(?:"type": "function", )?"name": "',),
+        neck=('", "parameters": ',),
+        tail=(r"\}",),
+        bare=True,
+    ),
+)
+THINKING = (
+    Thinking(Marker("<think>"), Marker("</think>")),
+    Thinking(Marker("[THINK]"), Marker("[/THINK]")),
+    Thinking(Marker("<|channel>"), Marker("<channel|>"), "thought"),
+    Thinking(Marker("<seed:think>"), Marker("</seed:think>")),
+)
+
+
+def escape(text: str) -> str:
+    """A regular expression for the text, which Python and llguidance read alike."""
+    return regex.sub(r"[^\w<>=:,\" \x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+class Markers:
+    """The markers that are control tokens. The parser sees each as a lone surrogate, which no text can hold."""
+
+    def __init__(self, control: Mapping[str, int]) -> None:
+        parts = [
+            part for each in FORMATS for part in (each.opener, *each.neck, *each.tail, *each.closer, *each.farewell)
+        ]
+        parts += [QUOTE, *(part for each in THINKING for part in each)]
+        self.ids = {part: control[part] for part in parts if isinstance(part, Marker) and part in control}
+        self.signs = {token: chr(0xD800 + at) for at, token in enumerate(self.ids.values())}
+
+    def is_token(self, part: str) -> bool:
+        return isinstance(part, Marker) and part in self.ids
+
+    def pattern(self, parts: Iterable[str]) -> str:
+        return "".join(
+            self.signs[self.ids[Marker(part)]]
+            if self.is_token(part)
+            else escape(part)
+            if isinstance(part, Marker)
+            else part
+            for part in parts
+        )

@@ -1,5 +1,6 @@
 """Runs the services as child processes that never outlive this one. It imports little, so that they start at once."""
 
+import contextlib
 import json
 import os
 import queue
@@ -70,7 +71,7 @@ class Processes:
 
 
 class News(NamedTuple):
-    """What a service has said of itself: `note`, `serving` or `error`. The last is always `status`, as it exits."""
+    """What a service has said of itself: `fetched`, `note`, `serving` or `error`; and last its exit `status`."""
 
     service: str
     said: dict[str, Any]
@@ -92,7 +93,7 @@ class Pair(Processes):
     def __init__(self, verifier: Flags, drafter: Flags | None, environment: Mapping[str, str]) -> None:
         super().__init__()
         self._flags = {"verifier": verifier} | ({"drafter": drafter} if drafter else {})
-        self._environment = environment
+        self._environment, self._fetched = environment, False
         self.services: dict[str, subprocess.Popen[bytes]] = {}
         self.news: queue.Queue[News] = queue.Queue()
 
@@ -102,13 +103,19 @@ class Pair(Processes):
             self.launch(service)
         return self
 
+    def _pass_turn(self) -> None:
+        """The drafter downloads after the target: requests are served sooner, and a terminal has one bar at a time."""
+        if self._fetched and (drafter := self.services.get("drafter")) and drafter.stdin:
+            with contextlib.suppress(OSError, ValueError):  # it has ended
+                os.write(drafter.stdin.fileno(), b"\n")
+
     def launch(self, service: str) -> None:
         if ended := self.services.get(service):
             with ended:
                 self.children.remove(ended)
-        below = {"TQDM_POSITION": "2"} if service == "drafter" else {}  # or two downloads would share a line
-        child = self.start(service, {**self._flags[service], "report": True}, {**below, **self._environment})
+        child = self.start(service, {**self._flags[service], "report": True}, self._environment)
         self.services[service] = child
+        self._pass_turn()
         assert child.stdout
         pipe = os.dup(child.stdout.fileno())
 
@@ -116,7 +123,10 @@ class Pair(Processes):
             with open(pipe, "rb") as lines:
                 for line in lines:
                     if line.startswith(b'{"'):  # not what a library printed before the service took its output over
-                        self.news.put(News(service, json.loads(line)))
+                        self.news.put(News(service, said := json.loads(line)))
+                        if "fetched" in said:
+                            self._fetched = True
+                            self._pass_turn()
             self.news.put(News(service, {"status": child.wait()}))
 
         threading.Thread(target=listen, daemon=True).start()

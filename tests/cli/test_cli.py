@@ -172,7 +172,7 @@ def test_an_output_that_is_closed_or_full_gives_no_traceback(pair, redirect, sai
 
 def test_running_out_of_memory_as_a_model_loads_says_so(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import draftwire_cli.services.build as b\nb.build_verifier = lambda config: bytearray(1 << 60)"
+        "import draftwire_cli.services.build as b\nb.build_verifier = lambda *given: bytearray(1 << 60)"
     )
     path = os.pathsep.join([str(tmp_path), *sys.path])
     result = run("generate", "x", "--model", tiny, "--draft-model", "none", environment={"PYTHONPATH": path})

@@ -17,7 +17,7 @@ from draftwire.sources.files import ModelFiles
 from draftwire_cli import options as o
 from draftwire_cli.services import auto, planning
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
-from draftwire_cli.services.fit import check_fit, host_memory
+from draftwire_cli.services.fit import check_fit, memory_of
 from draftwire_drafter.providers.spec import ProviderSpec
 from draftwire_verifier.api.settings import ChatSettings
 
@@ -29,10 +29,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def load_provider(config: DrafterConfig, say: Callable[[str], None] = log.info) -> tuple[str, Provider]:
-    """The provider and its name. `say` is told what `auto` chooses."""
+def load_provider(
+    config: DrafterConfig, say: Callable[[str], None] = log.info, wait: Callable[[], None] = lambda: None
+) -> tuple[str, Provider]:
+    """The provider and its name. `say` is told what `auto` chooses, and `wait` comes before large downloads."""
 
     def load(spec: ProviderSpec) -> tuple[str, Provider]:
+        wait()
         return spec.name, spec.build(
             device=config.device,
             threads=config.threads,
@@ -43,6 +46,7 @@ def load_provider(config: DrafterConfig, say: Callable[[str], None] = log.info) 
 
     def target() -> ModelFiles:
         require(config.target, "--model auto and --tokenizer need --target")
+        wait()
         return ModelFiles.open(str(config.target), config.tokenizer)
 
     if config.model == "auto":
@@ -74,16 +78,11 @@ def build_drafter(
 
 def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
     """The whole target, or under torchrun this rank's part of it."""
-    import torch
-
     from draftwire.runtime.backends.devices import open_ops
     from draftwire.runtime.models.loading import load_model
     from draftwire.runtime.weights.formats import FORMATS
 
     ops, ranks = open_ops(config.device, config.threads), Ranks.from_environment()
-    if ops.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(ops.device).total_memory
-        check_fit(config.model, memory, config.quantization, ranks.count)
     quantization = None if config.quantization == "none" else FORMATS[config.quantization.upper()]
     if ranks.count == 1:
         return load_model(files, ops, kv_dtype=config.kv_dtype, quantization=quantization, progress=True)
@@ -105,8 +104,8 @@ def build_verifier(
     tap_bytes, timeout = o.size("--tap-buffer", config.tap_buffer), o.timeout(config.draft_timeout)
     adapters, chat = _adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens, config.lookahead)
-    if config.device == "cpu":
-        check_fit(config.model, host_memory(), config.quantization, Ranks.from_environment().count)
+    if memory := memory_of(config.device):
+        check_fit(config.model, memory, config.quantization, Ranks.from_environment().count)
     review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
     files, plan = review.admitted(), planning.effective(plan)
     link = _remote_link(plan, files, config)

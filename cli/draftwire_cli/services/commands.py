@@ -8,6 +8,8 @@ from draftwire_cli import options as o
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 
 if TYPE_CHECKING:
+    from draftwire.runtime.models.model import Model
+    from draftwire.sources.files import ModelFiles
     from draftwire_drafter.engine import DraftEngine
     from draftwire_verifier.api.verifier import Verifier
 
@@ -22,7 +24,7 @@ def drafter(**flags: Any) -> None:
     config = DrafterConfig(**flags)
 
     def load() -> "DraftEngine":
-        engine = build_drafter(config, lambda config: load_provider(config, process.say))
+        engine = build_drafter(config, lambda config: load_provider(config, process.say, process.await_turn))
         info = engine.describe(None)
         process.loaded(model=info.model, namespace=info.checkpoint_namespace)
         return engine
@@ -38,14 +40,19 @@ def verifier(**flags: Any) -> None:
     Bearer tokens can also come from DRAFTWIRE_VERIFIER_TOKEN and DRAFTWIRE_VERIFIER_DRAFTER_TOKEN.
     """
     from draftwire.compute import Ranks
-    from draftwire_cli.services.build import build_verifier
+    from draftwire_cli.services.build import build_verifier, load_target
     from draftwire_cli.services.lifecycle import ServiceProcess
     from draftwire_verifier.api import service
 
     config = VerifierConfig(**flags)
 
+    def fetch_and_load(files: "ModelFiles", config: VerifierConfig) -> "Model":
+        files.weight_files()
+        process.tell_parent(fetched=True)
+        return load_target(files, config)
+
     def load() -> "Verifier":
-        loaded = build_verifier(config)
+        loaded = build_verifier(config, fetch_and_load)
         info = loaded.info()
         if_free = config.drafter and config.lookahead is None and info.plan.mode != "disabled"
         process.loaded(

@@ -21,6 +21,16 @@ def host_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
     return memory
 
 
+def memory_of(device: str) -> int | None:
+    if device.partition(":")[0] != "cuda":
+        return host_memory() if device == "cpu" else None
+    import torch
+
+    from draftwire.runtime.backends.devices import find_device
+
+    return int(torch.cuda.get_device_properties(find_device(device)).total_memory)
+
+
 def check_fit(model: str, memory: int, quantization: str = "none", ranks: int = 1) -> None:
     stored = weight_bytes(model) or 0
     is_gguf = ":" in model or Path(model).expanduser().is_file()

@@ -34,13 +34,6 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _follow_parent() -> None:
-    """The parent holds the other end of our input, so it closes however the parent ends."""
-    while os.read(0, 1024):
-        pass
-    _exit(1)
-
-
 class ServiceProcess:
     """Leaving the block ends the process."""
 
@@ -48,11 +41,12 @@ class ServiceProcess:
         self._name, self._config = name, config
         self._has_token = self._loaded = False
         self._parent: int | None = None
+        self._turn = threading.Event()
 
     def __enter__(self) -> Self:
         configure_logs(self._name, self._config.log_format, self._config.log_level)
         if self._config.supervised:
-            threading.Thread(target=_follow_parent, daemon=True).start()
+            threading.Thread(target=self._follow_parent, daemon=True).start()
             self._parent = os.dup(1) if self._config.report else None
             os.dup2(2, 1)  # whatever a provider prints is for the user
         with contextlib.suppress(ValueError, OSError):  # macOS states a ceiling that it does not grant
@@ -79,6 +73,17 @@ class ServiceProcess:
         else:
             print(f"error: {printable(message)}", file=sys.stderr)
         _exit(1)
+
+    def _follow_parent(self) -> None:
+        """The parent holds the other end of our input, so it closes however the parent ends."""
+        while os.read(0, 1024):
+            self._turn.set()
+        _exit(1)
+
+    def await_turn(self) -> None:
+        """In a pair, until the verifier has fetched its weights."""
+        if self._parent is not None:
+            self._turn.wait()
 
     def tell_parent(self, **news: object) -> None:
         """One JSON object on a line, which `pair.py` reads."""

@@ -12,14 +12,15 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from draftwire.errors import Code, DraftwireError, first_line, require
+from draftwire.inputs.textfile import read_json
 from draftwire.provider import TargetView
 from draftwire.sources import locating
 from draftwire.sources.gguf.checkpoint import open_gguf
-from draftwire.sources.gguf.header import is_gguf, read_header
+from draftwire.sources.gguf.header import read_header
 from draftwire.sources.gguf.tokenizer import GgufTokenizer
 from draftwire.sources.locating import INDEX, find_file, find_folder, smaller_choices, weight_bytes, weight_files
 from draftwire.sources.stamps import Stamp, stamp
-from draftwire.sources.tokenizer import FolderTokenizer, JsonTokenizer, TokenizerSource, read_object
+from draftwire.sources.tokenizer import FolderTokenizer, JsonTokenizer, TokenizerSource
 
 __all__ = [
     "DESCRIPTIONS",
@@ -36,12 +37,20 @@ __all__ = [
 DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
 
 
+def _read_object(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    found = read_json(path) if path.is_file() else {}
+    if not isinstance(found, dict):
+        raise DraftwireError(f"{path} must hold a JSON object")
+    return found
+
+
 def read_config(name: str) -> dict[str, Any]:
     if file := find_file(name):
         return dict(open_gguf(file).config)
     if not (path := find_folder(name, ["config.json"]) / "config.json").is_file():
         raise locating.missing(name, path.name)
-    return read_object(path)
+    return _read_object(path)
 
 
 def digest_files(files: Sequence[Path]) -> str:
@@ -63,8 +72,8 @@ def _open_tokenizer(name: str) -> TokenizerSource:
 @functools.lru_cache(maxsize=4)
 def _parse_tokenizer(path: Path, *_: Stamp) -> TokenizerSource:
     if path.is_dir():
-        return FolderTokenizer(path)
-    return JsonTokenizer(path) if path.suffix == ".json" and not is_gguf(path) else GgufTokenizer(read_header(path))
+        return FolderTokenizer(path / "tokenizer.json")
+    return JsonTokenizer(path) if path.suffix == ".json" else GgufTokenizer(read_header(path))
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,6 @@ class ModelFiles:
 
     name: str
     config: dict[str, Any]
-    generation_config: dict[str, Any]
     _path: Path  # its folder, or its first GGUF file
     _text: TokenizerSource
 
@@ -83,15 +91,15 @@ class ModelFiles:
         name = str(model)
         if file := find_file(name):
             stored = open_gguf(file)
-            text = _open_tokenizer(str(tokenizer or stored.files[0]))
-            return cls(name, dict(stored.config), stored.generation_config, stored.files[0], text)
+            return cls(name, dict(stored.config), stored.files[0], _open_tokenizer(str(tokenizer or stored.files[0])))
         folder = find_folder(name, DESCRIPTIONS)
-        config, generation = read_config(name), read_object(folder / "generation_config.json")
-        return cls(name, config, generation, folder, _open_tokenizer(str(tokenizer or name)))
+        return cls(name, read_config(name), folder, _open_tokenizer(str(tokenizer or name)))
 
     @property
-    def folder(self) -> Path:
-        return self._path
+    def generation_config(self) -> dict[str, Any]:
+        if self._path.is_dir():
+            return _read_object(self._path / "generation_config.json")
+        return open_gguf(self._path).generation_config
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -146,10 +154,6 @@ class ModelFiles:
     def check_tokenizer(self) -> None:
         """Refuses, without building it, a tokenizer that we cannot reproduce. A drafter may never need its own."""
         self._text.check()
-
-    @property
-    def tokenizer_config(self) -> dict[str, Any]:
-        return self._text.config
 
     @property
     def chat_templates(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from draftwire.errors import DraftwireError, first_line
-from draftwire.inputs.textfile import read_json, read_text
+from draftwire.inputs.textfile import read_text
 
 _ENTRY = struct.Struct("<II")
 
@@ -27,7 +27,6 @@ class TokenizerSource(ABC):
     """The vocabulary is at hand. The rest costs time, and is made when it is first asked for."""
 
     vocabulary: dict[str, int]
-    config: dict[str, Any]  # tokenizer_config.json
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -60,8 +59,7 @@ class JsonTokenizer(TokenizerSource):
     """A tokenizer.json by itself."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self.config = path, {}
-        text = read_text(path)
+        self._path, text = path, read_text(path)
         try:
             self._stored = Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises nothing narrower
@@ -93,10 +91,6 @@ class JsonTokenizer(TokenizerSource):
 class FolderTokenizer(JsonTokenizer):
     """A tokenizer.json as transformers sets it up from the files beside it."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder / "tokenizer.json")
-        self.config = read_object(folder / "tokenizer_config.json")
-
     @functools.cached_property
     def _loaded(self) -> Any:
         from transformers import AutoTokenizer  # slow, so only now
@@ -118,11 +112,3 @@ class FolderTokenizer(JsonTokenizer):
     def chat_templates(self) -> dict[str, str]:
         found = self._loaded.chat_template or {}
         return {"default": found} if isinstance(found, str) else dict(found)
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    found = read_json(path) if path.is_file() else {}
-    if not isinstance(found, dict):
-        raise DraftwireError(f"{path} must hold a JSON object")
-    return found

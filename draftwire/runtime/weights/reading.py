@@ -1,6 +1,5 @@
 """Reads a checkpoint's tensors one at a time, by their Hugging Face names, whatever files hold them."""
 
-import hashlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from torch import Tensor
 from draftwire.errors import Code, require
 from draftwire.runtime.weights.containers import Container, Raw, open_container
 from draftwire.runtime.weights.formats import Stored
-from draftwire.sources.files import digest_files as digest_files
 
 
 class Weights:
@@ -84,17 +82,3 @@ class Weights:
 
 def _stored(raw: Raw, matrix: Tensor) -> Stored:
     return Stored(raw.blocks, matrix) if raw.blocks else Stored.of(matrix)
-
-
-class DigestedWeights(Weights):
-    """Keeps a digest of the tensors that have been read, for a model that is a small part of its files."""
-
-    def __init__(self, files: Sequence[Path]) -> None:
-        super().__init__(files)
-        self.digest = hashlib.sha256()
-
-    def _load(self, name: str) -> Raw:
-        raw = super()._load(name)
-        self.digest.update(name.encode())
-        self.digest.update(raw.data.reshape(-1).view(torch.uint8).numpy().data)
-        return raw

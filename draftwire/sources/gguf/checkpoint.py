@@ -108,7 +108,7 @@ def _join(parts: tuple[Header, ...]) -> GgufCheckpoint:
         if needed not in stored:
             header.refuse(f"is not a whole model: it has no tensor {needed}")
     settings = Settings(header, stored, name)
-    config = architecture.config(settings) | {
+    config: Config = architecture.config(settings) | {
         "model_type": architecture.model_type,
         "vocab_size": stored["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in stored,

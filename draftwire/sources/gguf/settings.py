@@ -172,8 +172,7 @@ def qwen(settings: Settings) -> Config:
 
 
 def qwen3_moe(settings: Settings) -> Config:
-    layout = {"use_sliding_window": False, "sliding_window": None, "decoder_sparse_step": 1, "mlp_only_layers": []}
-    return _attention(settings) | _routed(settings) | layout
+    return _attention(settings) | _routed(settings) | {"use_sliding_window": False, "decoder_sparse_step": 1}
 
 
 def _hybrid(settings: Settings) -> Config:

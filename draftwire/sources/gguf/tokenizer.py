@@ -100,7 +100,6 @@ class GgufTokenizer(TokenizerSource):
         for index in self._of_type(TokenType.UNUSED):
             if tokens[index] == f"[PAD{index}]":  # made up for a padding row of the embeddings
                 del self.vocabulary[tokens[index]]
-        self.config = {}
 
     def _of_type(self, *types: TokenType) -> list[int]:
         return list(np.flatnonzero(np.isin(self._types, types)).tolist())

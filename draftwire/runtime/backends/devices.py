@@ -2,12 +2,12 @@
 
 import logging
 import os
+from importlib.util import find_spec
 
 import torch
 
 from draftwire.compute import usable_cores
-from draftwire.errors import Code, DraftwireError, first_line
-from draftwire.runtime.backends.cuda.ops import CudaOps
+from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.backends.torch_ops import TorchOps
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def find_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
-        torch.zeros(1, device=device).item()
+        torch.zeros(1, dtype=torch.float64, device=device).item()  # sampling needs fp64, which Apple's GPUs lack
     except Exception as error:  # each torch backend has its own way to say that it is missing
         raise DraftwireError(f"cannot use the device {name!r}: {first_line(error)}", Code.FAILED_PRECONDITION) from None
     return device
@@ -38,4 +38,15 @@ def open_ops(device_name: str = "cpu", threads: int | None = None) -> Ops:
             torch.set_num_threads(1)  # torch's own pool would spin on the cores that the kernels need
             return NativeOps(threads, os.environ.get("DRAFTWIRE_CPU_LEVEL"))
     torch.set_num_threads(threads)
-    return CudaOps(device, threads) if device.type == "cuda" else TorchOps(device, threads)
+    return _cuda_ops(device, threads) if device.type == "cuda" else TorchOps(device, threads)
+
+
+def _cuda_ops(device: torch.device, threads: int) -> Ops:
+    recent = torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0)
+    if not recent:
+        log.warning("the GPU kernels need an NVIDIA GPU from Ampere on, so torch ops serve: slower, and not exact")
+        return TorchOps(device, threads)
+    require(find_spec("triton"), "a GPU needs Triton, which torch's CUDA build brings", Code.FAILED_PRECONDITION)
+    from draftwire.runtime.backends.cuda.stream import CudaOps
+
+    return CudaOps(device, threads)

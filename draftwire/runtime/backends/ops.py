@@ -51,6 +51,13 @@ class Pick(NamedTuple):
     banned: Sequence[int] = ()  # at most two columns of the logits
 
 
+class Picked(NamedTuple):
+    """Picks that may still be under way."""
+
+    cells: Sequence[int]  # each stands for its row's token in a later pass of the same ops, and nowhere else
+    read: Callable[[], tuple[list[int], list[float]]]  # waits, and returns what `sample` does
+
+
 Stack = Callable[..., tuple[Tensor, ...]]
 """Layers as `stack(x, mixers, *more)`, written in nothing but ops. Every tensor in and out is [tokens, some width]."""
 
@@ -63,6 +70,10 @@ class Ops(ABC):
     threads: int
     exact: bool
     """Whether a row's results are bit-identical whatever else is in the pass."""
+    on_trial = False
+    """Whether it is meant to be exact, but only a trial of each model on this device can tell."""
+    feeds = False
+    """Whether `pick` leaves its tokens on the device, so that a pass over its cells is queued without a wait."""
 
     def activate(self) -> None:
         """Makes this the queue that the calling thread's work goes to."""
@@ -163,3 +174,8 @@ class Ops(ABC):
 
         `ids` gives the token of each column when the logits cover only part of the vocabulary.
         """
+
+    def pick(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> Picked:
+        """Starts `sample`."""
+        found = self.sample(logits, picks, ids)
+        return Picked([max(token, 0) for token in found[0]], lambda: found)

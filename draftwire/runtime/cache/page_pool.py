@@ -1,7 +1,6 @@
-"""KV pages as rows of one tensor, so that torch ops can reach those of many rows in one call."""
+"""KV pages on a device, cut from slabs. A page never moves, so growing costs no copy and outdates no address."""
 
 import functools
-import math
 import weakref
 
 import torch
@@ -9,51 +8,39 @@ from torch import Tensor
 
 from draftwire.runtime.cache.paged import KVLayout
 
-BLANK, SINK = 0, 1
-"""Pages that no row holds: padding reads zeros from the first, and writes to the second."""
+_SLAB_BYTES = 16 << 20  # at most, unless it is reserved or one page is larger
 
 
 class PagePool:
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        self.data = torch.zeros((2, *shape), dtype=dtype, device=device)
-        self._size = math.prod(shape)
-        self._free: list[int] = []
-        self._held: dict[int, weakref.ref[Tensor]] = {}
+    def __init__(self, layout: KVLayout) -> None:
+        self._shape, self._dtype, self._device = layout.page_shape, layout.dtype, layout.device
+        self._step = max(1, _SLAB_BYTES // layout.page_bytes)
+        self.size = 0
+        self.free: list[tuple[Tensor, int]] = []
 
-    def index(self, page: Tensor) -> int:
-        return int(page.storage_offset()) // self._size
-
-    def _point(self, page: Tensor, index: int) -> Tensor:
-        return page.set_(self.data.untyped_storage(), index * self._size, self.data.shape[1:])  # type: ignore[call-overload,no-any-return]
-
-    def grow(self, pages: int) -> None:
-        """Moves to a larger tensor. The pages that rows hold move with it."""
-        old = self.data
-        if pages > len(old):
-            self.data = old.new_empty((pages, *old.shape[1:]))
-            self.data[: len(old)] = old
-            self._free[:0] = reversed(range(len(old), pages))
-            for index, reference in self._held.items():
-                if (page := reference()) is not None:
-                    self._point(page, index)
+    def grow(self, size: int) -> None:
+        if size > self.size:
+            slab = torch.empty((size - self.size, *self._shape), dtype=self._dtype, device=self._device)
+            self.free[:0] = [(slab, index) for index in reversed(range(len(slab)))]
+            self.size = size
 
     def take(self) -> Tensor:
-        """A page that returns to the pool when it is dropped. It is zeroed: a mask does not hide a NaN."""
-        if not self._free:
-            self.grow(len(self.data) * 3 // 2 + 8)
-        index = self._free.pop()
-        page = self._point(self.data.new_empty(0), index).zero_()
-        self._held[index] = weakref.ref(page, lambda _: self._free.append(index))
+        """A page that returns to the pool when it is dropped. It holds whatever its last row left."""
+        if not self.free:
+            self.grow(self.size + min(self._step, self.size + 8))
+        slab, index = place = self.free.pop()
+        page = slab[index]
+        weakref.finalize(page, self.free.append, place).atexit = False
         return page
 
 
 class PooledLayout(KVLayout):
     @functools.cached_property
     def pool(self) -> PagePool:
-        return PagePool(self.page_shape, self.dtype, self.device)
+        return PagePool(self)
 
     def new_page(self) -> Tensor:
         return self.pool.take()
 
     def reserve(self, pages: int) -> None:
-        self.pool.grow(pages + 2)
+        self.pool.grow(pages)

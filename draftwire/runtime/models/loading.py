@@ -15,6 +15,7 @@ from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.models.decoder import Decoder, LayerInputs, Tables
 from draftwire.runtime.models.model import Model
 from draftwire.runtime.models.reader import Reader
+from draftwire.runtime.models.self_check import same_bits
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.runtime.weights.reading import Weights
 from draftwire.sources.config import ROOTS, TOWERS, DecoderConfig
@@ -71,7 +72,12 @@ def load_model(
     if unused := _unused(weights, config, root):
         more = f" and {len(unused) - 1} more" * (len(unused) > 1)
         log.warning("%r holds the tensor %s%s, which its config has no use for", files.name, unused[0], more)
-    return Decoder(body, tables, final_norm, files.vocab_size, layer_inputs)
+    decoder = Decoder(body, tables, final_norm, files.vocab_size, layer_inputs)
+    if ops.on_trial:
+        decoder.exact = same_bits(decoder)
+        if not decoder.exact:
+            log.warning("on this GPU the logits of %r depend on the batch, so near-ties can differ", files.name)
+    return decoder
 
 
 def _table(weights: Weights, files: ModelFiles, name: str, width: int, rows: str = "vocab_size") -> Stored:

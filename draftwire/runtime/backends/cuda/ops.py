@@ -1,39 +1,177 @@
-"""The torch ops on a CUDA stream of their own. The host waits once in a pass, for its readback."""
+"""The ops on the Triton kernels. They hold nothing particular to a GPU, so Triton's interpreter runs them too."""
 
-from collections.abc import Callable
+import math
+import struct
+import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from draftwire.runtime.backends.torch_ops import TorchOps
+from draftwire.runtime.backends.cuda.kernels import UNFUSED, linear, rowwise, sampling
+from draftwire.runtime.backends.cuda.matrices import Packer, Routes, Segmented, multiply, tile_tokens
+from draftwire.runtime.backends.cuda.mixers import TritonPass, integers
+from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.ops import Experts, Matrix, Ops, Pick, Picked
+from draftwire.runtime.cache.page_pool import PooledLayout
+from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
+
+_BLOCK = 1024  # columns for one program, where a row is shared out
+_ROW_BLOCK = 8192  # logits at a time, where one program reads a whole row
+_PICK = struct.Struct("dddqQQqq")
 
 
-class CudaOps(TorchOps):
+class _Cell(int):
+    """A token that is still on the device: minus its address, which is good for as long as this lives."""
+
+    memory: Tensor
+
+
+class TritonOps(Ops):
+    name = "triton"
+    exact = False
+    feeds = True
+
     def __init__(self, device: torch.device, threads: int = 1) -> None:
-        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-        super().__init__(device, threads)
-        self._stream = torch.cuda.Stream(device)
+        self.device, self.threads = device, threads
+        self._packer = Packer(device, threads)
+        self._ids: dict[int, Tensor] = {}  # the device's copies of vocabularies, by the identity of the host's
 
-    def activate(self) -> None:
-        """The stream starts behind an event of the last one that this thread used: the loader's, or another queue's."""
-        torch.cuda.set_device(self.device)
-        if (previous := torch.cuda.current_stream(self.device)) != self._stream:
-            self._stream.wait_event(previous.record_event())
-            torch.cuda.set_stream(self._stream)
+    def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
+        return PooledLayout(layers, spec.kv_heads, spec.head_dim, dtype, self.device)
 
-    def upload(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory().to(self.device, non_blocking=True)  # torch keeps the buffer until the copy ends
+    def pack(
+        self,
+        parts: Sequence[Stored],
+        bias: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+        dense: bool = True,
+    ) -> Matrix:
+        return self._packer.pack([parts], bias, quantization)
 
-    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
-        copied = torch.cuda.current_stream(self.device).record_event()
+    def pack_experts(
+        self,
+        spec: ExpertsSpec,
+        stored: Sequence[tuple[Stored, Stored, Stored]],
+        scales: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+    ) -> Experts:
+        stacks = [each[:2] for each in stored], [each[2:] for each in stored]
+        up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
+        return Experts(spec, [up], [down], scales)
 
-        def result() -> Tensor:
-            if not copied.query():
-                copied.synchronize()
-            return pinned
+    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Matrix:
+        kept = packed or self._packer.pack([[table]], None, None)
+        self.embed(kept, [0])  # so that it is compiled
+        return kept
 
-        return result
+    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
+        assert isinstance(table, Segmented)
+        if not all(0 <= token < table.outputs or isinstance(token, _Cell) for token in tokens):
+            raise IndexError("a token has no embedding")
+        (segment,), out = table.segments, torch.empty(len(tokens), table.inputs, device=self.device)
+        if tokens:
+            linear.embed[len(out), cdiv(table.inputs, _BLOCK)](
+                self.upload(integers(tokens)), segment.data, out, table.outputs, table.inputs, segment.layout, _BLOCK
+            )
+        return out
 
-    def wait(self) -> None:
-        self._stream.record_event().synchronize()
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        return multiply(x, matrix, x.new_empty(len(x), matrix.outputs), residual, tile_tokens(len(x)))
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        assert x.is_contiguous() and x.shape[1] % len(weight) == 0
+        out, block = torch.empty_like(x), next_power_of_2(len(weight))
+        rowwise.norm[(x.numel() // len(weight),)](
+            x, weight, residual, out, len(weight), eps, float(scale), block, num_warps=_warps(block), **UNFUSED
+        )
+        return out
+
+    def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
+        if values is None:
+            x, values = x.chunk(2, dim=1)
+        out, width = x.new_empty(values.shape), values.shape[1]
+        strides = x.stride(0), int(x.shape[1] == width), values.stride(0)
+        rowwise.gated[len(x), cdiv(width, _BLOCK)](x, values, out, width, *strides, int(activation), _BLOCK, **UNFUSED)
+        return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        rowwise.soft_cap[len(x), cdiv(x.shape[1], _BLOCK)](x, x.shape[1], float(cap), _BLOCK, **UNFUSED)
+        return x
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        spec, (up,), (down,) = experts.spec, experts.up, experts.down
+        pairs, tile = len(x) * spec.top_k, 16 if len(x) <= 64 else 64  # an expert gets a small part of the tokens
+        room, most = cdiv(len(x), tile) * tile, min(pairs, spec.count + pairs // tile)
+        sizes = [spec.count * room, spec.count + 4 - spec.count % 4, most]
+        members, counts, tiles = x.new_full((sum(sizes),), -1, dtype=torch.int32).split_with_sizes(sizes)
+        shares, out = x.new_empty(pairs), torch.empty_like(x)
+        choice = spec.count, spec.top_k, spec.normalised, next_power_of_2(spec.count)
+        rowwise.route[(len(x),)](
+            scores, experts.scales, shares, counts, tiles, members, room, tile, *choice, num_warps=1, **UNFUSED
+        )
+        both = multiply(x, up, x.new_empty(pairs, up.outputs), None, tile, Routes(tiles, members, room, spec.top_k))
+        inner, outputs = self.gated(both, spec.activation), x.new_empty(pairs, down.outputs)
+        multiply(inner, down, outputs, None, tile, Routes(tiles, members, room, 1))
+        rowwise.combine[len(x), cdiv(down.outputs, _BLOCK)](
+            outputs, shares, residual, out, down.outputs, spec.top_k, _BLOCK, **UNFUSED
+        )
+        return out
+
+    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+        return TritonPass(paged, recurrent, self.upload)
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        logits, (rows, width) = self._here(logits), logits.shape
+        out, block = logits.new_empty(rows), min(_ROW_BLOCK, next_power_of_2(width))
+        sampling.logsumexp[(rows,)](logits, out, width, block, num_warps=_warps(block), **UNFUSED)
+        return out
+
+    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
+        return self.pick(logits, picks, ids).read()
+
+    def pick(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> Picked:
+        logits, (rows, width) = self._here(logits), logits.shape
+        assert rows == len(picks) and width <= sampling.COLUMNS.value and (ids is None or ids.shape == (width,))
+        table = self.upload(torch.frombuffer(bytearray(b"".join(map(_encoded, picks))), dtype=torch.int64))
+        tops, edges, out = logits.new_empty(rows), table.new_empty(rows), table.new_empty(rows, 2)
+        count, block = cdiv(width, _BLOCK), min(_ROW_BLOCK, next_power_of_2(width))
+        slices = logits.new_empty(rows, count, 3, dtype=torch.float64)
+        listed = (table, 0) if ids is None else (self._vocabulary(ids), 1)
+        sampling.truncate[(rows,)](logits, table, tops, edges, width, block, num_warps=_warps(block), **UNFUSED)
+        sampling.score[rows, count](logits, table, tops, edges, *listed, slices, width, _BLOCK, **UNFUSED)
+        sampling.choose[(rows,)](slices, tops, out, count, next_power_of_2(count), **UNFUSED)
+        cells, fetched = [_Cell(-out.data_ptr() - 16 * row) for row in range(rows)], self.fetch(out)
+        for cell in cells:
+            cell.memory = out
+
+        def read() -> tuple[list[int], list[float]]:
+            tokens, confidences = fetched().unbind(dim=1)
+            return tokens.tolist(), confidences.view(torch.float64).tolist()
+
+        return Picked(cells, read)
+
+    def _here(self, logits: Tensor) -> Tensor:
+        """Logits that were read back return to the device, so that they are picked from as any others are."""
+        return logits.contiguous() if logits.device == self.device else self.upload(logits.contiguous())
+
+    def _vocabulary(self, ids: Tensor) -> Tensor:
+        if id(ids) not in self._ids:
+            self._ids[id(ids)] = self._here(ids.clone())
+            weakref.finalize(ids, self._ids.pop, id(ids))
+        return self._ids[id(ids)]
+
+
+def _warps(block: int) -> int:
+    return min(16, max(1, block // 512))
+
+
+def _encoded(pick: Pick) -> bytes:
+    s = pick.sampling
+    lowest = s.temperature * math.log(s.min_p) if s.min_p and s.temperature else -math.inf
+    return _PICK.pack(s.temperature, s.top_p, lowest, s.top_k, s.seed, pick.position, *(*pick.banned, -1, -1)[:2])

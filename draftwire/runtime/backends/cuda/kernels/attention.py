@@ -1,0 +1,160 @@
+"""Paged attention: `place` writes the cache, `attend` reads it in lanes, and `merge` joins the lanes.
+
+Keys go in splits of a fixed size, counted from position 0, and split s belongs to lane s % LANES. A lane folds its
+splits in order, and one that a query cannot see changes no bit. So a query's sums depend on its position alone.
+
+A block table holds the addresses of a row's pages, in units of `ALIGNMENT` bytes.
+"""
+
+import triton
+import triton.language as tl
+
+from draftwire.runtime.backends.cuda.kernels.rowwise import inverse_rms, tanh
+from draftwire.runtime.cache.state import PAGE_TOKENS
+
+PAGE, ALIGNMENT, LANES = tl.constexpr(PAGE_TOKENS), tl.constexpr(64), tl.constexpr(16)
+TOKEN_WORDS = tl.constexpr(2)
+"""A token's position, or -1 for padding, and the page that it goes to."""
+TILE_WORDS = tl.constexpr(6)
+"""A tile's first query in its row; the row's first token, count, length and start; the place of its page 0."""
+
+
+@triton.jit
+def _head(pages, layer, head, TYPE: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr):
+    """The keys of one head in each page, which its values follow."""
+    return (pages * ALIGNMENT).to(tl.pointer_type(TYPE)) + (layer * KV_HEADS + head) * (2 * WIDTH * PAGE)
+
+
+@triton.jit
+def _turned(source, weight, rotary, eps, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr):
+    dims = tl.arange(0, BLOCK)
+    turns, partners = dims < 2 * HALF, tl.where(dims < HALF, dims + HALF, dims - HALF)
+    own, other = tl.load(source + dims, dims < DIM, 0), tl.load(source + partners, turns, 0)
+    if weight is not None:
+        factor = inverse_rms(own, DIM, eps)
+        own = own * factor * tl.load(weight + dims, dims < DIM, 0)
+        other = other * factor * tl.load(weight + partners, turns, 0)
+    rotary += tl.minimum(dims, partners)
+    return own * tl.load(rotary, turns, 1) + tl.where(dims < HALF, -other, other) * tl.load(rotary + HALF, turns, 0)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def place(
+    qkv,
+    q_norm,
+    k_norm,
+    rotary,
+    tokens,
+    queries,
+    layer,
+    eps,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HALF: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One head of one token: a query to `queries`, which has the cache's type, and a key or a value to its page."""
+    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    source, live = qkv + (token * tl.num_programs(1) + head) * DIM, dims < DIM
+    rotary += token * 2 * HALF
+    position, page = tl.load(tokens + token * TOKEN_WORDS), tl.load(tokens + token * TOKEN_WORDS + 1)
+    if head < HEADS:
+        query = _turned(source, q_norm, rotary, eps, DIM, HALF, BLOCK)
+        tl.store(queries + (token * HEADS + head) * DIM + dims, query, live)
+    elif position >= 0:
+        keys = _head(page, layer, (head - HEADS) % KV_HEADS, queries.dtype.element_ty, KV_HEADS, WIDTH)
+        if head < HEADS + KV_HEADS:
+            tl.store(keys + dims * PAGE + position % PAGE, _turned(source, k_norm, rotary, eps, DIM, HALF, BLOCK), live)
+        else:
+            value = tl.load(source + dims, live, 0)
+            if VALUE_NORM:
+                value *= inverse_rms(value, DIM, eps)
+            tl.store(keys + (PAGE + position % PAGE) * WIDTH + dims, value, live)
+
+
+@triton.jit
+def _splits(first, last, lane, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
+    """A lane's first split for the queries from position `first` to `last`, and where their splits end."""
+    lowest = tl.maximum(first - WINDOW + 1, 0) // SPLIT if WINDOW else 0
+    return lowest + (lane - lowest & LANES - 1), (last + SPLIT) // SPLIT
+
+
+@triton.jit(do_not_specialize=["layer"])
+def attend(
+    queries,
+    tiles,
+    tables,
+    partial,
+    statistics,
+    layer,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SPLIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One lane of one tile. A row's queries are its tokens times the heads that share this head of keys."""
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    TYPE: tl.constexpr = queries.dtype.element_ty
+    tile, head, lane = tiles + tl.program_id(0) * TILE_WORDS, tl.program_id(1), tl.program_id(2)
+    first, token, count = tl.load(tile).to(tl.int32), tl.load(tile + 1), tl.load(tile + 2).to(tl.int32)
+    length, start, table = tl.load(tile + 3).to(tl.int32), tl.load(tile + 4).to(tl.int32), tables + tl.load(tile + 5)
+    last = length + tl.minimum((first + QUERIES - 1) // SHARING, count - 1)
+    begin, end = _splits(length + first // SHARING, last, lane, WINDOW, SPLIT)
+    if begin >= end:
+        return
+    own, dims = first + tl.arange(0, QUERIES), tl.arange(0, BLOCK)
+    live, positions = own < count * SHARING, length + own // SHARING
+    places = (token + own // SHARING) * HEADS + head * SHARING + own % SHARING
+    inside = live[:, None] & (dims < DIM)
+    query = tl.load(queries + places[:, None] * DIM + dims, inside, 0)
+    top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
+    for split in range(begin, end, LANES):
+        at = split * SPLIT + tl.arange(0, SPLIT)
+        # A page that the row lacks reads as its nearest one, whose keys are masked as any unseen key is.
+        pages = tl.load(table + tl.minimum(tl.maximum(at // PAGE, start // PAGE), last // PAGE))
+        pages = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH)
+        slots = tl.arange(0, SPLIT) % PAGE
+        keys = tl.load((pages + slots)[None, :] + dims[:, None] * PAGE, dims[:, None] < DIM, 0)
+        # An unwritten value may be NaN, which a weight of zero would not hide.
+        written = (at <= last)[:, None] & (at >= start)[:, None] & (dims < WIDTH)
+        values = tl.load((pages + (PAGE + slots) * WIDTH)[:, None] + dims, written, 0)
+        scores = tl.dot(query, keys, input_precision="ieee") * scale
+        if CAP > 0:
+            scores = CAP * tanh(scores / CAP)
+        seen = at <= positions[:, None]
+        if WINDOW:
+            seen &= at > positions[:, None] - WINDOW
+        scores = tl.where(seen, scores, -float("inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
+        top, total = higher, total * kept + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(TYPE), values, mixed * kept[:, None], input_precision="ieee")
+    places = places * LANES + lane
+    tl.store(partial + places[:, None] * DIM + dims, mixed, inside)
+    tl.store(statistics + 2 * places, top, live)
+    tl.store(statistics + 2 * places + 1, total, live)
+
+
+@triton.jit
+def merge(
+    partial, statistics, tokens, out, DIM: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr
+):
+    token, lanes, dims = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, BLOCK)
+    query, position = token * tl.num_programs(1) + tl.program_id(1), tl.load(tokens + token * TOKEN_WORDS).to(tl.int32)
+    begin, end = _splits(position, position, lanes, WINDOW, SPLIT)
+    places, used = query * LANES + lanes, begin < end
+    tops, totals = tl.load(statistics + 2 * places, used, -1e30), tl.load(statistics + 2 * places + 1, used, 0)
+    mixed = tl.load(partial + places[:, None] * DIM + dims, used[:, None] & (dims < DIM), 0)
+    weights = tl.exp(tops - tl.max(tops))
+    total = tl.where(position < 0, 1, tl.sum(totals * weights))
+    tl.store(out + query * DIM + dims, tl.sum(mixed * weights[:, None], 0) / total, dims < DIM)

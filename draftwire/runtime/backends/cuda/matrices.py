@@ -1,0 +1,142 @@
+"""Weights on the device, and the launches that multiply by them."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from draftwire.errors import Code, DraftwireError, require
+from draftwire.runtime.backends.cuda.kernels import UNFUSED, linear
+from draftwire.runtime.backends.ops import Matrix, Ops
+from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.runtime.weights.layouts import Layout
+
+
+class Segment(NamedTuple):
+    """Neighbouring outputs that share a format."""
+
+    data: Tensor  # [experts, outputs, inputs] of floats, or each expert's panels
+    layout: Layout | None
+    first: int
+    outputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Segmented(Matrix):
+    segments: Sequence[Segment] = ()
+
+
+class Tile(NamedTuple):
+    """One program's share of a product. It changes the speed, and no bit of the result."""
+
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+
+
+class Routes(NamedTuple):
+    """What `rowwise.route` leaves."""
+
+    tiles: Tensor
+    members: Tensor
+    room: int
+    sharing: int  # pairs that read one row of the input
+
+
+TILE_TOKENS = (8, 16, 64, 128)
+
+
+def tile_tokens(tokens: int) -> int:
+    return next((each for each in TILE_TOKENS if tokens <= each), TILE_TOKENS[-1])
+
+
+def choose_tile(tokens: int, segment: Segment) -> Tile:
+    """Sums are never split, so a matrix with few outputs needs narrow tiles to reach every multiprocessor."""
+    if segment.data.dtype is torch.float32:  # no tensor core keeps its precision
+        return Tile(tokens, 32, 32, 4, 2)
+    if segment.layout:
+        return Tile(tokens, 32, 256, 4, 3) if tokens <= 16 else Tile(tokens, 64, 64, 4, 3)
+    if tokens <= 16:
+        return Tile(tokens, 32, 256, 2, 4)
+    return Tile(tokens, 64, 64, 4, 4) if tokens <= 64 else Tile(tokens, 128, 64, 4, 3)
+
+
+def multiply(
+    x: Tensor, matrix: Matrix, out: Tensor, residual: Tensor | None, tokens: int, routes: Routes | None = None
+) -> Tensor:
+    """`tokens` is that of a tile."""
+    assert isinstance(matrix, Segmented) and x.shape[1] == matrix.inputs and x.is_contiguous()
+    assert residual is None or (residual.shape == out.shape and residual.is_contiguous())
+    for segment in matrix.segments if len(out) else ():
+        tile, (data, layout, first, outputs) = choose_tile(tokens, segment), segment
+        # A large pass reads its input many times, so it pays to round it once. The kernel rounds in the same way.
+        operand = x.to(torch.bfloat16 if layout else data.dtype) if tokens > 16 else x
+        grid = len(routes.tiles) if routes else cdiv(len(x), tokens), cdiv(outputs, tile.outputs)
+        linear.linear[grid](
+            operand,
+            data,
+            out if matrix.bias is None else matrix.bias[first:],
+            out if residual is None else residual[:, first:],
+            out[:, first:],
+            len(x),
+            outputs,
+            matrix.inputs,
+            matrix.outputs,
+            int(matrix.bias is not None),
+            int(residual is not None),
+            *(routes or (None, None, 0, 0)),
+            data.stride(0),
+            layout,
+            tile.tokens,
+            tile.outputs,
+            tile.depth,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **UNFUSED,
+        )
+    return out
+
+
+class Packer:
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self._device, self._threads = device, threads
+
+    @functools.cached_property
+    def _repacker(self) -> Ops:
+        try:
+            from draftwire.runtime.backends.cpu.ops import NativeOps
+        except ImportError:
+            problem = "quantised weights are laid out by the CPU kernels: reinstall with a C compiler on PATH"
+            raise DraftwireError(problem, Code.FAILED_PRECONDITION) from None
+        return NativeOps(self._threads)
+
+    def pack(self, stack: Sequence[Sequence[Stored]], bias: Tensor | None, quantization: Format | None) -> Segmented:
+        """`stack` has the parts of one matrix, or of each expert's."""
+        shapes = {tuple((part.format, len(part), part.columns) for part in parts) for parts in stack}
+        alike = len(shapes) == len({part.columns for part in stack[0]}) == 1
+        require(alike, "the parts of a matrix, or a layer's experts, differ in their type or shape", Code.DATA_LOSS)
+        segments, first = [], 0
+        for _, run in itertools.groupby(range(len(stack[0])), lambda index: stack[0][index].format):
+            indices = list(run)
+            laid = [self._lay_out([parts[index] for index in indices], quantization) for parts in stack]
+            data = torch.stack([each for each, _ in laid]) if len(laid) > 1 else laid[0][0][None]
+            segments.append(Segment(data, laid[0][1], first, sum(len(stack[0][index]) for index in indices)))
+            first += segments[-1].outputs
+        bias = None if bias is None else bias.to(self._device, torch.float32, copy=True)
+        return Segmented(segments[0].data, first, stack[0][0].columns, bias, segments)
+
+    def _lay_out(self, parts: Sequence[Stored], quantization: Format | None) -> tuple[Tensor, Layout | None]:
+        if quantization or parts[0].format.quantised:
+            (segment,) = self._repacker.pack(parts, quantization=quantization).segments  # type: ignore[attr-defined]
+            return segment.data.to(self._device, copy=True), segment.layout
+        data = torch.empty(sum(map(len, parts)), parts[0].columns, dtype=parts[0].data.dtype, device=self._device)
+        for rows, part in zip(data.split_with_sizes([len(part) for part in parts]), parts, strict=True):
+            rows.copy_(part.data)
+        return data, None

@@ -1,0 +1,146 @@
+"""A pass's rows as tables of integers on the device, and the launches of the mixers that read them."""
+
+import array
+import copy
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from draftwire.runtime.backends.cuda.kernels import UNFUSED, attention, deltanet
+from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Pass, Recurrent
+from draftwire.runtime.cache.paged import PAGE_TOKENS, KVLayout
+
+_ALIGNMENT, _LANES = attention.ALIGNMENT.value, attention.LANES.value
+_TOKEN_WORDS, _TILE_WORDS, _ROW_WORDS = (
+    attention.TOKEN_WORDS.value,
+    attention.TILE_WORDS.value,
+    deltanet.ROW_WORDS.value,
+)
+_LEAST_ROOM = 1 << 14  # words in a recorded table, so that rows can grow for long before it must be recorded again
+
+
+def padded(size: int) -> int:
+    """Few sizes occur, so that few graphs serve."""
+    return size if size <= 8 else size + -size % (8 if size <= 64 else 32)
+
+
+def _tile_sizes(layout: KVLayout) -> tuple[int, int, int]:
+    """A tile's queries, a split's keys, and a head's columns. They follow from the model alone, and so do its bits."""
+    columns = next_power_of_2(layout.width)
+    fitting = (1 << 14) // (columns * layout.dtype.itemsize)
+    return min(64, max(16, fitting)), min(64, max(PAGE_TOKENS, fitting)), columns
+
+
+def _paged_words(group: Paged, tokens: int) -> tuple[list[int], int]:
+    """Its tokens, tiles and block tables, as the kernels define them, and the number of tiles."""
+    sharing, queries = group.spec.heads // group.spec.kv_heads, _tile_sizes(group.layout)[0]
+    places: list[int] = []
+    tiles: list[int] = []
+    tables: list[int] = []
+    for pages, start, length, count in group.rows:
+        origin, token = len(tables) - start // PAGE_TOKENS, len(places) // _TOKEN_WORDS
+        tables += [page.data_ptr() // _ALIGNMENT for page in pages]
+        for first in range(0, count * sharing, queries):
+            tiles += first, token, count, length, start, origin
+        for position in range(length, length + count):
+            places += position, tables[origin + position // PAGE_TOKENS]
+    count = next_power_of_2(len(tiles) // _TILE_WORDS)
+    places += [-1] * (tokens * _TOKEN_WORDS - len(places))
+    return places + tiles + [0] * (count * _TILE_WORDS - len(tiles)) + tables, count
+
+
+def _recurrent_words(recurrent: Recurrent) -> list[int]:
+    words: list[int] = []
+    token = 0
+    for row in recurrent.rows:
+        words += [each.data_ptr() for each in (row.state, row.past, row.settled, row.kept)]
+        words += len(row.past), row.count, row.settle, token
+        token += row.count
+    return words + [0] * (next_power_of_2(len(recurrent.rows)) * _ROW_WORDS - len(words))
+
+
+def integers(words: Sequence[int]) -> Tensor:
+    return torch.frombuffer(array.array("q", words), dtype=torch.int64)
+
+
+class TritonPass(Pass):
+    """Its launches depend on nothing but `shape`. All else is in `tables`, so a recording serves other passes."""
+
+    def __init__(self, paged: Sequence[Paged], recurrent: Recurrent | None, upload: Callable[[Tensor], Tensor]) -> None:
+        self._held: object = paged, recurrent  # the tables hold only their addresses
+        self._groups = [(group.spec, group.layout) for group in paged]
+        self._net = recurrent and (recurrent.spec, len(recurrent.rows[0].state))
+        rows = recurrent.rows if recurrent else paged[0].rows
+        self.tokens = padded(sum(row.count for row in rows))
+        self.tables: list[Tensor] = []  # each group's words and rotary, and then the recurrent rows
+        self._tiles, self._rooms = [], []
+        for group in paged:
+            words, tiles = _paged_words(group, self.tokens)
+            self.tables += upload(integers(words)), upload(group.rotary)
+            self._tiles.append(tiles)
+            self._rooms += max(_LEAST_ROOM, next_power_of_2(len(words))), self.tokens
+        if recurrent:
+            self.tables.append(upload(integers(_recurrent_words(recurrent))))
+            self._rooms.append(len(self.tables[-1]))
+        self.shape = (self.tokens, *self._tiles, *self._rooms)
+
+    def blank(self) -> Self:
+        """A twin that holds no row, and whose tables have room for those of any pass of its shape."""
+        twin = copy.copy(self)
+        sizes = zip(self.tables, self._rooms, strict=True)
+        twin.tables, twin._held = [table.new_zeros(room, *table.shape[1:]) for table, room in sizes], None
+        return twin
+
+    def attend(
+        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores: bool = True
+    ) -> Tensor:
+        (spec, layout), (words, rotary) = self._groups[group], self.tables[2 * group : 2 * group + 2]
+        tokens, heads, (tile, split, columns) = len(qkv), spec.heads + 2 * spec.kv_heads * stores, _tile_sizes(layout)
+        assert qkv.shape[1] == heads * spec.head_dim and qkv.is_contiguous() and tokens <= self.tokens
+        tiles = words[self.tokens * _TOKEN_WORDS :]
+        tables, shape = (
+            tiles[self._tiles[group] * _TILE_WORDS :],
+            (spec.heads, spec.kv_heads, spec.head_dim, layout.width),
+        )
+        out = qkv.new_empty(tokens, spec.heads * spec.head_dim)
+        queries, partial = torch.empty_like(out, dtype=layout.dtype), out.new_empty(_LANES * out.numel())
+        statistics = out.new_empty(tokens, spec.heads, _LANES, 2)
+        turning = len(spec.frequencies), spec.value_norm
+        attention.place[tokens, heads](
+            qkv,
+            q_norm,
+            k_norm,
+            rotary,
+            words,
+            queries,
+            layer,
+            spec.eps,
+            *shape,
+            *turning,
+            columns,
+            num_warps=1,
+            **UNFUSED,
+        )
+        attention.attend[self._tiles[group], spec.kv_heads, _LANES](
+            *(queries, tiles, tables, partial, statistics, layer, spec.scale),
+            *(*shape, spec.window, spec.soft_cap, tile, split, columns),
+            num_stages=2 if split * columns * layout.dtype.itemsize <= 1 << 14 else 1,
+            **UNFUSED,
+        )
+        attention.merge[tokens, spec.heads](
+            partial, statistics, words, out, spec.head_dim, spec.window, split, columns, num_warps=1, **UNFUSED
+        )
+        return out
+
+    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+        assert self._net
+        (spec, layers), rows = self._net, self.tables[-1]
+        assert x.shape[1] == spec.width and x.is_contiguous() and weights.convolution.is_contiguous()
+        out, values = x.new_zeros(len(x), spec.value_heads * spec.value_dim), min(32, next_power_of_2(spec.value_dim))
+        deltanet.recur[len(rows) // _ROW_WORDS, spec.value_heads, cdiv(spec.value_dim, values)](
+            x, rows, *weights, out, layer, layers, spec, next_power_of_2(spec.key_dim), values, **UNFUSED
+        )
+        return out

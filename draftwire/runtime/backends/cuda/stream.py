@@ -1,0 +1,98 @@
+"""The Triton ops on a CUDA stream of their own. The host waits once in a pass, for its readback."""
+
+import gc
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from draftwire.runtime.backends.cuda.graphs import Graphs, Work
+from draftwire.runtime.backends.cuda.matrices import TILE_TOKENS
+from draftwire.runtime.backends.cuda.ops import TritonOps
+from draftwire.runtime.backends.ops import Matrix, Stack
+from draftwire.runtime.weights.formats import Format, Stored
+
+_RECORDING = threading.Lock()  # torch records one graph at a time in a process
+
+
+class CudaOps(TritonOps):
+    name = "triton-cuda"
+    on_trial = True
+
+    def __init__(self, device: torch.device, threads: int = 1) -> None:
+        super().__init__(
+            torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index), threads
+        )
+        self._stream, self._recording = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+        self._compiled: set[object] = set()
+        self.activate()
+
+    def activate(self) -> None:
+        """The stream starts behind an event of the last one that this thread used: the loader's, or another queue's."""
+        torch.cuda.set_device(self.device)
+        if (previous := torch.cuda.current_stream(self.device)) != self._stream:
+            self._stream.wait_event(previous.record_event())
+            torch.cuda.set_stream(self._stream)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(self.device, non_blocking=True)  # torch keeps the buffer until the copy ends
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream(self.device).record_event()
+
+        def result() -> Tensor:
+            if not copied.query():
+                copied.synchronize()
+            return pinned
+
+        return result
+
+    def wait(self) -> None:
+        self._stream.record_event().synchronize()
+
+    def pack(
+        self,
+        parts: Sequence[Stored],
+        bias: Tensor | None = None,
+        *,
+        quantization: Format | None = None,
+        dense: bool = True,
+    ) -> Matrix:
+        """It also compiles a new kind of matrix for every tile, so that no request has to."""
+        self.activate()
+        matrix = super().pack(parts, bias, quantization=quantization)
+        kind = quantization, bias is None, *((part.format, *part.data.shape) for part in parts)
+        if kind not in self._compiled:
+            self._compiled.add(kind)
+            for tokens in TILE_TOKENS:
+                x = torch.zeros(tokens, matrix.inputs, device=self.device)
+                self.linear(x, matrix, self.linear(x, matrix))
+        return matrix
+
+    def replayable(self, stack: Stack) -> Stack:
+        """Its graphs share their memory, since the results of one are used up before the next runs."""
+        first: list[torch.cuda.CUDAGraph] = []  # keeps that memory's pool alive
+
+        def record(work: Work) -> Work:
+            graph = torch.cuda.CUDAGraph()
+            with _RECORDING, torch.cuda.stream(self._recording):
+                collecting = gc.isenabled()
+                gc.disable()  # to free an old graph or pinned memory now would end the recording
+                graph.capture_begin(pool=first[0].pool() if first else None, capture_error_mode="thread_local")
+                try:
+                    outputs = work()
+                finally:
+                    graph.capture_end()
+                    if collecting:
+                        gc.enable()
+            first[:] = first or [graph]
+
+            def replay() -> tuple[Tensor, ...]:
+                graph.replay()
+                return outputs
+
+            return replay
+
+        return Graphs(stack, record)

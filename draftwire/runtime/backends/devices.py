@@ -23,6 +23,11 @@ def find_device(name: str) -> torch.device:
     return device
 
 
+def device_identity(name: str) -> str:
+    """A GPU's UUID, since every container calls its own first GPU "cuda". Any other device's name."""
+    return str(torch.cuda.get_device_properties(name).uuid) if name.startswith("cuda") else name
+
+
 def open_ops(device_name: str = "cpu", threads: int | None = None) -> Ops:
     device, threads = find_device(device_name), threads or usable_cores()
     if device.type == "cpu":

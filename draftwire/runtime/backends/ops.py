@@ -15,6 +15,8 @@ from draftwire.sampling import Sampling
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 
 NO_TOKEN = -1
+UNREAD_CONFIDENCE = 0.8
+"""What a drafter takes a cell's confidence to be. It reads its picks only when, by that, a row would stop."""
 GROUP = 64
 """Outputs that are packed together."""
 

@@ -93,5 +93,8 @@ class CacheSource(ABC):
     @abstractmethod
     def new_cache(self) -> Cache: ...
 
+    def reserve(self, nbytes: int) -> None:
+        """Sets memory aside for this much state, on a device where it could otherwise run out later."""
+
     def load_cache(self, tensors: Mapping[str, Tensor]) -> Cache:
         raise DraftwireError("this model's state cannot be loaded from tensors", Code.UNIMPLEMENTED)

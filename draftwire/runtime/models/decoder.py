@@ -59,6 +59,12 @@ class Layers(CacheSource):
         self.ops.activate()
         return NativeCache.load(self.layout, tensors)
 
+    def reserve(self, nbytes: int) -> None:
+        self.ops.activate()
+        tokens = min(_USUAL_ROW, self.max_context)
+        for layout, window, _ in self.layout.groups:
+            layout.reserve(nbytes * pages_for(min(tokens, 2 * window or tokens)) // self.footprint.nbytes(tokens))
+
     def begin(self, rows: Sequence[Extension]) -> Pass:
         """Lengthens the caches by the rows' tokens. The mixers that are returned fill the new positions."""
         shares = []
@@ -130,12 +136,8 @@ class Decoder(Layers, Model):
         super().__init__(body.config, body.ops, body.blocks, body.footprint.dtype)
         self.tables, self.final_norm, self._layer_inputs = tables, final_norm, layer_inputs
         self.vocab_size, self.backend, self.exact = vocab_size, self.ops.name, self.ops.exact
+        self.feeds = self.ops.feeds
         self._replays: dict[tuple[int, ...], Stack] = {}
-
-    def reserve(self, nbytes: int) -> None:
-        tokens = min(_USUAL_ROW, self.max_context)
-        for layout, window, _ in self.layout.groups:
-            layout.reserve(nbytes * pages_for(min(tokens, 2 * window or tokens)) // self.footprint.nbytes(tokens))
 
     def extend(self, rows: Sequence[Extension]) -> Tensor:
         ops, last = self.ops, len(self.blocks)

@@ -29,13 +29,12 @@ class Model(CacheSource):
     vocab_size: int
     backend: str
     exact: bool
+    feeds = False
+    """Whether it reads the cells of `Ops.pick` as tokens, without a wait."""
     observable = True
     """Whether its layers can be tapped."""
     speculation_problem: str | None = None
     """Why drafts must not be used with it, if so."""
-
-    def reserve(self, nbytes: int) -> None:
-        """Sets memory aside for this much state, on a device where that must be done in one piece."""
 
     @abstractmethod
     def extend(self, rows: Sequence[Extension]) -> Tensor:

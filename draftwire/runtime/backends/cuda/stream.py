@@ -36,7 +36,8 @@ class CudaOps(TritonOps):
             torch.cuda.set_stream(self._stream)
 
     def upload(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory().to(self.device, non_blocking=True)  # torch keeps the buffer until the copy ends
+        source = tensor if tensor.is_cuda else tensor.pin_memory()  # torch keeps the buffer until the copy ends
+        return source.to(self.device, non_blocking=True)
 
     def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)

@@ -85,7 +85,6 @@ FORMATS = (
         farewell=(Marker("<|tool_response>"),),
     ),
     _tagged_list("nemotron", "TOOLCALL"),
-    _tagged_list("apriel", "tool_calls"),
     Format(
         "llama3",
         Marker("<|python_tag|>"),

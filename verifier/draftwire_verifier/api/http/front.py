@@ -21,7 +21,7 @@ from draftwire.generation import Completion
 from draftwire.request import Request
 from draftwire.sampling import new_seed
 from draftwire.serving.host import Host
-from draftwire_verifier.api.http import openai
+from draftwire_verifier.api.http import anthropic, openai, page, responses
 from draftwire_verifier.api.http.body import read_body
 from draftwire_verifier.api.http.dialect import Dialect, Exchange, HttpError, status_of
 from draftwire_verifier.api.record import ID_HEADER, Record, recorded
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from draftwire_verifier.api.answers import Answers
     from draftwire_verifier.api.verifier import Verifier
 
-DIALECTS: list[type[Dialect]] = [openai.Chat, openai.Completions]
+DIALECTS: list[type[Dialect]] = [openai.Chat, openai.Completions, responses.Responses, anthropic.Messages]
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -202,6 +202,9 @@ def create_app(host: "Host[Verifier]") -> FastAPI:
     app.add_route("/v1/models/{name:path}", front.models)
     app.add_route("/tokenize", front.tokenize_route, ["POST"])
     app.add_route("/detokenize", front.detokenize_route, ["POST"])
+    app.add_route("/v1/messages/count_tokens", functools.partial(anthropic.count_tokens, front), ["POST"])
+    app.add_route("/", page.serve)
+    app.add_route("/static/{name}", page.serve)
     for kind in DIALECTS:
         app.add_route(kind.PATH, functools.partial(front.complete, kind), ["POST"])
 

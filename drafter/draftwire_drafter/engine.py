@@ -21,6 +21,7 @@ from draftwire_drafter.fairness import next_group, victim
 from draftwire_drafter.groups import DrafterRow, Groups, Peer
 from draftwire_drafter.metrics import DrafterMetrics
 from draftwire_drafter.providers.draft_model import DraftModelProvider
+from draftwire_drafter.providers.rows import RowProvider
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,9 @@ class DraftEngine:
         self._rows = self._tokens = 0
         self.describe = functools.lru_cache(64)(self._describe)
         self.queue = ComputeQueue("drafter", self._step)
+        if isinstance(provider, RowProvider):
+            provider.reserve(kv_bytes + checkpoints.memory_bytes)
+            self.queue.post(provider.ops.activate)  # so that an event for the checkpoint writer is on its stream
         self.metrics = metrics = DrafterMetrics()
         metrics.watch("rows_active", "Open rows.", lambda: self._rows)
         metrics.watch("kv_bytes", "The state of open rows.", lambda: self._bytes(self._rows, self._tokens))

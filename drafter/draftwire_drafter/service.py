@@ -56,7 +56,7 @@ class _Servicer:
             target = read_fields(TargetView, request.target) if request.HasField("target") else None
             engine = self._host.service().engine
             known = engine.tokenizers if request.can_send_tokenizer else None
-            if target and known and not await asyncio.to_thread(known.find, target.tokenizer_fingerprint):
+            if target and known and known.lacks(target.tokenizer_fingerprint):  # an upload has longer than this call
                 return pb.DescribeResponse(needs_tokenizer=True)
             info = await asyncio.to_thread(engine.describe, target)
         return pb.DescribeResponse(info=write_drafter_info(info))

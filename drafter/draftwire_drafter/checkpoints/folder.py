@@ -24,6 +24,7 @@ from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.provider import Checkpoint, Provider
+from draftwire.runtime.backends.handoff import hand_over
 from draftwire.runtime.cache.prefix_store import Entry, PrefixIndex, croppable
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class CheckpointFolder:
         self._folder, self._provider, self._namespace = folder, provider, provider.checkpoint_namespace()
         self._index: PrefixIndex[Path] = PrefixIndex(max_bytes)
         self._lock = threading.Lock()
-        self._unwritten: queue.Queue[tuple[str, Checkpoint] | None] = queue.Queue(_MAX_UNWRITTEN)
+        self._unwritten: queue.Queue[tuple[str, Checkpoint, Callable[[], None]] | None] = queue.Queue(_MAX_UNWRITTEN)
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -147,7 +148,7 @@ class CheckpointFolder:
     def put(self, key: str, checkpoint: Checkpoint) -> None:
         """Returns at once. A disk that cannot keep up loses checkpoints, not time."""
         if not self._unwritten.full():
-            self._unwritten.put((key, checkpoint))
+            self._unwritten.put((key, checkpoint, hand_over()))
 
     def _write_all(self) -> None:
         while item := self._unwritten.get():
@@ -157,7 +158,8 @@ class CheckpointFolder:
                 log.warning("could not save a checkpoint in %s: %s", self._folder, first_line(error))
             del item  # or its pages would stay alive until the next one comes
 
-    def _write(self, key: str, checkpoint: Checkpoint) -> None:
+    def _write(self, key: str, checkpoint: Checkpoint, receive: Callable[[], None]) -> None:
+        receive()  # on a GPU, the pass that fills its pages may still be queued
         with self._lock:
             if self._index.find((self._namespace, key), checkpoint.tokens)[0] == len(checkpoint.tokens):
                 return

@@ -21,7 +21,7 @@ class Checkpoints:
 
     def __init__(self, provider: Provider, memory_bytes: int, folder: Path | None = None, disk_bytes: int = 0) -> None:
         self._kept = bool(provider.checkpoint_namespace())
-        self.memory = PrefixStore(memory_bytes)
+        self.memory, self.memory_bytes = PrefixStore(memory_bytes), memory_bytes
         self.folder = CheckpointFolder(folder, disk_bytes, provider) if folder and self._kept else None
 
     def find(self, key: str, tokens: Sequence[int]) -> tuple[Checkpoint | None, Future[Load] | None]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch import Tensor
 from draftwire.errors import Code, require
 from draftwire.inputs.tokens import common_prefix
 from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, TargetView
-from draftwire.runtime.backends.ops import NO_TOKEN, Ops, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, UNREAD_CONFIDENCE, Ops, Pick, Picked
 from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.models.loading import load_model
 from draftwire.runtime.weights.formats import Format
@@ -64,7 +65,7 @@ class DraftModelProvider(RowProvider[ModelRow]):
     ) -> None:
         self.model = model = load_model(files, ops, quantization=quantization, listed=vocabulary, progress=progress)
         require(not model.speculation_problem, str(model.speculation_problem), Code.FAILED_PRECONDITION)
-        self._listed, self._with_lookup = vocabulary, with_lookup
+        self.ops, self._listed, self._with_lookup = ops, vocabulary, with_lookup
         self._newline = next((files.vocabulary[each] for each in _NEWLINES if each in files.vocabulary), 0)
         self._vocabulary = functools.cache(self._new_vocabulary)
         self.target_tokenizers = TargetTokenizers(files, target)
@@ -74,6 +75,9 @@ class DraftModelProvider(RowProvider[ModelRow]):
         held = _held_as(files, ops, quantization)
         identity = [files.config_digest, weights_digest.result(), held, str(model.footprint.dtype)]
         self._namespace = f"draft-model-v1:{hashlib.sha256(json.dumps(identity).encode()).hexdigest()}"
+
+    def reserve(self, nbytes: int) -> None:
+        self.model.reserve(nbytes)
 
     def checkpoint_namespace(self) -> str:
         return self._namespace
@@ -197,22 +201,42 @@ class _Drafts(Drafts[ModelRow]):
         return [(drafted, row.guesses[drafted]), *((at, guess) for _, at, guess in rivals[: count - 1])]
 
     def _guess(self, asked: Sequence[tuple[ModelRow, DraftLimit]]) -> None:
-        """One pass for each token, shared by all the rows that still want one."""
-        while asked := [(row, limit) for row, limit in asked if row.wants_more(limit)]:
-            rows = [row for row, _ in asked]
-            logits = self.model.extend([row.unread(1) for row in rows])
-            going = []
-            for each, guess in zip(asked, self._pick(rows, logits), strict=True):
-                if guess.token != NO_TOKEN:
-                    each[0].guesses.append(guess)
-                    going.append(each)
-            asked = going
+        """One pass for each token, shared by all the rows that still want one.
 
-    def _pick(self, rows: Sequence[ModelRow], logits: Tensor) -> list[Guess]:
-        """One call for each run of rows that have the same target tokenizer: usually, one in all."""
-        guesses: list[Guess] = []
-        for vocabulary, run in itertools.groupby(rows, key=lambda row: row.vocabulary):
-            picks = [Pick(row.sampling, row.position) for row in run]
-            block = logits if len(picks) == len(rows) else logits[len(guesses) : len(guesses) + len(picks)]
-            guesses += map(Guess, *self.model.ops.sample(block, picks, vocabulary.ids), block.unbind())
-        return guesses
+        Where tokens can stay on the device, passes are queued unread until every row seems to have enough.
+        """
+        fed = self.model.feeds and all(row.vocabulary.own is None for row, _ in asked)
+        unread: list[_Picking] = []
+        while (wanting := [row for row, limit in asked if row.wants_more(limit)]) or unread:
+            unread += self._start(wanting) if wanting else ()
+            if not (fed and wanting):
+                stuck = [row for picking in reversed(unread) for row in picking.read()]  # only the last one waits
+                asked, unread = [each for each in asked if each[0] not in stuck] if stuck else asked, []
+
+    def _start(self, rows: Sequence[ModelRow]) -> "list[_Picking]":
+        """One pass, and a pick for each run of rows whose targets have the same tokenizer: usually, one in all."""
+        logits, started, first = self.model.extend([row.unread(1) for row in rows]), [], 0
+        for vocabulary, same in itertools.groupby(rows, key=lambda row: row.vocabulary):
+            places = [(row, len(row.guesses)) for row in same]
+            block = logits if len(places) == len(rows) else logits[first : first + len(places)]
+            picked = self.model.ops.pick(block, [Pick(row.sampling, row.position) for row, _ in places], vocabulary.ids)
+            for (row, _), cell, own in zip(places, picked.cells, block.unbind(), strict=True):
+                row.guesses.append(Guess(cell, UNREAD_CONFIDENCE, own))
+            started.append(_Picking(picked, places))
+            first += len(places)
+        return started
+
+
+class _Picking(NamedTuple):
+    picked: Picked
+    places: list[tuple[ModelRow, int]]  # of the guesses that hold its cells
+
+    def read(self) -> list[ModelRow]:
+        """Puts the tokens in their places. Returns the rows whose logits were unusable."""
+        stuck = []
+        for (row, at), token, confidence in zip(self.places, *self.picked.read(), strict=True):
+            row.guesses[at] = Guess(token, confidence, row.guesses[at].logits)
+            if token == NO_TOKEN:
+                row.keep_guesses(at)
+                stuck.append(row)
+        return stuck

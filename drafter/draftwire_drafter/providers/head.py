@@ -50,7 +50,7 @@ class HeadProvider(RowProvider[HeadRow]):
         target: Model | None,
     ) -> None:
         self.head, digest = load_head(source, ops, quantization=quantization, listed=vocabulary, target=target)
-        self._source = source
+        self.ops, self._source = ops, source
         self.tokenizer_fingerprint, self.max_context = source.tokenizer_fingerprint, self.head.max_context
         waiting_state = 4 * len(source.tap_layers) * source.target.as_target().hidden_size
         self.bytes_per_token = self.head.footprint.token_bytes + waiting_state
@@ -61,6 +61,9 @@ class HeadProvider(RowProvider[HeadRow]):
         )  # as the first release wrote it
         identity = [settings | {"_name_or_path": ""}, digest, held, ops.device.type, str(self.head.footprint.dtype)]
         self._namespace = f"head-v1:{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()}"
+
+    def reserve(self, nbytes: int) -> None:
+        self.head.body.reserve(nbytes * self.head.footprint.token_bytes // self.bytes_per_token)
 
     def checkpoint_namespace(self) -> str:
         return self._namespace

@@ -54,7 +54,7 @@ class Vocabulary:
         return [token if token < self.size else self.stand_in for token in tokens]
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelRow:
     """The cache holds some prefix of the tokens and guesses. A guess that comes true is never computed twice."""
 
@@ -90,14 +90,14 @@ class ModelRow:
     def wants_more(self, limit: DraftLimit) -> bool:
         return limit.allows_more([guess.confidence for guess in self.guesses[self.premise :]])
 
-    def _keep_guesses(self, count: int) -> None:
+    def keep_guesses(self, count: int) -> None:
         del self.guesses[count:]
         self.cache.truncate(len(self.tokens) + len(self.guesses))
 
     def assume(self, start: int, tokens: Sequence[int], confidence: float) -> None:
         """Makes these tokens the guesses from `start` on."""
         if (same := common_prefix(self.guessed[start:], tokens)) < len(tokens):
-            self._keep_guesses(start + same)
+            self.keep_guesses(start + same)
         self.guesses[start : start + len(tokens)] = [Guess(token, confidence) for token in tokens]
 
     def force(self, tokens: Sequence[int]) -> None:
@@ -118,14 +118,15 @@ class ModelRow:
         best = max([*self.branches, self], key=lambda each: common_prefix(each.guessed, tokens))
         self.cache, self.guesses, self.branches = best.cache, best.guesses, []
         if (right := common_prefix(self.guessed, tokens)) < len(tokens):
-            self._keep_guesses(right)
+            self.keep_guesses(right)
         del self.guesses[:right]
         self.tokens += tokens
 
     def unread(self, logits: int) -> Extension:
         """What the model has yet to read. To guess another token it needs logits, and so at least the last one."""
         known = len(self.tokens)
-        self.cache.truncate(known + len(self.guesses) - logits)
+        if self.cache.length > (most := known + len(self.guesses) - logits):
+            self.cache.truncate(most)
         start = self.cache.length
         tokens = self.tokens[start:] + [guess.token for guess in self.guesses[max(0, start - known) :]]
         settled = max(0, known - self.unsettled) if logits else None  # a prefill keeps more, for the next turn

@@ -7,7 +7,7 @@ the target lacks has an id from `UNMATCHED` up, which no target accepts.
 import json
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -36,16 +36,19 @@ class TokenMap:
     translator: Translator | None = None
 
 
-def _base(tokenizer: Tokenizer, added: set[int]) -> tuple[Mapping[str, int], object]:
+def _near(own: Tokenizer, target: Tokenizer) -> bool:
     """Converters differ in which <...> tokens are added, and in SentencePiece's merges, which its pieces imply."""
-    tokens, model = tokenizer.get_vocab().items(), json.loads(tokenizer.to_str())["model"]
-    vocabulary = {token: index for token, index in tokens if index not in added and token[:1] + token[-1:] != "<>"}
-    return vocabulary, model.get("byte_fallback") or model.get("merges")
+    added = {*own.get_added_tokens_decoder(), *target.get_added_tokens_decoder()}
+    for index in range(max(own.get_vocab_size(), target.get_vocab_size())):
+        ours, theirs = own.id_to_token(index) or "<>", target.id_to_token(index) or "<>"
+        if ours != theirs and index not in added and not ours[0] + ours[-1] == theirs[0] + theirs[-1] == "<>":
+            return False
+    first, second = (json.loads(each.to_str())["model"] for each in (own, target))
+    return bool(first.get("byte_fallback") or first.get("merges") == second.get("merges"))
 
 
 def map_tokens(own: Tokenizer, target: Tokenizer) -> TokenMap:
-    added = {*own.get_added_tokens_decoder(), *target.get_added_tokens_decoder()}
-    if _base(own, added) != _base(target, added):
+    if not _near(own, target):
         translator = Translator(own, target)
         return TokenMap(Pairing.TEXT, translator.ids, translator)
     theirs, ours = target.get_vocab(), own.get_vocab()
@@ -61,7 +64,7 @@ def stored_tokenizer(files: ModelFiles) -> Tokenizer:
 
 
 class TargetTokenizers:
-    """By fingerprint. Learning one takes a second or so, on any thread but the one that drafts."""
+    """By fingerprint. Learning one takes some seconds, on any thread but the one that drafts."""
 
     def __init__(self, files: ModelFiles, expected: str | ModelFiles | None = None) -> None:
         """`expected` is opened only when a target comes whose tokenizer is unknown."""
@@ -76,9 +79,13 @@ class TargetTokenizers:
                 self._learn_expected()
         if isinstance(found := self._known.get(fingerprint), str):
             raise DraftwireError(found, Code.FAILED_PRECONDITION)
-        if found is None:
-            self._check_room()
         return found
+
+    def lacks(self, fingerprint: str) -> bool:
+        """At once. Raises if there would be no room for it."""
+        if fingerprint not in self._known:
+            self._check_room()
+        return fingerprint not in self._known
 
     def _check_room(self) -> None:
         full = f"this drafter has learnt {MAX_TOKENIZERS} other tokenizers, which is the most"

@@ -2,9 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from draftwire.provider import Checkpoint, Constraints, DraftGroup, PrefillGroup, Provider, Sampling, TargetView
+
+if TYPE_CHECKING:
+    from draftwire.runtime.backends.ops import Ops
 
 
 class _State(Protocol):
@@ -20,6 +23,11 @@ R = TypeVar("R", bound=_State)
 class RowProvider(Provider, Generic[R]):
     supports_external_tokens = True
     supports_target_adapters = True
+    ops: "Ops"
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> None:
+        """Sets memory aside for this much state, on a device where that must be done in one piece."""
 
     @abstractmethod
     def restore(self, checkpoint: Checkpoint | None, target: TargetView) -> R: ...

@@ -35,7 +35,7 @@ class TextCheckpoint(Checkpoint):
         return state and {**state, SPELLING: torch.tensor(self.spelled.tokens)}
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class TextRow(ModelRow):
     translator: Translator
     max_context: int
@@ -74,5 +74,5 @@ class TextRow(ModelRow):
         kept, new = self.translator.follow(self.tokens, tokens)
         if kept < len(self.tokens):
             del self.tokens[kept:]
-            self._keep_guesses(0)
+            self.keep_guesses(0)
         super().commit(new)

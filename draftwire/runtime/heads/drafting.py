@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftwire.provider import Constraints, Draft, Sampling
-from draftwire.runtime.backends.ops import NO_TOKEN, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, Pick, Picked
 from draftwire.runtime.cache.native import REWRITTEN
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.heads.head import Head
@@ -47,28 +48,47 @@ def catch_up(head: Head, rows: Sequence[HeadRow]) -> None:
 def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Sequence[float]], bool]]) -> list[Draft]:
     """One pass for each token, while a row wants more after its confidences so far.
 
+    Where tokens can stay on the device, all passes are queued as if every guess were sure, and then read.
     The guesses leave no trace: they rest on states that the target will replace.
     """
     head.ops.activate()
     catch_up(head, rows)
-    tokens: list[list[int]] = [[] for _ in rows]
+    guesses: list[dict[int, tuple[int, float]]] = []  # for each pass, by row
+    unread: list[tuple[Picked, list[int]]] = []
     confidences: list[list[float]] = [[] for _ in rows]
     last = {i: row.output for i, row in enumerate(rows) if row.output is not None and wants_more[i](())}
     going, outputs = list(last), torch.stack(list(last.values())) if last else torch.empty(0)
+
+    def unless_forced(at: int, going: list[int], *found: Sequence[Any]) -> dict[int, tuple[int, float]]:
+        return {
+            i: (forced[at], 1.0) if at < len(forced := rows[i].constraints.forced) else (token, confidence)
+            for i, token, confidence in zip(going, *found, strict=True)
+        }
+
     while going:
-        picks = [Pick(rows[i].sampling, len(rows[i].tokens) + len(tokens[i])) for i in going]
-        kept = []
-        for place, guess in enumerate(zip(*head.ops.sample(head.logits(outputs), picks, head.listed), strict=True)):
-            i = going[place]
-            forced = rows[i].constraints.forced[len(tokens[i]) :]
-            token, confidence = (forced[0], 1.0) if forced else guess
-            if token != NO_TOKEN:
-                tokens[i].append(token)
-                confidences[i].append(confidence)
-                kept += [place] if wants_more[i](confidences[i]) else []
+        picks = [Pick(rows[i].sampling, len(rows[i].tokens) + len(guesses)) for i in going]
+        unread.append((picked := head.ops.pick(head.logits(outputs), picks, head.listed), going))
+        found = (picked.cells, [1.0] * len(going)) if head.ops.feeds else picked.read()
+        guesses.append(new := unless_forced(len(guesses), going, *found))
+        for i in going:
+            confidences[i].append(new[i][1])
+        kept = [place for place, i in enumerate(going) if new[i][0] != NO_TOKEN and wants_more[i](confidences[i])]
         if going := [going[place] for place in kept]:
             hidden = outputs if len(kept) == len(outputs) else head.ops.take(outputs, kept)
-            outputs = head.extend([rows[i].extension(tokens[i][-1:]) for i in going], hidden)
+            outputs = head.extend([rows[i].extension([new[i][0]]) for i in going], hidden)
+    for at in reversed(range(len(unread) if head.ops.feeds else 0)):  # the wait for the last is the only one
+        guesses[at] = unless_forced(at, unread[at][1], *unread[at][0].read())
     for row in rows:
         row.cache.truncate(len(row.tokens) - 1)
-    return list(map(Draft, tokens, confidences))
+    return [_wanted([each[i] for each in guesses if i in each], wants_more[i]) for i in range(len(rows))]
+
+
+def _wanted(guesses: Sequence[tuple[int, float]], wants_more: Callable[[Sequence[float]], bool]) -> Draft:
+    tokens: list[int] = []
+    confidences: list[float] = []
+    for token, confidence in guesses:
+        if token == NO_TOKEN or not wants_more(confidences):
+            break
+        tokens.append(token)
+        confidences.append(confidence)
+    return Draft(tokens, confidences)

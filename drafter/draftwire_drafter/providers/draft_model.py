@@ -141,13 +141,13 @@ class _Drafts(Drafts[ModelRow]):
         self.model, self._with_lookup = provider.model, with_lookup
 
     def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
-        asked = [(row, limit) for row, limit in zip(self.rows, limits, strict=True) if limit.depth]
-        for row, limit in asked:
+        requests = [(row, limit) for row, limit in zip(self.rows, limits, strict=True) if limit.depth]
+        for row, limit in requests:
             if row.constraints.forced:
                 row.force(row.constraints.forced[: limit.depth])
             else:
                 self._look_up(row, 0, limit.depth)
-        self._guess(asked)
+        self._guess(requests)
         return [row.path(limit.depth) for row, limit in zip(self.rows, limits, strict=True)]
 
     def branch(
@@ -161,13 +161,13 @@ class _Drafts(Drafts[ModelRow]):
         for row, draft, _, _ in rows:
             self._look_up(row, len(draft.tokens), 1)
         self._guess([(row, DraftLimit(len(draft.tokens) + 1)) for row, draft, _, _ in rows])  # the bonus token
-        asked = []
+        requests = []
         for row, draft, limit, count in rows:
             row.branches = []
-            asked += [(row.branch(*outcome), limit) for outcome in self._outcomes(row, len(draft.tokens), count)]
-        for branch, limit in asked:
+            requests += [(row.branch(*outcome), limit) for outcome in self._outcomes(row, len(draft.tokens), count)]
+        for branch, limit in requests:
             self._look_up(branch, branch.premise, limit.depth)
-        self._guess(asked)
+        self._guess(requests)
         return [
             [branch.path(branch.premise + limit.depth) for branch in row.branches] if count else paths
             for row, limit, count, paths in zip(self.rows, limits, counts, ahead, strict=True)
@@ -200,18 +200,20 @@ class _Drafts(Drafts[ModelRow]):
         rivals.sort(key=lambda rival: -rival[0])
         return [(drafted, row.guesses[drafted]), *((at, guess) for _, at, guess in rivals[: count - 1])]
 
-    def _guess(self, asked: Sequence[tuple[ModelRow, DraftLimit]]) -> None:
+    def _guess(self, requests: Sequence[tuple[ModelRow, DraftLimit]]) -> None:
         """One pass for each token, shared by all the rows that still want one.
 
         Where tokens can stay on the device, passes are queued unread until every row seems to have enough.
         """
-        fed = self.model.feeds and all(row.vocabulary.own is None for row, _ in asked)
-        unread: list[_Picking] = []
-        while (wanting := [row for row, limit in asked if row.wants_more(limit)]) or unread:
-            unread += self._start(wanting) if wanting else ()
+        fed = self.model.feeds and all(row.vocabulary.own is None for row, _ in requests)
+        pending: list[_Picking] = []
+        while (wanting := [row for row, limit in requests if row.wants_more(limit)]) or pending:
+            pending += self._start(wanting) if wanting else ()
             if not (fed and wanting):
-                stuck = [row for picking in reversed(unread) for row in picking.read()]  # only the last one waits
-                asked, unread = [each for each in asked if each[0] not in stuck] if stuck else asked, []
+                stuck = [row for picking in reversed(pending) for row in picking.read()]  # only the last one waits
+                pending.clear()
+                if stuck:
+                    requests = [each for each in requests if each[0] not in stuck]
 
     def _start(self, rows: Sequence[ModelRow]) -> "list[_Picking]":
         """One pass, and a pick for each run of rows whose targets have the same tokenizer: usually, one in all."""

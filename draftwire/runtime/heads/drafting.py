@@ -54,7 +54,7 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
     head.ops.activate()
     catch_up(head, rows)
     guesses: list[dict[int, tuple[int, float]]] = []  # for each pass, by row
-    unread: list[tuple[Picked, list[int]]] = []
+    pending: list[tuple[Picked, list[int]]] = []
     confidences: list[list[float]] = [[] for _ in rows]
     last = {i: row.output for i, row in enumerate(rows) if row.output is not None and wants_more[i](())}
     going, outputs = list(last), torch.stack(list(last.values())) if last else torch.empty(0)
@@ -67,7 +67,7 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
 
     while going:
         picks = [Pick(rows[i].sampling, len(rows[i].tokens) + len(guesses)) for i in going]
-        unread.append((picked := head.ops.pick(head.logits(outputs), picks, head.listed), going))
+        pending.append((picked := head.ops.pick(head.logits(outputs), picks, head.listed), going))
         found = (picked.cells, [1.0] * len(going)) if head.ops.feeds else picked.read()
         guesses.append(new := unless_forced(len(guesses), going, *found))
         for i in going:
@@ -76,8 +76,8 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
         if going := [going[place] for place in kept]:
             hidden = outputs if len(kept) == len(outputs) else head.ops.take(outputs, kept)
             outputs = head.extend([rows[i].extension([new[i][0]]) for i in going], hidden)
-    for at in reversed(range(len(unread) if head.ops.feeds else 0)):  # the wait for the last is the only one
-        guesses[at] = unless_forced(at, unread[at][1], *unread[at][0].read())
+    for at in reversed(range(len(pending) if head.ops.feeds else 0)):  # the wait for the last is the only one
+        guesses[at] = unless_forced(at, pending[at][1], *pending[at][0].read())
     for row in rows:
         row.cache.truncate(len(row.tokens) - 1)
     return [_wanted([each[i] for each in guesses if i in each], wants_more[i]) for i in range(len(rows))]

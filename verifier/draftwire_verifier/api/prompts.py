@@ -106,7 +106,8 @@ class Prompts:
 
     def _infill(self, request: Request, context: int) -> Prompt:
         tokenizer, find = self._tokenizer, self._tokenizer.backend.token_to_id
-        marks = next((ids for names in _INFILL if None not in (ids := [*map(find, names)])), None)
+        known = ([token for token in map(find, names) if token is not None] for names in _INFILL)
+        marks = next((ids for ids in known if len(ids) == 3), None)
         if marks is None:
             raise FieldError("suffix", "this model has no fill-in-the-middle tokens")
         if request.echo:

@@ -82,7 +82,7 @@ class TargetTokenizer:
                 for ids in ([letter], [letter, letter], [letter, token, letter])
             )
             text = text[len(alone) :].removesuffix(pair[len(alone) :])
-            piece = self.backend.id_to_token(token)
+            piece = self.backend.id_to_token(token) or ""
             if "\ufffd" not in text or "\ufffd" in piece:
                 self._bytes[token] = text.encode()
             elif fallback := re.fullmatch("<0x(..)>", piece):

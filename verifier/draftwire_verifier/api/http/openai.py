@@ -35,7 +35,7 @@ class _ResponseFormat(Shape):
 class _StructuredOutputs(Shape):
     regex: str | None = None
     choice: Items[str] | None = None
-    json_schema: JsonText | None = Field(None, alias="json")
+    json_schema: JsonText | None = Field(default=None, alias="json")
 
 
 class _StreamOptions(Shape):

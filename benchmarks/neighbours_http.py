@@ -73,7 +73,7 @@ def unread(body: dict[str, Any], clients: int, seconds: float) -> Callable[[Serv
 
 def cases(scale: int, patience: float) -> dict[str, Callable[[Service], str]]:
     def branch(name: str) -> dict[str, Any]:
-        return {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}
+        return {"type": "object", "properties": {f"{name}{at}": {"type": "string"} for at in range(3)}}
 
     schema = {"allOf": [{"anyOf": [branch(f"{letter}{at}") for letter in "ab"]} for at in range(9)]}
     grammar = {"prompt": "x", "n": 16, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}

@@ -8,7 +8,6 @@ from draftwire.draft import DrafterInfo
 from draftwire.plan import Plan
 from draftwire.provider import TargetView
 from draftwire.request import Request as Request
-from draftwire.request import Tool as Tool
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -1,13 +1,18 @@
 """A client with several verifiers."""
 
+import itertools
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tokenizers import Tokenizer
 
 from draftwire import AsyncClient, Client, Code, Completion, DraftwireError
 from draftwire_cli.pair import free_address
+from support.models import VOCAB, write_model, write_tokenizer
 from support.servers import on_loop
+from support.tool_templates import template
 
 LONG = {"max_tokens": 450, "ignore_eos": True}
 REQUESTS = [
@@ -49,6 +54,7 @@ def test_the_async_client_moves_on_from_a_verifier_that_shuts_down(servers, plai
 
     async def ask():
         async with AsyncClient(f"{free_address()}, {leaving.address}, {pair.address}") as client:
+            assert await client.detokenize(await client.tokenize("Go on.", raw=True)) == "Go on."
             pieces = []
             async for piece in client.stream("Go on.", **options):
                 pieces.append(piece)
@@ -70,3 +76,55 @@ def test_only_an_unavailable_verifier_is_left(plain):
     assert failure.value.code is Code.INVALID_ARGUMENT
     with pytest.raises(DraftwireError, match="at least one address"):
         Client([])
+
+
+def test_reasoning_calls_and_logprobs_go_on_from_any_piece(servers, tmp_path):
+    model = write_model(tmp_path, vocab_size=VOCAB + 2, max_position_embeddings=2048)
+    write_tokenizer(model, template=template("hermes", "<think>"))
+    tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(f"{model}/tokenizer.json")
+    first, second = servers.verifier(model), servers.verifier(model, servers.drafter("ngram"))
+    schema = {"properties": {"city": {"enum": ["São Paulo"]}}, "required": ["city"], "additionalProperties": False}
+    question = "Will it rain tomorrow? " * 6
+    options = {
+        "tools": [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object", **schema}}}],
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "logit_bias": {VOCAB + 1: 3.0},
+        "temperature": 1.0,
+        "seed": 1,
+        "logprobs": 1,
+        "prompt_logprobs": 0,
+    }
+
+    def parts(pieces):
+        whole = Completion.join(pieces)
+        said = (whole.text, whole.reasoning, whole.tool_calls, whole.logprobs, whole.prompt_logprobs)
+        return (*said, whole.finish_reason, whole.usage.reasoning_tokens)
+
+    pieces = list(first.client.stream(question, max_draft_tokens=0, **options))
+    whole = Completion.join(pieces)
+    assert whole.reasoning and whole.finish_reason == "tool_calls"
+    assert [json.loads(call.arguments) for call in whole.tool_calls] == [{"city": "São Paulo"}]
+    start = first.service.engine.start
+
+    def failing_after(count):
+        def start_doomed(row):
+            deliver, sent = row.deliver, itertools.count()
+            gone = DraftwireError("it is gone", Code.UNAVAILABLE)
+            row.deliver = lambda item: deliver(item if next(sent) < count else gone)
+            start(row)
+
+        return start_doomed
+
+    accepted = 0
+    for cut in (1, *range(len(pieces) - 1, 1, -11)):  # the first is while the prompt is still being scored
+        first.service.engine.start = failing_after(cut)
+        with Client([first.address, second.address]) as client:
+            moved = list(client.stream(question, **options))
+        assert parts(moved) == parts(pieces)
+        accepted += moved[-1].speculation.accepted
+    assert accepted > 20 and len(pieces[0].prompt_logprobs) < whole.usage.prompt_tokens
+    reply = [{"role": "user", "content": "Rain?"}, whole.message, {"role": "tool", "content": "Dry all week"}]
+    prompt = second.client.detokenize(second.client.tokenize(reply, tools=options["tools"]))
+    assert "São Paulo" in prompt.split("Rain?")[1] and "Dry all week" in prompt

@@ -198,7 +198,11 @@ def test_a_request_has_an_id_a_line_in_the_log_and_a_count(plain, caplog):
     before = counts()
     with caplog.at_level(logging.INFO, "draftwire_verifier.requests"):
         plain.client.generate("secret", max_tokens=2)
-        bodies = [{"prompt": "secret", "max_tokens": 2}, {"prompt": "secret", "secret": 1}, {"prompt": "secret" * 200}]
+        bodies = [
+            {"prompt": "secret", "max_tokens": 2, "ignore_eos": True},
+            {"prompt": "secret", "secret": 1},
+            {"prompt": "secret" * 200},
+        ]
         good, bad, long = (plain.http.post(f"{plain.url}/v1/completions", json=body) for body in bodies)
         lost = plain.http.get(f"{plain.url}/secret")
         eventually(lambda: len(caplog.records) == 5)

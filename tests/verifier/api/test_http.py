@@ -350,6 +350,7 @@ def test_a_grammar_is_compiled_once_and_not_for_a_client_that_has_left(plain, mo
     assert len(compiled) == 3
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_loses_its_place(servers, tiny):
     verifier = servers.verifier(tiny, limits=Limits(max_unread_seconds=1, max_whole_logprobs=100))
     body = {"prompt": "x", "n": 48, "logprobs": 20, "max_tokens": 500, "ignore_eos": True}

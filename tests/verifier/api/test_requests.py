@@ -118,7 +118,7 @@ GRAMMARS = [
         {"choice": ['a "quoted" one', "x|y.* \\ 😀", "line\nbreak"]},
         lambda text: text in ('a "quoted" one', "x|y.* \\ 😀", "line\nbreak"),
     ),
-    ({"json_object": True, "logit_bias": {4: 9, 95: 9}}, lambda text: isinstance(json.loads(text), dict)),
+    ({"json_object": True, "logit_bias": {4: 14, 95: 9}}, lambda text: isinstance(json.loads(text), dict)),
 ]
 
 
@@ -223,3 +223,12 @@ def test_a_tiny_temperature_is_greedy_and_huge_caps_are_harmless(plain, pair):
     )
     assert answer.token_ids == plain.client.generate(PROMPT, **LONG).token_ids
     assert torch.isfinite(torch.tensor(list(vars(answer.timings).values()))).all()
+
+
+def test_a_schema_that_overflows_the_compiler_is_refused_without_its_backtrace(plain):
+    def branch(name):
+        return {"type": "object", "properties": {f"{name}{at}": {"type": "string"} for at in range(3)}}
+
+    schema = {"allOf": [{"anyOf": [branch(f"a{at}"), branch(f"b{at}")]} for at in range(9)]}
+    with pytest.raises(DraftwireError, match=r"^the grammar cannot be used: it is too complex$"):
+        plain.client.generate("x", json_schema=schema)

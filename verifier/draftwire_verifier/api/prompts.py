@@ -91,7 +91,7 @@ class Prompts:
         if taken := variables.keys() & _OUR_VARIABLES:
             raise FieldError("chat_template_kwargs", f"cannot set {min(taken)}")
 
-    def _chat(self, request: Request, context: int | None) -> Prompt:
+    def _chat(self, request: Request, context: int) -> Prompt:
         self._check_variables(request.chat_template_kwargs)
         turn = self._format.turn(request, self._limits, functools.partial(self._render, request))
         text_bytes("the prompt", turn.prompt)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,7 +56,9 @@ def grammar_source(request: Request, limits: Limits) -> str | None:
 
 
 def _unusable(reason: str) -> DraftwireError:
-    reason = re.split("stack backtrace|<backtrace>", reason, flags=re.IGNORECASE)[0]  # with RUST_BACKTRACE set
+    if reason.startswith("panic:"):  # one of llguidance's tables has overflowed
+        reason = "it is too complex"
+    reason = reason.partition("Stack backtrace")[0]  # with RUST_BACKTRACE set
     return DraftwireError(f"the grammar cannot be used: {' '.join(reason.split())[:400]}")
 
 

@@ -76,7 +76,7 @@ def recorded(work: Callable[[], object]) -> Callable[[], None]:
 
 def memory_limit() -> float:
     source, copy = torch.randn(2, 1 << 29, device="cuda")
-    return 8 * source.nbytes / medians(lambda: [copy.copy_(source) for _ in range(4)])[0]
+    return 8 * int(source.nbytes) / medians(lambda: [copy.copy_(source) for _ in range(4)])[0]
 
 
 def bits(model: Decoder) -> bool:

@@ -6,6 +6,7 @@ The tensors are on torch's meta device, so they have shapes and alignments but n
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -85,7 +86,12 @@ def main():
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         assert kernel.asm["cubin"]
-        kernels[kernel.hash] = kernel.name, kernel.metadata.shared
+        kernels[kernel.hash] = {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+            "narrow_loads": len(re.findall(r"ld\.global\.b16", kernel.asm["ptx"])),
+        }
 
     JITFunction.run = compile_only
     triton.runtime.driver.set_active(Absent())
@@ -96,11 +102,11 @@ def main():
     warm = len(kernels)
     for counts, length in (([1] * 16, 0), ([5, 2], 31), ([1] * 33, 17000), ([2047, 1], 64), ([3] * 9, 1), ([32], 16)):
         one_pass(ops, counts, length)
-    late = [name for name, _ in list(kernels.values())[warm:]]
+    late = list(kernels.values())[warm:]
     for kind in {torch.float32, WIDE, *LAYOUTS.values()}:
         for tokens in (1, 100):
             ops.linear(empty(tokens, HIDDEN), matrix(HIDDEN, HIDDEN, kind))
-    print(json.dumps({"shared": list(kernels.values()), "late": late}))
+    print(json.dumps({"kernels": list(kernels.values()), "late": late}))
 
 
 if __name__ == "__main__":

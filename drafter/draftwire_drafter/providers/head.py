@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError
@@ -61,6 +62,10 @@ class HeadProvider(RowProvider[HeadRow]):
         )  # as the first release wrote it
         identity = [settings | {"_name_or_path": ""}, digest, held, ops.device.type, str(self.head.footprint.dtype)]
         self._namespace = f"head-v1:{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()}"
+        for count in (1, min(70, self.max_context - 3)) if ops.on_trial else ():  # so that no request compiles a kernel
+            states = torch.zeros(count, len(source.tap_layers), source.target.as_target().hidden_size)
+            row = HeadRow([0] * (count + 1), self.head.new_cache(), states=[states])
+            drafting.draft(self.head, [row], [DraftLimit(2).allows_more])
 
     def reserve(self, nbytes: int) -> None:
         self.head.body.reserve(nbytes * self.head.footprint.token_bytes // self.bytes_per_token)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from importlib.util import find_spec
 
 import torch
@@ -25,7 +26,7 @@ def find_device(name: str) -> torch.device:
 
 def device_identity(name: str) -> str:
     """A GPU's UUID, since every container calls its own first GPU "cuda". Any other device's name."""
-    return str(torch.cuda.get_device_properties(name).uuid) if name.startswith("cuda") else name
+    return str(torch.cuda.get_device_properties(find_device(name)).uuid) if name.startswith("cuda") else name
 
 
 def open_ops(device_name: str = "cpu", threads: int | None = None) -> Ops:
@@ -52,6 +53,8 @@ def _cuda_ops(device: torch.device, threads: int) -> Ops:
         log.warning("the GPU kernels need an NVIDIA GPU from Ampere on, so torch ops serve: slower, and not exact")
         return TorchOps(device, threads)
     require(find_spec("triton"), "a GPU needs Triton, which torch's CUDA build brings", Code.FAILED_PRECONDITION)
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    require(compiler, "a GPU needs a C compiler on PATH, for Triton to build its launchers", Code.FAILED_PRECONDITION)
     from draftwire.runtime.backends.cuda.stream import CudaOps
 
     return CudaOps(device, threads)

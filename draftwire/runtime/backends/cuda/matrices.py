@@ -65,7 +65,7 @@ def choose_tile(tokens: int, segment: Segment) -> Tile:
         return Tile(tokens, 32, 256, 4, 3) if tokens <= 16 else Tile(tokens, 64, 64, 4, 3)
     if tokens <= 16:
         return Tile(tokens, 32, 256, 2, 4)
-    return Tile(tokens, 64, 64, 4, 4) if tokens <= 64 else Tile(tokens, 128, 64, 4, 3)
+    return Tile(tokens, 64, 64, 4, 4) if tokens <= 64 else Tile(tokens, 128, 64, 8, 3)
 
 
 def multiply(

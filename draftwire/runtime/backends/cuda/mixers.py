@@ -76,7 +76,8 @@ class TritonPass(Pass):
         rows = recurrent.rows if recurrent else paged[0].rows
         self.tokens = padded(sum(row.count for row in rows))
         self.tables: list[Tensor] = []  # each group's words and rotary, and then the recurrent rows
-        self._tiles, self._rooms = [], []
+        self._tiles: list[int] = []
+        self._rooms: list[int] = []
         for group in paged:
             words, tiles = _paged_words(group, self.tokens)
             self.tables += upload(integers(words)), upload(group.rotary)

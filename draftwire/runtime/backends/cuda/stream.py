@@ -1,5 +1,6 @@
 """The Triton ops on a CUDA stream of their own. The host waits once in a pass, for its readback."""
 
+import contextlib
 import gc
 import threading
 from collections.abc import Callable, Sequence
@@ -78,16 +79,13 @@ class CudaOps(TritonOps):
 
         def record(work: Work) -> Work:
             graph = torch.cuda.CUDAGraph()
-            with _RECORDING, torch.cuda.stream(self._recording):
-                collecting = gc.isenabled()
-                gc.disable()  # to free an old graph or pinned memory now would end the recording
+            with _RECORDING, torch.cuda.stream(self._recording), contextlib.ExitStack() as after:
+                if gc.isenabled():  # to free an old graph or pinned memory now would end the recording
+                    gc.disable()
+                    after.callback(gc.enable)
                 graph.capture_begin(pool=first[0].pool() if first else None, capture_error_mode="thread_local")
-                try:
-                    outputs = work()
-                finally:
-                    graph.capture_end()
-                    if collecting:
-                        gc.enable()
+                after.callback(graph.capture_end)
+                outputs = work()
             first[:] = first or [graph]
 
             def replay() -> tuple[Tensor, ...]:

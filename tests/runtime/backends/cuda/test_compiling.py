@@ -20,10 +20,12 @@ def test_every_kernel_compiles_once_and_fits_shared_memory(capability):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    kernels, late = json.loads(done.stdout).values()
     source = "".join(path.read_text() for path in (ROOT / "draftwire/runtime/backends/cuda").glob("*.py"))
-    assert {name for name, _ in report["shared"]} == set(
-        re.findall(r"(?:linear|rowwise|sampling|attention|deltanet)\.(\w+)\[[^\n]*\]\(", source)
-    )
-    assert [each for each in report["shared"] if each[1] > (227 << 10 if capability == 90 else SHARED_BYTES)] == []
-    assert report["late"] == [], "these compiled again for a pass of another size"
+    launched = re.findall(r"(?:linear|rowwise|sampling|attention|deltanet)\.(\w+)\[[^\n]*\]\(", source)
+    assert {each["name"] for each in kernels} == set(launched)
+    assert [each for each in kernels if each["shared"] > SHARED_BYTES] == []
+    assert late == [], "these compiled again for a pass of another size"
+    # At a width of 2 an mma instruction sums 16 neighbouring inputs. At any other, a tile would have its own order.
+    assert {width for each in kernels if each["name"] == "linear" for width in each["k_widths"]} == {"2"}
+    assert not any(each["narrow_loads"] for each in kernels if each["name"] == "attend"), "a page is read word by word"

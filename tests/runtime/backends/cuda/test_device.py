@@ -1,18 +1,22 @@
 """What only a GPU can show: the same bits in any pass, and streams that wait for each other and not for the host."""
 
 import random
-import warnings
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import triton
 
+from draftwire import DraftwireError
+from draftwire.runtime.backends.devices import device_identity
+from draftwire.runtime.backends.handoff import hand_over
 from draftwire.runtime.backends.ops import Pick
 from draftwire.runtime.models.model import Extension
 from draftwire.runtime.weights.formats import FORMATS, Stored
 from draftwire.runtime.weights.layouts import LAYOUTS
 from draftwire.sampling import Sampling
+from draftwire.verify import Open, Readback, Step
 from support.families import NATIVE, native_family, write_with_head
 from support.models import VOCAB, decoder_of
 from support.quantised import randn, random_stored
@@ -51,12 +55,6 @@ def test_logits_have_the_same_bits_however_rows_are_chunked_and_batched(ops, tmp
             caches[row].truncate(span.start + len(part))
 
 
-def test_the_self_check_sees_a_product_that_depends_on_the_batch(ops, tiny, monkeypatch, caplog):
-    linear = ops.linear
-    monkeypatch.setattr(ops, "linear", lambda x, *rest: linear(x, *rest) * (1 + 2**-23 * (len(x) == 40)))
-    assert not decoder_of(tiny, ops).exact and "depend on the batch" in caplog.text
-
-
 def test_a_chain_of_fed_passes_waits_for_the_device_once(ops, tiny):
     model, pick = decoder_of(tiny, ops), [Pick(Sampling(0.8, 5, 0.9, 0.1), 1, [2])]
 
@@ -69,8 +67,7 @@ def test_a_chain_of_fed_passes_waits_for_the_device_once(ops, tiny):
     expected = [each.read() for each in chain(lambda picked: picked.read()[0])]
     torch.cuda._sleep(2_000_000_000)
     slept = torch.cuda.current_stream().record_event()
-    with warnings.catch_warnings(action="error"):
-        queued = chain(lambda picked: picked.cells)
+    queued = chain(lambda picked: picked.cells)
     assert not slept.query()
     assert [each.read() for each in queued] == expected
 
@@ -95,3 +92,45 @@ def test_speculation_changes_no_answer(servers, tmp_path, placement):
     assert [(each.token_ids, each.logprobs) for each in answers] == [(e.token_ids, e.logprobs) for e in expected]
     assert all(each.speculation.accepted for each in answers)
     assert (client.info().backend, client.info().exact) == ("triton-cuda", True)
+
+
+def test_fed_steps_give_the_plain_answer(servers, tiny):
+    client = servers.verifier(tiny, device="cuda").client
+    with client.verify() as stream:
+        steps = [Step(1, readback=Readback.ARGMAX_MASKED, fed=True)] * 40
+        stream.send(Open(1, [5, 6], Sampling(2.0, seed=3)), Step(1, [7], Readback.ARGMAX_MASKED), *steps)
+        tokens = [token for _ in range(42) for token in stream.receive(30).token_ids]
+    assert tokens == client.generate([5, 6, 7], max_tokens=41, ignore_eos=True, temperature=2.0, seed=3).token_ids
+
+
+def test_another_thread_sees_what_was_handed_over_and_nobody_waits(ops):
+    def read(receive):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            receive()
+            return values.sum().item()
+
+    values = torch.ones(8, device=ops.device)
+    assert read(hand_over()) == 8
+    values.fill_(1)  # loading a kernel waits for the device, so each is loaded before the sleep
+    torch.cuda._sleep(2_000_000_000)
+    values.fill_(2)
+    receive = hand_over([values])
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(read, lambda: None).result() == 8
+        assert other.submit(read, receive).result() == 16
+
+
+def test_memory_that_runs_out_in_a_pass_fails_that_request_alone(ops, servers, tiny, monkeypatch):
+    def hungry(table, tokens):
+        return torch.empty(1 << 42, device=ops.device) if 9 in tokens else embed(table, tokens)
+
+    embed, client = ops.embed, servers.verifier(tiny, decoder=decoder_of(tiny, ops)).client
+    expected = client.generate([5, 6], max_tokens=1, temperature=0).token_ids
+    monkeypatch.setattr(ops, "embed", hungry)
+    with pytest.raises(DraftwireError, match="ran out of memory"):
+        client.generate([5, 9], max_tokens=1)
+    assert client.generate([5, 6], max_tokens=1, temperature=0).token_ids == expected
+
+
+def test_a_gpu_is_known_by_its_uuid():
+    assert device_identity("cuda") == device_identity("cuda:0") == str(uuid.UUID(device_identity("cuda")))

@@ -22,7 +22,8 @@ TILE_WORDS = tl.constexpr(6)
 @triton.jit
 def _head(pages, layer, head, TYPE: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr):
     """The keys of one head in each page, which its values follow."""
-    return (pages * ALIGNMENT).to(tl.pointer_type(TYPE)) + (layer * KV_HEADS + head) * (2 * WIDTH * PAGE)
+    starts = tl.multiple_of((pages * ALIGNMENT).to(tl.pointer_type(TYPE)), ALIGNMENT)
+    return starts + (layer * KV_HEADS + head) * (2 * WIDTH * PAGE)
 
 
 @triton.jit
@@ -122,9 +123,10 @@ def attend(
         at = split * SPLIT + tl.arange(0, SPLIT)
         # A page that the row lacks reads as its nearest one, whose keys are masked as any unseen key is.
         pages = tl.load(table + tl.minimum(tl.maximum(at // PAGE, start // PAGE), last // PAGE))
-        pages = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH)
-        slots = tl.arange(0, SPLIT) % PAGE
-        keys = tl.load((pages + slots)[None, :] + dims[:, None] * PAGE, dims[:, None] < DIM, 0)
+        pages, slots = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH), tl.arange(0, SPLIT) % PAGE
+        keys = (pages + slots)[None, :] + dims[:, None] * PAGE
+        keys = tl.max_contiguous(tl.multiple_of(keys, (1, ALIGNMENT)), (1, PAGE))  # or each is loaded alone
+        keys = tl.load(keys, dims[:, None] < DIM, 0)
         # An unwritten value may be NaN, which a weight of zero would not hide.
         written = (at <= last)[:, None] & (at >= start)[:, None] & (dims < WIDTH)
         values = tl.load((pages + (PAGE + slots) * WIDTH)[:, None] + dims, written, 0)

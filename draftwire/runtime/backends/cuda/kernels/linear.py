@@ -12,12 +12,21 @@ IQ4_LOW, IQ4_HIGH = (tl.constexpr(int.from_bytes(half, "little", signed=True)) f
 
 @triton.jit
 def _field(data, rows, at, inputs, entry, live, START: tl.constexpr, TYPE: tl.constexpr, LAYOUT: tl.constexpr):
-    """[rows, at]: an entry of the array at byte `START` of the chunk that holds each input `at`."""
-    SIZE: tl.constexpr = TYPE.primitive_bitwidth // 8
+    """[rows, at]: an entry of the array at byte `START` of the chunk that holds each input `at`.
+
+    Bytes are read in words. After a load of bytes Triton would deal the inputs to the mma instructions of a small
+    tile in another order than to those of a large one, and the sums would differ.
+    """
+    UNIT: tl.constexpr = tl.int32 if TYPE.primitive_bitwidth == 8 else TYPE
+    SIZE: tl.constexpr = UNIT.primitive_bitwidth // 8
+    EACH: tl.constexpr = UNIT.primitive_bitwidth // TYPE.primitive_bitwidth
     STRIDE: tl.constexpr = LAYOUT.chunk_bytes // SIZE
-    down = (rows // PANEL).to(tl.int64) * tl.cdiv(inputs, LAYOUT.span) * STRIDE + rows % PANEL
-    along = at // LAYOUT.span * STRIDE + entry * PANEL + START // SIZE
-    return tl.load(data.to(tl.pointer_type(TYPE)) + down[:, None] + along[None, :], live[:, None] & (at < inputs), 0)
+    down = (rows // PANEL).to(tl.int64) * tl.cdiv(inputs, LAYOUT.span) * STRIDE + rows % PANEL // EACH
+    along = at // LAYOUT.span * STRIDE + entry * (PANEL // EACH) + START // SIZE
+    found = tl.load(data.to(tl.pointer_type(UNIT)) + down[:, None] + along[None, :], live[:, None] & (at < inputs), 0)
+    if EACH > 1:
+        found = found << (24 - rows % EACH * 8).to(tl.int32)[:, None] >> 24
+    return found
 
 
 @triton.jit

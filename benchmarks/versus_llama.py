@@ -1,94 +1,163 @@
-"""Draftwire and llama.cpp on the same weights, in alternation, through their HTTP fronts."""
+"""Draftwire and llama.cpp on the same GGUF files, in alternation, through their HTTP fronts."""
 
 import functools
 import json
+import os
+import re
 import secrets
 import shlex
 import statistics
 import subprocess
+import sys
 import time
 import urllib.request
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from draftwire.compute import usable_cores
-from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, read_prompts
+from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
 from draftwire_cli.pair import Processes, free_address
-from harness import DIRECT, alternate, over_http, rate, report, start, wait_until
+from harness import DIRECT, Run, Service, alternate, over_http, rate, report, start, wait_until
 
-SPECULATIVE = ["--spec-draft-n-max 3 --spec-draft-p-min 0.3", "--spec-draft-n-max 5 --spec-draft-p-min 0.4"]
+SPECULATIVE = ["--spec-draft-n-max 3 --spec-draft-p-min 0.3", "--spec-draft-n-max 7 --spec-draft-p-min 0.6"]
 PREFILL_TOKENS = 512
+STREAMS = 8
+
+Ask = Callable[[Prompt], Run]
 
 
-def prefill_rate(url: str, **fields: object) -> float:
+def launch(processes: Processes, *command: object, **variables: str) -> "subprocess.Popen[bytes]":
+    quiet = subprocess.DEVNULL
+    child = subprocess.Popen([*map(str, command)], stdout=quiet, stderr=quiet, env=os.environ | variables)
+    processes.children.append(child)
+    return child
+
+
+def llama(processes: Processes, server: Path, target: Path, *flags: object) -> str:
+    host, port = free_address().split(":")
+    launch(processes, server, "-m", target, "-t", usable_cores(), "-c", 4096, "--host", host, "--port", port, *flags)
+    wait_until(lambda: DIRECT.open(f"http://{host}:{port}/health"))
+    return f"http://{host}:{port}"
+
+
+def seconds_to_first_token(serve: Callable[[Processes], str]) -> float:
+    with Processes() as processes:
+        started = time.perf_counter()
+        over_http(serve(processes), "Say hello.", max_tokens=1)
+        seconds = time.perf_counter() - started
+    time.sleep(1)  # for the children of what was killed
+    return seconds
+
+
+def draftwire_serve(processes: Processes, target: Path, draft: Path) -> str:
+    address = free_address()
+    ports = {f"DRAFTWIRE_{name}_METRICS_LISTEN": "off" for name in ("DRAFTER", "VERIFIER")}
+    flags = "--model", target, "--draft-model", draft, "--listen", free_address(), "--http-listen", address
+    launch(
+        processes,
+        sys.executable,
+        "-m",
+        "draftwire_cli",
+        "serve",
+        *flags,
+        DRAFTWIRE_DRAFTER_LISTEN=free_address(),
+        **ports,
+    )
+    wait_until(lambda: DIRECT.open(f"http://{address}/health"))
+    return f"http://{address}"
+
+
+def prefill_rate(url: str) -> float:
     prompt = [1000 + secrets.randbelow(30000) for _ in range(PREFILL_TOKENS)]  # nothing that a cache has seen
-    body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0, **fields}).encode()
+    body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0}).encode()
     started = time.perf_counter()
     DIRECT.open(urllib.request.Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})).read()
     return PREFILL_TOKENS / (time.perf_counter() - started)
 
 
+def together(ask: Ask, prompts: Sequence[Prompt]) -> tuple[float, list[str]]:
+    """The tokens a second of all the streams, prefill included, and their texts."""
+    started = time.perf_counter()
+    with ThreadPoolExecutor(STREAMS) as pool:
+        runs = list(pool.map(ask, prompts))
+    return sum(run.tokens for run in runs) / (time.perf_counter() - started), [run.text for run in runs]
+
+
+def gigabytes_over(service: Service, file: Path) -> float:
+    """Its peak resident memory, less its file and the KV state that it holds now."""
+    status = Path(f"/proc/{service.process.pid}/status").read_text()
+    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+    return (peak - file.stat().st_size - service.metric("draftwire_prefix_store_bytes")) / 1e9
+
+
+def compare(name: str, pairs: Sequence[Sequence[float]], unit: str) -> None:
+    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    print(f"{name}: {ours:.2f} against {theirs:.2f} {unit}, {ours / theirs:.2f}x")
+
+
 def main(
     llama_server: Annotated[Path, typer.Argument(help="A llama-server built for this CPU.")],
-    target_gguf: Annotated[Path, typer.Argument(help="The default target in bf16.")],
-    draft_gguf: Annotated[Path, typer.Argument(help="The default drafter in Q8_0.")],
+    target: Annotated[Path, typer.Argument(help="The default target as GGUF.")],
+    draft: Annotated[Path, typer.Argument(help="The default drafter as GGUF.")],
     prompts: Path = DEFAULT_PROMPTS,
     max_tokens: int = 64,
+    repeats: Annotated[int, typer.Option(help="Of the start, of prefill and of the streams.")] = 3,
     speculative: Annotated[
         list[str] | None, typer.Option(help="Flags of a llama.cpp setting. May be repeated.")
     ] = None,
 ) -> None:
-    with Processes() as processes:
-
-        def llama(*flags: object) -> str:
-            host, port = free_address().split(":")
-            command = [
-                llama_server,
-                "-m",
-                target_gguf,
-                "-t",
-                usable_cores(),
-                "-c",
-                4096,
-                "--host",
-                host,
-                "--port",
-                port,
-            ]
-            quiet = subprocess.DEVNULL
-            processes.children.append(subprocess.Popen([*map(str, [*command, *flags])], stdout=quiet, stderr=quiet))
-            wait_until(lambda: DIRECT.open(f"http://{host}:{port}/health"))
-            return f"http://{host}:{port}"
-
-        ours, theirs = start(processes, "verifier", drafter=start(processes, "drafter").address).url, llama()
-        ask = functools.partial(over_http, max_tokens=max_tokens)
-        contenders = {
-            "draftwire plain": functools.partial(ask, ours, max_draft_tokens=0),
-            "draftwire": functools.partial(ask, ours),
-            "draftwire at temperature 0.8": functools.partial(ask, ours, temperature=0.8),
-            "llama.cpp plain": functools.partial(ask, theirs),
-        }
-        settings = [f"llama.cpp {flags}" for flags in speculative or SPECULATIVE]
-        for name in settings:
-            url = llama("-md", draft_gguf, "--spec-type", "draft-simple", *shlex.split(name)[1:])
-            contenders[name] = functools.partial(ask, url)
-        for contender in contenders.values():
-            contender("Say hello.", max_tokens=8)
-        runs = alternate(read_prompts(prompts), contenders)
-        prefills = [(prefill_rate(ours), prefill_rate(theirs)) for _ in range(3)]
-
-    report(runs, "draftwire plain")
-    report({name: runs[name] for name in ("llama.cpp plain", *settings)}, "llama.cpp plain")
-    best = max(rate(runs[name]) for name in settings)
-    our_prefill, their_prefill = map(statistics.median, zip(*prefills, strict=True))
-    print(f"speculative, against llama.cpp's best: {rate(runs['draftwire']) / best:.2f}x")
-    print(f"plain, against llama.cpp: {rate(runs['draftwire plain']) / rate(runs['llama.cpp plain']):.2f}x")
-    print(
-        f"temperature 0.8, against greedy: {rate(runs['draftwire at temperature 0.8']) / rate(runs['draftwire']):.2f}x"
+    """DRAFTWIRE_CPU_LEVEL forces a level of our kernels; give it a llama-server built for the same."""
+    asked = read_prompts(prompts)
+    starts = (
+        functools.partial(draftwire_serve, target=target, draft=draft),
+        functools.partial(llama, server=llama_server, target=target),
     )
-    print(f"prefill: {our_prefill:.1f} against {their_prefill:.1f} tokens/s, {our_prefill / their_prefill:.2f}x")
+    seconds = [[*map(seconds_to_first_token, starts)] for _ in range(1 + repeats)]  # the first fills the page cache
+    compare("start to first token", seconds[1:], "s")
+
+    def ours(url: str, **fields: object) -> Ask:
+        return lambda prompt: over_http(url, prompt, max_tokens, cache_salt=secrets.token_hex(8), **fields)
+
+    def theirs(url: str) -> Ask:
+        return lambda prompt: over_http(url, prompt, max_tokens, cache_prompt=False)
+
+    with Processes() as processes:
+        drafter = start(processes, "drafter", model=draft)
+        verifier = start(processes, "verifier", model=target, drafter=drafter.address)
+        urls = {"llama.cpp plain": llama(processes, llama_server, target)}
+        for flags in speculative or SPECULATIVE:
+            drafting = "-md", draft, "--spec-type", "draft-simple", *shlex.split(flags)
+            urls[f"llama.cpp {flags}"] = llama(processes, llama_server, target, *drafting)
+        for url in (verifier.url, *urls.values()):
+            over_http(url, "Say hello.", max_tokens=8)
+        contenders = {"draftwire plain": ours(verifier.url, max_draft_tokens=0), "draftwire": ours(verifier.url)}
+        runs = alternate(asked, contenders | {name: theirs(url) for name, url in urls.items()})
+        report({name: runs[name] for name in contenders}, "draftwire plain")
+        report({name: runs[name] for name in urls}, "llama.cpp plain")
+        compare(
+            "speculative, against the best", [(rate(runs["draftwire"]), max(rate(runs[n]) for n in urls))], "tokens/s"
+        )
+        compare("plain", [(rate(runs["draftwire plain"]), rate(runs["llama.cpp plain"]))], "tokens/s")
+        rounds, accepted = (
+            verifier.metric(f"draftwire_spec_decode_num_{n}_total") for n in ("drafts", "accepted_tokens")
+        )
+        print(f"tokens a round: {1 + accepted / rounds:.2f}")
+        over = gigabytes_over(verifier, target), gigabytes_over(drafter, draft)
+        print(f"peak memory over the file and the KV cache: verifier {over[0]:.2f} GB, drafter {over[1]:.2f} GB")
+
+        prefills = [(prefill_rate(verifier.url), prefill_rate(urls["llama.cpp plain"])) for _ in range(repeats)]
+        compare(f"prefill of {PREFILL_TOKENS} tokens", prefills, "tokens/s")
+        sides = contenders["draftwire"], theirs(llama(processes, llama_server, target, "-np", STREAMS))
+        batched = [[together(ask, asked[:STREAMS]) for ask in sides] for _ in range(repeats)]
+        compare(f"{STREAMS} streams", [[speed for speed, _ in pair] for pair in batched], "tokens/s")
+        alone = [run.text for run in runs["draftwire plain"]]
+        print(f"batched answers unchanged: {all(pair[0][1] == alone[:STREAMS] for pair in batched)}")
+        one_thread = ours(start(processes, "verifier", model=target, threads=1).url)
+        print(f"answers on one thread unchanged: {together(one_thread, asked[:STREAMS])[1] == alone[:STREAMS]}")
 
 
 if __name__ == "__main__":

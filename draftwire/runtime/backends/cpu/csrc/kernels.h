@@ -100,6 +100,10 @@ bool embed(const Queue *, const Embed *);
 #define MAX_LEVELS 5
 int supported_levels(Level found[MAX_LEVELS]);
 
+/* A call is an op's number and then its job. They run in order, up to the first that fails. */
+typedef enum { DONE, BAD_CALL, NO_MEMORY } Outcome;
+Outcome run_calls(const Queue *, const char *calls, size_t bytes);
+
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -50,43 +50,19 @@ static PyObject *open_queue(PyObject *module, PyObject *args) {
     return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
 }
 
-#define NUMBER(op, Job) OP_##op,
-enum { OPS(NUMBER) };
-
-/* A call is an op's number and then its job. Returns the exception that the first bad one earns, or NULL. */
-static PyObject *run_calls(const Queue *queue, const char *calls, size_t bytes) {
-    while (bytes) {
-        int64_t number = -1;
-        if (bytes >= sizeof number) memcpy(&number, calls, sizeof number);
-#define CASE(op, Job)                                                         \
-    case OP_##op: {                                                           \
-        struct { int64_t number; Job job; } call;                             \
-        if (bytes < sizeof call) return PyExc_ValueError;                     \
-        memcpy(&call, calls, sizeof call);                                    \
-        if (!queue->level.kernels->op(queue, &call.job)) return PyExc_MemoryError; \
-        calls += sizeof call, bytes -= sizeof call;                           \
-        break;                                                                \
-    }
-        switch (number) {
-            OPS(CASE)
-        default: return PyExc_ValueError;
-        }
-    }
-    return NULL;
-}
-
 /* Takes a buffer of calls in order, without the GIL. */
 static PyObject *run(PyObject *module, PyObject *args) {
-    PyObject *capsule, *error = NULL;
+    PyObject *capsule;
+    Outcome outcome = DONE;
     Py_buffer calls;
     if (!PyArg_ParseTuple(args, "Oy*", &capsule, &calls)) return NULL;
     const Queue *queue = PyCapsule_GetPointer(capsule, NULL);
     Py_BEGIN_ALLOW_THREADS
-    if (queue) error = run_calls(queue, calls.buf, calls.len);
+    if (queue) outcome = run_calls(queue, calls.buf, calls.len);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&calls);
-    if (error) PyErr_SetString(error, error == PyExc_ValueError ? "an unknown op, or a job cut short" : "no memory for a kernel");
-    return queue && !error ? Py_NewRef(Py_None) : NULL;
+    if (outcome == BAD_CALL) return PyErr_Format(PyExc_ValueError, "an unknown op, or a job cut short");
+    return outcome == NO_MEMORY ? PyErr_NoMemory() : queue ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef methods[] = {

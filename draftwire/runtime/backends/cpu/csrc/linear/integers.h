@@ -9,7 +9,7 @@
 
 /* A tile keeps rows x VECTORS integer sums in registers. */
 #define VECTORS (LANES == 4 ? 4 : 2)
-#define INTEGER_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : 4)
+#define INTEGER_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : DOT_PRODUCTS ? 5 : 2)
 
 /* The kernels, by how codes are unpacked. */
 enum { BITS_4, BITS_5, BITS_6, BITS_8, BITS_8_WIDE, TABLE_4, KINDS };

@@ -1,5 +1,5 @@
-/* Which levels this CPU runs. */
-#include "../kernels.h"
+/* Which levels this CPU runs, and running calls on one of them. */
+#include "kernels.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -31,4 +31,29 @@ int supported_levels(Level found[MAX_LEVELS]) {
 #endif
     *next++ = (Level){"portable", &portable_kernels, &portable_integers};
     return next - found;
+}
+
+#define NUMBER(op, Job) OP_##op,
+enum { OPS(NUMBER) };
+
+#define CASE(op, Job)                                                      \
+    case OP_##op: {                                                        \
+        struct { int64_t number; Job job; } call;                          \
+        if (bytes < sizeof call) return BAD_CALL;                          \
+        memcpy(&call, calls, sizeof call);                                 \
+        if (!queue->level.kernels->op(queue, &call.job)) return NO_MEMORY; \
+        calls += sizeof call, bytes -= sizeof call;                        \
+        break;                                                             \
+    }
+
+Outcome run_calls(const Queue *queue, const char *calls, size_t bytes) {
+    while (bytes) {
+        int64_t number = -1;
+        if (bytes >= sizeof number) memcpy(&number, calls, sizeof number);
+        switch (number) {
+            OPS(CASE)
+        default: return BAD_CALL;
+        }
+    }
+    return DONE;
 }

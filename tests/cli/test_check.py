@@ -21,6 +21,7 @@ def described(model, folder, **changes):
     return folder
 
 
+@pytest.mark.slow
 def test_check_names_the_three_pairings_and_every_problem_with_no_weights(tiny, tmp_path):
     target, same, near, foreign = (described(tiny, tmp_path / name) for name in ("target", "same", "near", "foreign"))
     (near / "tokenizer.json").write_text((near / "tokenizer.json").read_text().replace("<|pad|>", "<|think|>"))

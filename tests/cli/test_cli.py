@@ -170,6 +170,7 @@ def test_an_output_that_is_closed_or_full_gives_no_traceback(pair, redirect, sai
     assert said in errors and len(errors.splitlines()) == bool(said)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_as_a_model_loads_says_so(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import draftwire_cli.services.build as b\nb.build_verifier = lambda *given: bytearray(1 << 60)"

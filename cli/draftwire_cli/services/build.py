@@ -1,5 +1,6 @@
 """From a service's settings to the loaded service. Whatever can be refused cheaply is, before torch is imported."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from draftwire.channels import Endpoint
 from draftwire.compute import Compute, Ranks
-from draftwire.errors import require
+from draftwire.errors import DraftwireError, require
 from draftwire.inputs.textfile import read_text
 from draftwire.link import Link, admission
 from draftwire.link.remote import RemoteLink
@@ -16,7 +17,7 @@ from draftwire.provider import Provider
 from draftwire.sources.files import ModelFiles
 from draftwire_cli import options as o
 from draftwire_cli.services import auto, planning
-from draftwire_cli.services.config import DrafterConfig, VerifierConfig
+from draftwire_cli.services.config import DrafterConfig, ServiceConfig, VerifierConfig
 from draftwire_cli.services.fit import check_fit, memory_of
 from draftwire_drafter.providers.spec import ProviderSpec
 from draftwire_verifier.api.settings import ChatSettings
@@ -27,6 +28,15 @@ if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
 
 log = logging.getLogger(__name__)
+
+
+def _compute(config: ServiceConfig) -> Compute:
+    from draftwire.runtime.backends.devices import device_identity
+
+    device = config.device
+    with contextlib.suppress(DraftwireError):  # a provider that has no model never opens its device
+        device = device_identity(device)
+    return config.compute or Compute.here(device, config.threads)
 
 
 def load_provider(
@@ -72,7 +82,7 @@ def build_drafter(
     from draftwire_drafter.engine import DraftEngine
 
     checkpoints = Checkpoints(provider, prefix_bytes, config.checkpoint_dir, disk_bytes)
-    compute = config.compute or Compute.here(config.device, config.threads)
+    compute = _compute(config)
     return DraftEngine(name, provider, checkpoints, kv_bytes, compute)
 
 
@@ -127,7 +137,7 @@ def build_verifier(
         idle_row_seconds=config.idle_row_seconds,
     )
     if_free = config.drafter is not None and config.lookahead is None and not isinstance(plan, Disabled)
-    compute = config.compute or Compute.here(config.device, config.threads)
+    compute = _compute(config)
     cap = 0 if config.plan is not None and isinstance(plan, Disabled) else config.max_draft_tokens
     drafting = DraftSettings(plan, config.fixed_depth, timeout, compute, tap_bytes, if_free, cap)
     settings = Settings(

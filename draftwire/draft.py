@@ -56,7 +56,7 @@ class Advance:
 class Taps:
     row: int
     position: int
-    states: "NDArray[np.float32] | Tensor"  # a tensor only on a link that shares the target's queue
+    states: "NDArray[np.float32] | Tensor"  # a tensor only within the target's process
 
 
 @dataclass(frozen=True)

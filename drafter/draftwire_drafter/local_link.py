@@ -1,11 +1,14 @@
 """The link to a drafter inside the verifier's process."""
 
-import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from torch import Tensor
+
+from draftwire.draft import Command, Taps
 from draftwire.link import Connected, Event, Link, Replied, Session
 from draftwire.provider import TargetView
+from draftwire.runtime.backends.handoff import hand_over
 from draftwire_drafter.engine import DraftEngine
 
 
@@ -15,8 +18,14 @@ class LocalLink(Link):
 
     def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
         peer = self._engine.connect(target, lambda replies: deliver(Replied(session, replies, time.perf_counter())))
-        send = functools.partial(self._engine.submit, peer)
-        session = Session("local", self._engine.describe(target), send, shares_queue=not self._own_queue)
+
+        def send(commands: Sequence[Command]) -> None:
+            states = [each.states for each in commands if isinstance(each, Taps) and isinstance(each.states, Tensor)]
+            if states and self._own_queue:
+                self._engine.queue.post(hand_over(states))
+            self._engine.submit(peer, commands)
+
+        session = Session("local", self._engine.describe(target), send, local=True)
         if self._own_queue:
             self._engine.queue.start()
         deliver(Connected(session))

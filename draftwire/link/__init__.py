@@ -16,7 +16,7 @@ class Session:
     info: DrafterInfo
     send: Callable[[Sequence[Command]], None]
     unsent_bytes: Callable[[], int] = int
-    shares_queue: bool = False  # with the target, so that tapped states can stay on its device
+    local: bool = False  # in the target's process, so that tapped states can stay on its device
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.runtime.compute_queue import ComputeQueue, out_of_memory
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.model import Extension, Model
+from draftwire_verifier.engine.feeding import Feeder
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.round import Committed, commit, out_of_memory_error, publish, verify
 from draftwire_verifier.engine.row import Row
@@ -65,6 +66,7 @@ class Engine:
         self._model, self._link, self._metrics = model, link, metrics
         self.scheduler, self.drafting, self.streams = scheduler, drafting, streams
         self.queue = ComputeQueue("verifier", self._step)
+        self._feeder = Feeder(model)
         self._unpublished: list[Committed] = []
 
     def start(self, row: Generation) -> None:
@@ -86,6 +88,7 @@ class Engine:
         publish(self._unpublished, self._metrics)
         self._unpublished = []
         if not running:
+            self._feeder.drop()
             return self._idle(_LONGEST_SLEEP if self.streams.rows else None)
 
         # Rows run in step, since a pass costs little more for several than for one. But a row with a
@@ -109,7 +112,7 @@ class Engine:
         drafts = self.drafting.take(decoding, sum(work.tokens for work in batch) - len(decoding), time.perf_counter())
         spans = [(work.row.cache.length, work.tokens + len(drafts.get(work.row, ()))) for work in batch]
         try:
-            done = verify(model, batch, drafts, metrics)
+            done = verify(model, batch, drafts, self._feeder, metrics)
         except Exception as error:
             if not out_of_memory(error):
                 raise

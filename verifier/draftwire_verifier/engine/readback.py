@@ -1,6 +1,6 @@
 """Brings a pass's logits back from the device, for Generate and Verify alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,14 @@ Result = list[int] | NDArray[np.float32]
 """Ids from the argmax modes, or [positions, vocabulary] of logits."""
 
 
-def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> list[Result]:
+class Reading(NamedTuple):
+    """A readback that is under way."""
+
+    cells: Sequence[int]  # of the argmax positions
+    results: Callable[[], list[Result]]  # waits
+
+
+def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> Reading:
     """All the argmax positions of a pass are picked in one call, with their noise and masks, on the device."""
     spans = []
     on_device: list[int] = []
@@ -42,11 +49,16 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> 
         ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS and start < end else None
         for reading, (start, end) in zip(readings, spans, strict=True)
     ]
-    ids = iter(ops.sample(logits if len(picks) == end else ops.take(logits, on_device), picks)[0] if picks else ())
-    return [
-        block().numpy() if block else [next(ids) for _ in reading.picks]
-        for reading, block in zip(readings, blocks, strict=True)
-    ]
+    picked = ops.pick(logits if len(picks) == end else ops.take(logits, on_device), picks) if picks else None
+
+    def results() -> list[Result]:
+        ids = iter(picked.read()[0] if picked else ())
+        return [
+            block().numpy() if block else [next(ids) for _ in reading.picks]
+            for reading, block in zip(readings, blocks, strict=True)
+        ]
+
+    return Reading(picked.cells if picked else (), results)
 
 
 def checked(token: int) -> int:

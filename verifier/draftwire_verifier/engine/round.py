@@ -9,6 +9,7 @@ from draftwire.runtime.backends.ops import Pick
 from draftwire.runtime.models.model import Extension, Model
 from draftwire.sampling import Sampling
 from draftwire.verify import Readback
+from draftwire_verifier.engine.feeding import Feeder
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.readback import ReadbackRequest, Result, read_back
 from draftwire_verifier.engine.scheduler import Work
@@ -34,7 +35,9 @@ class Committed(NamedTuple):
     record: RoundRecord | None
 
 
-def verify(model: Model, batch: Sequence[Work], drafts: Mapping[object, list[int]], metrics: VerifierMetrics) -> Pass:
+def verify(
+    model: Model, batch: Sequence[Work], drafts: Mapping[object, list[int]], feeder: Feeder, metrics: VerifierMetrics
+) -> Pass:
     """One pass over every row's new tokens, each followed by its draft."""
     started = time.perf_counter()
     extensions, requests = [], []
@@ -45,7 +48,9 @@ def verify(model: Model, batch: Sequence[Work], drafts: Mapping[object, list[int
         extensions.append(Extension(row.cache, tokens, scored + logits + len(draft), row.adapter, settled))
         requests.append(ReadbackRequest(Readback.HOST_LOGITS, [Pick(Sampling(), 0)] * scored))
         requests.append(row.reading(logits + len(draft)) if logits else ReadbackRequest(Readback.ARGMAX, ()))
-    results = read_back(model.ops, model.extend(extensions), requests)
+    reading = feeder.claim(batch) or read_back(model.ops, model.extend(extensions), requests)
+    feeder.run_ahead(batch, reading.cells)
+    results = reading.results()
     ended = time.perf_counter()
     for request in filter(lambda request: request.picks, requests):
         metrics.readback[request.mode].inc()

@@ -76,6 +76,23 @@ class VerifyRow(Row):
             step.readback, [Pick(self._sampling, first + i, step.banned_token_ids) for i in range(positions)]
         )
 
+    @property
+    def command(self) -> PendingCommand | None:
+        return self._running[0] if self._running else None
+
+    def fed_next(self) -> tuple[PendingCommand, ReadbackRequest] | None:
+        """The fed step that waits for the running one, if there is one, and how it will be read back."""
+        step = self.blocked[0].command if self.blocked else None
+        if (
+            isinstance(step, Step)
+            and step.fed
+            and self._running
+            and self._running[1].readback is Readback.ARGMAX_MASKED
+        ):
+            pick = Pick(self._sampling, len(self.tokens) + 1, step.banned_token_ids)
+            return self.blocked[0], ReadbackRequest(step.readback, [pick])
+        return None
+
     def answer(self, result: Result) -> None:
         """A long step comes slice by slice, and is answered with its last."""
         assert self._running

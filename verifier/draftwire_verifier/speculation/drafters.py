@@ -126,5 +126,5 @@ class Drafters(Pool[KnownDrafter]):
                 block = log.read(start, state.states_sent)
                 if layers != log.layers:
                     block = block[:, [log.layers.index(layer) for layer in layers]]
-                sent = block if drafter.session.shares_queue else block.cpu().float().numpy()
+                sent = block if drafter.session.local else block.cpu().float().numpy()
                 drafter.outbox.append(Taps(state.binding.id, start, sent))

@@ -2,13 +2,10 @@
 
 import functools
 import os
-import random
 import shutil
 import signal
 import statistics
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +128,7 @@ def branches(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 48) -> None:
     with Processes() as processes:
         proxy = Proxy(start(processes, "drafter", cpu=1).address)
         verifiers = {
-            "no lookahead": start(processes, "verifier", cpu=0, drafter=proxy.address, no_lookahead=True),
+            "no lookahead": start(processes, "verifier", cpu=0, drafter=proxy.address, lookahead=False),
             "branches": start(processes, "verifier", cpu=0, drafter=proxy.address),
         }
         asks = {
@@ -173,41 +170,6 @@ def useless_drafter(folder: Path) -> None:
     tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].roll(1000, 0)
     shutil.copytree(files.pretrained_folder(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
     save_file(tensors, folder / "model.safetensors")
-
-
-@app.command()
-def soak(requests: int = 2000) -> None:
-    """Many requests on a tiny model, a third of them cancelled: rows must end at zero and memory stay flat."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    with tempfile.TemporaryDirectory() as model, Processes() as processes:
-        config = AutoConfig.from_pretrained(
-            DRAFTER, hidden_size=36, head_dim=4, intermediate_size=64, num_hidden_layers=2
-        )
-        AutoModelForCausalLM.from_config(config).save_pretrained(model)
-        AutoTokenizer.from_pretrained(DRAFTER).save_pretrained(model)
-        small = {"model": model, "threads": 1, "prefix_budget": "8MiB"}
-        drafter = start(processes, "drafter", **small)  # type: ignore[arg-type]
-        verifier = start(processes, "verifier", drafter=drafter.address, fixed_depth=True, **small)  # type: ignore[arg-type]
-        client = Client(verifier.address)
-
-        def request(seed: int) -> None:
-            rng = random.Random(seed)
-            stream = client.stream(
-                rng.choices(range(9999), k=rng.randint(1, 80)), max_tokens=24 if seed % 3 else 500, ignore_eos=True
-            )
-            for index, _ in enumerate(stream):
-                if seed % 3 == 0 and index == seed % 4:
-                    stream.close()
-
-        print("requests  rows  verifier MB  drafter MB")
-        for done in range(0, requests, requests // 8):
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(request, range(done, done + requests // 8)))
-            time.sleep(0.5)
-            rows = sum(each.metric("draftwire_rows_active") for each in (verifier, drafter))
-            memory = [each.metric("process_resident_memory_bytes") / 1e6 for each in (verifier, drafter)]
-            print(f"{done + requests // 8:8} {rows:5.0f} {memory[0]:12.1f} {memory[1]:11.1f}")
 
 
 if __name__ == "__main__":

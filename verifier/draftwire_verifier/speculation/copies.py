@@ -1,17 +1,17 @@
 """Drafts that need no model: an answer that copies a client's prediction, or its own prompt."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
-
-from draftwire_verifier.speculation.estimates import Rate
+from dataclasses import dataclass
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)  # that are searched for; a longer match is as good as unique
 _TRUSTED = 6  # tokens in a row, after which the place is worth coming back to
 _NEAR = 12  # tokens that an ordinary edit replaces, or replaces them by
 _NEAR_BONUS = 4  # a match near the place that was lost is as telling as a far one this much longer
-_MEMORY = 60  # tokens for each length of match
-_LONGEST_CLASS = 6  # matches of 32 tokens and more are all alike
+_SHORT = 3  # matches under this length are mostly chance, so they are judged apart from the others
+_PRIOR_BREAKS = 1.5  # that the usual risk counts for, beside those that this answer has shown
+_KEPT = 0.99  # of the evidence at each token, so that it follows the passage
+_MOST_RISK = 0.98
 
 
 def _text(tokens: Sequence[int]) -> str:
@@ -19,9 +19,24 @@ def _text(tokens: Sequence[int]) -> str:
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 
 
-def _prior(near: bool, matched: int) -> float:
-    """The longer a copy has gone on, the likelier it goes on. A short match far away is mostly chance."""
-    return (matched + 0.5) / (matched + 1.5) if near else (matched - 0.5) / (matched + 3)
+def _usual_risk(near: bool, matched: int) -> float:
+    """That a copy breaks off at the next token. The longer it has gone on, the likelier it goes on."""
+    return 1 / (matched + 1.5) if near else 3.5 / (matched + 3)
+
+
+@dataclass
+class _Record:
+    """How often this answer's copies have broken off, and how often usual ones would have."""
+
+    breaks: float = 0.0
+    usual: float = 0.0
+
+    def risk(self, usual: float, survived: float) -> float:
+        """`survived` is the usual risk of the draft tokens before this one, which are taken to be right."""
+        return min(_MOST_RISK, usual * (self.breaks + _PRIOR_BREAKS) / (self.usual + survived + _PRIOR_BREAKS))
+
+    def observe(self, usual: float, broke: bool) -> None:
+        self.breaks, self.usual = _KEPT * self.breaks + broke, _KEPT * self.usual + usual
 
 
 class Copier:
@@ -41,7 +56,7 @@ class Copier:
         self._cursor: int | None = None if growing else 0  # of the token that is expected next
         self._matched, self._near = 0, not growing
         self._anchor, self._since_anchor = 0, _NEAR + 1 if growing else 0  # where the last trusted match ended
-        self._rates: defaultdict[tuple[bool, int], Rate] = defaultdict(lambda: Rate(_MEMORY))
+        self._long, self._short = _Record(), {near: _Record() for near in (False, True)}
         self._appeared: set[int] = set()
 
     @property
@@ -49,14 +64,18 @@ class Copier:
         """How many tokens of a fixed source the answer has had."""
         return len(self._appeared)
 
-    def _rate(self, matched: int) -> Rate:
-        return self._rates[self._near, min(matched.bit_length(), _LONGEST_CLASS)]
+    def _record(self, matched: int) -> _Record:
+        return self._short[self._near] if matched < _SHORT else self._long
 
     def draft(self, depth: int) -> tuple[Sequence[int], list[float]]:
         """What comes next if the copy goes on, and each token's chance if those before it are right."""
         tokens = () if self._cursor is None else self._source[self._cursor : self._cursor + depth]
-        lengths = range(self._matched, self._matched + len(tokens))
-        return tokens, [self._rate(matched).estimate(_prior(self._near, matched)) for matched in lengths]
+        chances, survived = [], 0.0
+        for matched in range(self._matched, self._matched + len(tokens)):
+            usual = _usual_risk(self._near, matched)
+            chances.append(1 - self._record(matched).risk(usual, survived))
+            survived += usual * (matched >= _SHORT)
+        return tokens, chances
 
     def follow(self, tokens: Sequence[int]) -> None:
         for character in _text(tokens):
@@ -64,7 +83,7 @@ class Copier:
             self._since_anchor += 1
             expected = "" if self._cursor is None else self._text[self._cursor : self._cursor + 1]
             if expected:
-                self._rate(self._matched).observe(expected == character)
+                self._record(self._matched).observe(_usual_risk(self._near, self._matched), expected != character)
             if self._cursor is not None and expected == character:
                 self._cursor, self._matched = self._cursor + 1, self._matched + 1
                 if not self._growing and (self._matched > 1 or self._near):  # one token far away is chance

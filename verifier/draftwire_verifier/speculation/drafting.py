@@ -123,12 +123,12 @@ class Drafting:
         return None if isinstance(found, str) else found
 
     def _prospect(self, state: DraftState, drafter: KnownDrafter | None) -> Prospect:
-        """A drafter is asked only if it promises more than the draft at hand."""
+        """A drafter is asked only if it promises more than the draft at hand does in as many tokens."""
         row, binding, own = state.row, state.binding, state.at_hand()
         if drafter:
             chances = [guess.chance for guess in own[: len(state.forced)]]
             chances += [state.acceptance.estimate(drafter.estimate.chance)] * (state.drafter_room - len(chances))
-            if expected_tokens(chances) > worth(own):
+            if expected_tokens(chances) > worth(own[: len(chances)]):
                 unread = len(row.tokens) - (binding.told if binding.drafter else row.restored or 0)
                 behind = drafter.competes and (not binding.drafter or unread > MAX_DRAFT_TOKENS)
                 seconds = unread * drafter.estimate.read_seconds if behind else 0.0

@@ -1,4 +1,4 @@
-"""Passes of the default models against this machine's memory and arithmetic limits."""
+"""Passes of a target against this machine's memory limit, and a drafter's groups."""
 
 import statistics
 import time
@@ -8,8 +8,8 @@ import torch
 import typer
 
 from draftwire.compute import usable_cores
-from draftwire.provider import Constraints, DraftLimit, Sampling
-from draftwire.runtime.backends.cpu.ops import NativeOps
+from draftwire.provider import Constraints, DraftLimit, Provider, Sampling
+from draftwire.runtime.backends.devices import open_ops
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.memory import host_empty
 from draftwire.runtime.models.decoder import Decoder
@@ -17,7 +17,8 @@ from draftwire.runtime.models.loading import load_model
 from draftwire.runtime.models.model import Extension
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.options import DRAFTER, TARGET
-from draftwire_drafter.providers.draft_model import DraftModelProvider
+from draftwire_cli.services.build import load_provider
+from draftwire_cli.services.config import DrafterConfig
 
 
 def side_by_side(*actions: Callable[[], object], repeats: int = 5) -> list[float]:
@@ -44,11 +45,11 @@ def threaded(action: Callable[[], object]) -> Callable[[], None]:
 def passes(decoder: Decoder) -> None:
     matrices = [decoder.tables.lm_head, *(matrix for layer in decoder.blocks for matrix in layer.matrices.values())]
     weight_bytes, weights = sum(m.data.nbytes for m in matrices), sum(m.inputs * m.outputs for m in matrices)
-    # The limits are the best of what torch's own libraries reach: two ways to read 1 GiB, and a large fp32 product.
-    memory, square = host_empty((1 << 16, 1 << 12), torch.float32).fill_(1), torch.randn(1536, 1536)
-    limits = [threaded(memory.sum), threaded(lambda: memory @ memory[0]), threaded(lambda: square @ square)]
-    print("context positions      ms    GB/s  GFLOP/s  limit: GB/s  GFLOP/s  share of the limit")
-    for context, positions in [*((64, count) for count in (1, 2, 3, 4, 5, 6, 8, 16, 64)), (4000, 1), (4000, 4)]:
+    # The limit is the better of two ways in which torch's own libraries read 1 GiB.
+    memory = host_empty((1 << 16, 1 << 12), torch.float32).fill_(1)
+    limits = [threaded(memory.sum), threaded(lambda: memory @ memory[0])]
+    print("context positions      ms  G products/s    GB/s   limit  share of the limit")
+    for context, positions in [*((64, count) for count in (1, 2, 3, 4, 5, 6, 8, 16, 32, 64)), (4000, 1), (4000, 4)]:
         layout = decoder.layout.groups[0].layout
         state = torch.randn(layout.head_dim).half().expand(layout.layers, layout.heads, context, -1)
         cache = decoder.load_cache({"keys": state, "values": state})
@@ -57,15 +58,13 @@ def passes(decoder: Decoder) -> None:
             decoder.extend([Extension(cache, range(positions), positions)])
             cache.truncate(context)
 
-        seconds, summing, multiplying, product = side_by_side(step, *limits)
-        bandwidth, arithmetic = memory.nbytes / min(summing, multiplying), 2 * len(square) ** 3 / product
-        read, operations = weight_bytes + cache.nbytes, 2 * weights * positions
-        share = max(read / bandwidth, operations / arithmetic) / seconds
-        reached = f"{1e3 * seconds:7.0f} {read / seconds / 1e9:7.1f} {operations / seconds / 1e9:8.0f}"
-        print(f"{context:7} {positions:9} {reached} {bandwidth / 1e9:12.1f} {arithmetic / 1e9:8.0f} {share:19.2f}")
+        seconds, *reading = side_by_side(step, *limits)
+        reached, limit = (weight_bytes + cache.nbytes) / seconds / 1e9, memory.nbytes / min(reading) / 1e9
+        label = f"{context:7} {positions:9} {1e3 * seconds:7.0f} {weights * positions / seconds / 1e9:13.0f}"
+        print(f"{label} {reached:7.1f} {limit:7.1f} {reached / limit:19.2f}")
 
 
-def groups(provider: DraftModelProvider, files: ModelFiles) -> None:
+def groups(provider: Provider, files: ModelFiles) -> None:
     def drafting(rows: int) -> Callable[[], None]:
         targets = [files.as_target()] * rows
         prefill = provider.open_prefill([None] * rows, targets)
@@ -88,12 +87,12 @@ def groups(provider: DraftModelProvider, files: ModelFiles) -> None:
         print(f"drafter, {rows:2} rows of 4 tokens: {1e3 * seconds:4.0f} ms, {rate:4.0f} tokens/s, {gain:.1f}x")
 
 
-def main(level: str | None = None) -> None:
-    torch.set_num_threads(1)
-    ops, drafter = NativeOps(usable_cores(), level), ModelFiles.open(DRAFTER)
-    print(f"{ops.name}, {usable_cores()} threads")
-    groups(DraftModelProvider(drafter, ops), drafter)
-    target = load_model(ModelFiles.open(TARGET), ops, progress=True)
+def main(model: str = TARGET, draft_model: str = DRAFTER) -> None:
+    """For a dense target. DRAFTWIRE_CPU_LEVEL forces a level of the kernels."""
+    ops = open_ops()
+    print(f"{ops.name}, {ops.threads} threads")
+    groups(load_provider(DrafterConfig(model=draft_model))[1], ModelFiles.open(draft_model))
+    target = load_model(ModelFiles.open(model), ops, progress=True)
     assert isinstance(target, Decoder)
     passes(target)
 

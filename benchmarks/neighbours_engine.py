@@ -75,7 +75,7 @@ def greedy_drafter(address: str, taps: int) -> Iterator[None]:
             return (drafter_pb2.DraftResponse() for _ in requests)
 
     server = grpc.server(ThreadPoolExecutor(2))
-    drafter_pb2_grpc.add_DrafterServiceServicer_to_server(Servicer(), server)  # type: ignore[no-untyped-call]
+    drafter_pb2_grpc.add_DrafterServiceServicer_to_server(Servicer(), server)
     server.add_insecure_port(address)
     server.start()
     try:

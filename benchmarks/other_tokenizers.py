@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import typer
 from safetensors.torch import load_file, save_file
@@ -72,7 +73,7 @@ def pair(target: str, draft_model: str) -> Iterator[Client]:
     """The drafter learns the target's tokenizer in the handshake."""
     with Processes() as processes:
         drafter = start(processes, "drafter", model=draft_model)
-        flags = {"fixed_depth": True, "max_draft_tokens": DEPTH, "draft_timeout": "inf"}
+        flags: dict[str, Any] = {"fixed_depth": True, "max_draft_tokens": DEPTH, "draft_timeout": "inf"}
         with Client(start(processes, "verifier", model=target, drafter=drafter.address, **flags).address) as client:
             yield client
 

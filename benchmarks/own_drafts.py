@@ -8,106 +8,103 @@ from typing import Any
 import typer
 
 from draftwire import Client
-from draftwire_cli.options import DRAFTER, TARGET
+from draftwire_cli.options import TARGET
 from draftwire_cli.pair import Processes
 from harness import Run, alternate, report, start
 
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False)
 
 FILE = '''\
-"""A small stock room."""
+"""Splits a shared bill between friends."""
 
-import json
-
-
-class Stock:
-    def __init__(self):
-        self.items = {}
-
-    def add(self, name, count):
-        if count < 1:
-            raise ValueError("count must be positive")
-        self.items[name] = self.items.get(name, 0) + count
-
-    def remove(self, name, count):
-        if self.items.get(name, 0) < count:
-            raise KeyError(name)
-        self.items[name] -= count
-        if not self.items[name]:
-            del self.items[name]
-
-    def total(self):
-        return sum(self.items.values())
-
-    def low(self, limit):
-        return [name for name, count in self.items.items() if count < limit]
+import csv
+from collections import defaultdict
 
 
-def load(path):
-    stock = Stock()
-    with open(path) as file:
-        for name, count in json.load(file).items():
-            stock.add(name, count)
-    return stock
+class Ledger:
+    def __init__(self, people):
+        self.people = sorted(people)
+        self.paid = defaultdict(float)
+
+    def record(self, person, amount):
+        if person not in self.people:
+            raise KeyError(person)
+        self.paid[person] += amount
+
+    def share(self):
+        return sum(self.paid.values()) / len(self.people)
+
+    def balances(self):
+        share = self.share()
+        return {person: self.paid[person] - share for person in self.people}
 
 
-def save(stock, path):
-    with open(path, "w") as file:
-        json.dump(stock.items, file, indent=2)
+def read_ledger(path):
+    with open(path, newline="") as file:
+        rows = list(csv.DictReader(file))
+    ledger = Ledger({row["person"] for row in rows})
+    for row in rows:
+        ledger.record(row["person"], float(row["amount"]))
+    return ledger
 
 
-def report(stock):
-    lines = []
-    for name in sorted(stock.items):
-        lines.append(f"{name}: {stock.items[name]}")
-    lines.append(f"total: {stock.total()}")
-    return "\\n".join(lines)
+def settle(ledger):
+    owed = ledger.balances()
+    payments = []
+    while max(owed.values()) > 0.005:
+        debtor = min(owed, key=owed.get)
+        creditor = max(owed, key=owed.get)
+        amount = min(-owed[debtor], owed[creditor])
+        owed[debtor] += amount
+        owed[creditor] -= amount
+        payments.append((debtor, creditor, amount))
+    return payments
+
+
+def describe(payment):
+    debtor, creditor, amount = payment
+    return f"{debtor} pays {creditor} {amount:.2f}"
 
 
 def main():
-    stock = load("stock.json")
-    stock.add("bolts", 40)
-    stock.remove("nuts", 5)
-    print(report(stock))
-    print("running low:", stock.low(10))
-    save(stock, "stock.json")
+    ledger = read_ledger("trip.csv")
+    print(f"Each share is {ledger.share():.2f}")
+    for payment in settle(ledger):
+        print(describe(payment))
 
 
 if __name__ == "__main__":
     main()
 '''
-EDIT = f"Rename the class Stock to Inventory. Reply with the whole file and nothing else.\n\n```python\n{FILE}```"
+EDIT = f"Rename the class Ledger to Account. Reply with the whole file and nothing else.\n\n```python\n{FILE}```"
 
 TYPOS = [
-    "The harbour town wakes early. Before the sun has cleared the hills, the fishing boats are alredy tied up at the "
-    "quay, and the crews are stacking crates of ice beside the market hall. Buyers from the city walk between the "
-    "rows with there notebooks, and nobody raises a voice. By eight o'clock the floor has been washed, the gulls have "
-    "given up, and the first ferry of the day is backing slowly away from the pier with a handfull of passengers.",
-    "Thank you for your order. We recieved your payment on Monday, and the parcel left our warehouse this morning. It "
-    "should reach you within five working days. If nobody is at home, the driver will leave a card that explains how "
-    "to arrange a seperate delivery. Please keep the box until you have checked that every part is there, because we "
-    "can only accept returns in the orignal packaging. Our support team is happy to answer any questions.",
-    "A sourdough starter is a mixture of flour and water in which wild yeast and bacteria live together. It needs to "
-    "be fed once a day if it is kept on the counter, and about once a week in the fridge. A healthy starter doubles "
-    "in size within a few hours and smells pleasently sour. If a grey liquid forms on top, the starter is hungry, but "
-    "it is definately not dead: pour the liquid off, feed it twice, and it will be ready for baking agian.",
+    "The library will be closed for repairs from the first of next month untill the end of spring. Books that are due "
+    "during that time can be left in the box beside the main door, and no fines will be charged. The reading group "
+    "will meet in the school hall insted, at the usual hour. Members who need a computer may use the ones at the "
+    "community centre, wich has kindly agreed to stay open later on weekdays. We are sorry for the trouble.",
+    "Before you change a bicycle tyre, turn the bike over and shift the chain onto the smallest cog. Let out the "
+    "remaning air, then work one side of the tyre over the rim with a lever. Run your fingers carefuly around the "
+    "inside, because the thorn or glass that caused the puncture is often still there. Put a little air into the new "
+    "tube so that it holds its shape, and check that it is not pinched befor you pump it up fully.",
+    "Glaciers form where more snow falls in winter than melts in summer. Over many years the lower layers are pressed "
+    "into ice, and the whole mass begins to creep downhill under its own wieght. Rocks frozen into its base grind the "
+    "valley floor, leaving the broad shape that hikers recognise long after the ice has dissapeared. Scientists "
+    "measure the speed with stakes and satellites, and have found that it changes with the seasons.",
 ]
 
-FIELDS = {"title": "string", "date": "string", "city": "string", "attendees": "integer", "remind": "boolean"}
-SCHEMA = {
-    "type": "object",
-    "properties": {name: {"type": kind} for name, kind in FIELDS.items()},
-    "required": list(FIELDS),
-    "additionalProperties": False,
-}
-TOOL = {"name": "create_event", "description": "Adds an event to the calendar.", "parameters": json.dumps(SCHEMA)}
+FIELDS = {"title": "string", "date": "string", "location": "string", "duration_minutes": "integer"}
+PROPERTIES: dict[str, object] = {name: {"type": kind} for name, kind in FIELDS.items()}
+PROPERTIES["priority"] = {"enum": ["low", "normal", "high"]}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIES)}
+TOOL = {"name": "create_event", "description": "Put an event in the user's calendar.", "parameters": json.dumps(SCHEMA)}
 EVENTS = [
-    "Book the budget review in Lisbon on 2031-03-14 for 6 people, and remind me.",
-    "Put a team lunch in Oslo on 2031-06-02 in my calendar. We will be 11. No reminder.",
-    "Schedule the product launch for 2031-09-30 in Toronto with 120 guests and a reminder.",
-    "Add a chess evening in Vienna, 2031-11-08, 4 players, no need to remind me.",
-    "I have a dentist visit in Leeds on 2031-01-21, only me. Please remind me.",
-    "Plan a design workshop on 2031-04-17 in Kyoto for 25 people, without a reminder.",
+    "Book the budget review for 2027-03-04 in Room 12. It takes 45 minutes and is urgent.",
+    "I have a dentist appointment at the Harbour Clinic on 2027-01-19, for half an hour.",
+    "Add lunch with the design team on 2027-02-11 at the corner cafe, about 90 minutes, nothing important.",
+    "We need two hours on 2027-05-27 in the main hall for the fire safety training.",
+    "Remind me of the piano lesson on 2027-04-08 at the music school. An hour, as usual.",
+    "Schedule the launch rehearsal: studio B, 2027-06-15, 75 minutes, top priority.",
 ]
 PLAIN = {"max_draft_tokens": 0}
 
@@ -138,7 +135,7 @@ def compare(
 
 
 @app.command()
-def prediction(model: str = TARGET, draft_model: str = DRAFTER, max_tokens: int = 600) -> None:
+def prediction(model: str = TARGET, draft_model: str = "auto", max_tokens: int = 600) -> None:
     """An edit of a 60-line file, with the old text as the prediction, with none, and with a useless one."""
     variants: dict[str, Mapping[str, Any]] = {
         "no prediction": {},
@@ -151,22 +148,17 @@ def prediction(model: str = TARGET, draft_model: str = DRAFTER, max_tokens: int 
 
 
 @app.command()
-def tool_call(model: str = TARGET, draft_model: str = DRAFTER, prompts: int = len(EVENTS)) -> None:
+def tool_call(model: str = TARGET, draft_model: str = "auto", prompts: int = len(EVENTS)) -> None:
     """A named tool call with a five-field schema."""
     named = {"tools": [TOOL], "tool_choice": {"name": TOOL["name"]}, "parallel_tool_calls": False}
     compare(model, draft_model, EVENTS[:prompts], {"drafts": {}, "plain": PLAIN}, max_tokens=120, **named)
 
 
 @app.command()
-def typos(model: str = TARGET, draft_model: str = DRAFTER, prompts: int = len(TYPOS)) -> None:
+def typos(model: str = TARGET, draft_model: str = "auto", prompts: int = len(TYPOS)) -> None:
     """Fixing the typos in a paragraph, with no prediction given."""
     texts = [f"Fix the typos in this text. Reply with the corrected text only.\n\n{text}" for text in TYPOS[:prompts]]
-    variants: dict[str, Mapping[str, Any]] = {
-        "drafts": {},
-        "drafts, at most 6": {"max_draft_tokens": 6},
-        "plain": PLAIN,
-    }
-    compare(model, draft_model, texts, variants, max_tokens=160)
+    compare(model, draft_model, texts, {"drafts": {}, "plain": PLAIN}, max_tokens=160)
 
 
 if __name__ == "__main__":

@@ -130,9 +130,7 @@ def main(streams: int = 10_000, concurrency: int = 4, pause: float = 6) -> None:
         print(f"failed {counts['failed']}, changed {counts['changed']}, cancelled on purpose {counts['cancelled']}")
         print(f"draft tokens verified {sum(drafted):,}, accepted {sum(accepted):,}")
         median, rare = ordered[streams // 2], ordered[streams * 99 // 100]
-        print(
-            f"a stream's longest gap, first token included: median {median:.3f} s, p99 {rare:.3f} s, most {ordered[-1]:.3f} s"
-        )
+        print(f"each stream's longest gap, in s: median {median:.3f}, p99 {rare:.3f}, most {ordered[-1]:.3f}")
         wait_until(lambda: not any(each.metric("draftwire_rows_active") for each in (verifier, drafter)), 30)
         print(f"no rows left; the verifier holds {verifier.metric('process_resident_memory_bytes') / 1e6:.0f} MB")
         raise typer.Exit(bool(counts["failed"] or counts["changed"] or not sum(accepted)))

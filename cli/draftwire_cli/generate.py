@@ -94,7 +94,8 @@ def chat(
 ) -> None:
     """Talk to a model. Accepted drafts are green. Without --address it runs a drafter and a verifier meanwhile."""
     require(source is None or flags["model"] in (None, source), "give the model once: as MODEL or with --model")
-    asking = Asking(**flags | {"model": source or flags["model"]})
+    flags["model"] = source or flags["model"]
+    asking = Asking(**flags)
     options = asking.options(max_tokens)
     _check_text(system or "")
     opening = [{"role": "system", "content": system}] if system else []

@@ -156,7 +156,8 @@ class Host(Generic[S]):
         """Loads on a thread that nothing waits for, so that a signal need not wait for a download."""
         loading = asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1, "load"), load)
         stopping = asyncio.create_task(self.stopping.wait())
-        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [loading, stopping]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         return loading.result() if loading.done() else None
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.message import Message as ProtoMessage
+from pydantic.alias_generators import to_pascal
 
 from draftwire.errors import require
 from draftwire.generation import (
@@ -19,13 +20,16 @@ from draftwire.generation import (
     Usage,
 )
 from draftwire.inputs.textfile import parse_json
-from draftwire.link.admission import Mechanism
 from draftwire.provider import TargetView
 from draftwire.request import Message, Request
+from draftwire.v1 import common_pb2
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.wire.common import DTYPES, read_drafter_info, read_fields, read_plan, write_drafter_info, write_plan
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
+_MECHANISMS = {
+    to_pascal(name).removeprefix("Mechanism"): value for name, value in common_pb2.Mechanism.items() if value
+}
 _GRAMMAR = ("json_object", "json_schema", "regex", "choice", "strict")
 # Two bytes on the wire can be an object of hundreds here, so these are counted first.
 _MOST_PAST_CALLS, _MOST_KWARGS = 1 << 15, 1 << 20
@@ -145,7 +149,7 @@ def write_info(info: Info) -> pb.GetInfoResponse:
         "kv_dtype": DTYPES[info.kv_dtype],
         "plan": write_plan(info.plan),
         "drafters": [write_drafter_info(drafter) for drafter in info.drafters],
-        "mechanisms": [Mechanism[name].value for name in info.mechanisms],
+        "mechanisms": [_MECHANISMS[name] for name in info.mechanisms],
     }
     return pb.GetInfoResponse(**vars(info) | converted)
 
@@ -158,6 +162,6 @@ def read_info(message: pb.GetInfoResponse) -> Info:
         kv_dtype=next((name for name, value in DTYPES.items() if value == message.kv_dtype), "unknown"),
         plan=read_plan(message.plan),
         drafters=[read_drafter_info(drafter) for drafter in message.drafters],
-        mechanisms=[mechanism.name for mechanism in Mechanism if mechanism.value in message.mechanisms],
+        mechanisms=[name for name, value in _MECHANISMS.items() if value in message.mechanisms],
         limits=dict(message.limits),
     )

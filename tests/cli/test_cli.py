@@ -137,6 +137,7 @@ def test_ctrl_c_in_chat_stops_one_answer(servers, tiny):
     server = servers.verifier(tiny)
     ours, theirs = pty.openpty()
     command = [DRAFTWIRE, "chat", "--address", server.address, "--max-tokens", "5"]
+    command = ["env", "--default-signal=INT", *command]  # a suite that runs in the background has it ignored
     with (
         subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as chat,
         open(ours, "r+b", 0) as terminal,

@@ -10,6 +10,7 @@ import pytest
 
 from compat import surface
 from draftwire import plan
+from draftwire.runtime.heads.loading import load_head
 from support.servers import ROOT, one_line_failure, run, tool
 
 ROUTES = {
@@ -121,5 +122,7 @@ def test_a_released_drafters_checkpoints_are_restored(servers, model, tmp_path):
     assert restored == (len(surface.PROMPT), released("stored")["draft"])
 
 
-def test_a_head_of_format_1_drafts_as_it_did(model):
+def test_a_head_of_format_1_drafts_as_it_did(model, monkeypatch):
+    """On its stored values. How a head is rounded for speed is no part of the format, and decides near-ties."""
+    monkeypatch.setattr("draftwire.mtp.load_head", lambda *given, quantization, **named: load_head(*given, **named))
     assert surface.head_drafts(model) == released("stored")["head"]

@@ -10,6 +10,6 @@ class Paced(NativeOps):
         super().__init__(1)
         self.before_pass = lambda: time.sleep(seconds)
 
-    def attention(self, *arguments):
+    def begin(self, *arguments):
         self.before_pass()
-        return super().attention(*arguments)
+        return super().begin(*arguments)

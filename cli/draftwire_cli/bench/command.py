@@ -61,7 +61,8 @@ def bench(
 
     cases: list[Case] = []
     console = Console(stderr=True)
-    for drafter in draft_model or [None]:
+    drafters: list[str | None] = [*draft_model] if draft_model else [None]
+    for drafter in drafters:
         with connection.open(drafter) as client, Progress(console=console, transient=True, auto_refresh=False) as bar:
             info = client.info()
             require(

@@ -41,7 +41,7 @@ class Feeder:
 
     def run_ahead(self, batch: Sequence[Work], cells: Sequence[int]) -> None:
         """Only if every row goes on with a fed step: otherwise the next pass would read the weights again anyway."""
-        commands, extensions, requests = [], [], []
+        commands, extensions, requests = [], [], list[ReadbackRequest]()
         ends = itertools.accumulate(work.logits for work in batch)
         for (row, _, logits, _), end in zip(batch, ends, strict=True):
             fed = self._model.feeds and isinstance(row, VerifyRow) and logits == row.wanted and row.fed_next()

@@ -1,6 +1,7 @@
 """How deep each row drafts, and how long a draft is waited for. Pure functions of a snapshot."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class Decision(NamedTuple):
 
 
 def expected_tokens(chances: Sequence[float]) -> float:
-    return sum(itertools.accumulate(chances, operator.mul))
+    return math.fsum(itertools.accumulate(chances, operator.mul))
 
 
 def choose_depths(

@@ -114,7 +114,7 @@ class Packer:
             len(stack) * (count + -count % GROUP) // PANEL * self._panel_bytes(kind, inputs)
             for (kind, _), count in zip(runs, counts, strict=True)
         ]
-        data, segments = self._arena.zeros(sum(sizes)), []
+        data, segments = self._arena.zeros(sum(sizes)), list[Segment]()
         for (kind, indices), count, own in zip(runs, counts, data.split_with_sizes(sizes), strict=True):
             layout = self._layout(kind)
             for expert, panels in zip(stack, own.chunk(len(stack)), strict=True):

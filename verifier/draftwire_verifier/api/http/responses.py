@@ -76,7 +76,7 @@ class _Format(Shape):
     name: str = ""
     description: str = ""
     strict: bool = False
-    definition: JsonText = Field("{}", alias="schema")
+    definition: JsonText = Field(default="{}", alias="schema")
 
 
 class _TextOptions(Shape):

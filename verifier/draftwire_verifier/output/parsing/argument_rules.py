@@ -75,9 +75,9 @@ class ArgumentRules:
         if schema.keys() & {"minLength", "maxLength"}:
             terms.append(f"/(?s:.){_count(schema, 'Length', 0)}/")
         if pattern := member(schema, "pattern", str):
-            start, body, end = regex.fullmatch(
-                r"(?s)(\^?)(.*?)((?<!\\)\$?)", pattern + " " * pattern.endswith("\\")
-            ).groups()
+            anchored = regex.fullmatch(r"(?s)(\^?)(.*?)((?<!\\)\$?)", pattern + " " * pattern.endswith("\\"))
+            assert anchored
+            start, body, end = anchored.groups()
             body = regex.sub(r"(?s)\\.|[/\n\r]", lambda found: found[0] if found[0][1:] else escape(found[0]), body)
             term = f"/{'' if start else ANY}(?:{body}){'' if end else ANY}/"
             problem = LLMatcher.validate_grammar(f"start: {term}")
@@ -110,7 +110,7 @@ class ArgumentRules:
         if TEXT in texts:  # which covers the spelling of every other value
             return f' {lark.until(PARAMETER_END)} "\\n"'
         # The templates print these as Python does.
-        python = {"boolean": [True, False], "null": [None]}
+        python: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
         texts += [
             f'"{value}"'
             for each in options

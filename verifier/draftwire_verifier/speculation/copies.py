@@ -1,6 +1,7 @@
 """Drafts that need no model: an answer that copies a client's prediction, or its own prompt."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16)  # that are searched for; a longer m
 _TRUSTED = 6  # tokens in a row, after which the place is worth coming back to
 _NEAR = 12  # tokens that an ordinary edit replaces, or replaces them by
 _NEAR_BONUS = 4  # a match near the place that was lost is as telling as a far one this much longer
-_SHORT = 3  # matches under this length are mostly chance, so they are judged apart from the others
+_SHORT = 3  # matches under this length are mostly chance, so each length is judged by itself
 _PRIOR_BREAKS = 1.5  # that the usual risk counts for, beside those that this answer has shown
 _KEPT = 0.99  # of the evidence at each token, so that it follows the passage
 _MOST_RISK = 0.98
@@ -56,7 +57,7 @@ class Copier:
         self._cursor: int | None = None if growing else 0  # of the token that is expected next
         self._matched, self._near = 0, not growing
         self._anchor, self._since_anchor = 0, _NEAR + 1 if growing else 0  # where the last trusted match ended
-        self._long, self._short = _Record(), {near: _Record() for near in (False, True)}
+        self._long, self._short = _Record(), defaultdict[tuple[bool, int], _Record](_Record)
         self._appeared: set[int] = set()
 
     @property
@@ -65,7 +66,7 @@ class Copier:
         return len(self._appeared)
 
     def _record(self, matched: int) -> _Record:
-        return self._short[self._near] if matched < _SHORT else self._long
+        return self._short[self._near, matched] if matched < _SHORT else self._long
 
     def draft(self, depth: int) -> tuple[Sequence[int], list[float]]:
         """What comes next if the copy goes on, and each token's chance if those before it are right."""

@@ -25,7 +25,7 @@ test-slow: $(VENV)/.installed-test
 
 # Triton has a folder of its own, so that it stays out of a CPU install.
 test-triton: $(VENV)/.installed-test .tools/triton-$(TRITON)
-	PYTHONPATH=.tools/triton-$(TRITON) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 $(CUDA_TESTS)
+	PYTHONPATH=$(CURDIR)/.tools/triton-$(TRITON) TRITON_INTERPRET=1 $(BIN)/pytest -n 2 $(CUDA_TESTS)
 
 # In an environment that has torch's CUDA build and the test extra. It installs nothing.
 test-gpu:

@@ -58,8 +58,9 @@ def recur(x, rows, taps, rate, bias, out, layer, layers, SPEC: tl.constexpr, KEY
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
         state *= tl.exp(own_rate * _softplus(tl.load(gates + SPEC.value_heads) + own_bias))
         state += key[:, None] * ((value - tl.sum(key[:, None] * state, 0)) * tl.sigmoid(tl.load(gates)))
-        target = out + (token + step - replayed) * (SPEC.value_heads * SPEC.value_dim) + own
-        tl.store(target, tl.sum(query[:, None] * state, 0), is_value & (step >= replayed))
+        if step >= replayed:
+            target = out + (token + step - replayed) * (SPEC.value_heads * SPEC.value_dim) + own
+            tl.store(target, tl.sum(query[:, None] * state, 0), is_value)
         if step + 1 == settle:
             tl.store(settled + cells, state, inside)
 

@@ -1,0 +1,62 @@
+"""Tries a folder of published chat templates: `PYTHONPATH=tests python THIS FOLDER`.
+
+A template passes if the call that it renders fits its format's grammar, and parses back to itself a token at a time,
+with its markers as tokens and spelled out.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import regex
+
+from draftwire.errors import DraftwireError
+from draftwire_verifier.output.parsing.formats import Markers
+from support.tool_templates import Harness, byte_tokenizer
+
+PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "exact": {"type": "boolean"}}
+PROPERTIES = {name: schema | {"description": name} for name, schema in PROPERTIES.items()}
+TOOLS = [{"name": "forecast", "parameters": {"type": "object", "properties": PROPERTIES, "required": ["city"]}}]
+ARGUMENTS = {"city": "Tromsø 🎉", "days": 3, "exact": True}
+CALL = {"id": "a1b2c3d4e", "function": {"name": "forecast", "arguments": ARGUMENTS}}
+CHAT = [
+    {"role": "user", "content": "Go."},
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "Rain."},
+]
+
+
+def round_trip(source, marker_tokens):
+    """The format's name, and whether the call came back."""
+    model = Harness(source, byte_tokenizer(marker_tokens))
+    form, prompt = model.chat.format, model.turn(messages=CHAT, tools=TOOLS).prompt
+    start = [*(() if form.bare else (form.opener, form.lead)), *form.head, "forecast", *form.neck]
+    end = [*form.tail, *form.closer]
+    found = regex.search(Markers({}).pattern([*start, r"(?s:.*?exact.*?[Tt]rue(?:\}|\n</parameter>\n))", *end]), prompt)
+    turn = model.turn(tools=TOOLS, tool_choice="required", reasoning_effort="none")
+    if not (found and model.allows(turn, found[0])):
+        return form.name, False
+    calls = model.parse(turn, found[0]).tool_calls
+    return form.name, [(call.name, json.loads(call.arguments), call.complete) for call in calls] == [
+        ("forecast", ARGUMENTS, True)
+    ]
+
+
+def main(folder):
+    counts = defaultdict(list)
+    for path in sorted(Path(folder).glob("*.jinja")):
+        try:
+            (name, first), (_, second) = (round_trip(path.read_text("utf-8"), tokens) for tokens in (True, False))
+        except DraftwireError as error:
+            print(f"{path.stem} is refused: {error.message}")
+            continue
+        counts[name].append(first and second)
+        if not counts[name][-1]:
+            print(f"{path.stem} fails as {name}")
+    for name, passed in counts.items():
+        print(f"{name}: {sum(passed)} of {len(passed)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

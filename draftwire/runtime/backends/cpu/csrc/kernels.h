@@ -24,6 +24,7 @@
 
 /* Into the second-level cache, which can have more reads in flight than the first. */
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define PREFETCH_BYTES 2048
 
 /* DENSE is bf16 in 12 bits, without loss. A weight keeps its low byte, and four bits name its high
  * byte (the sign and most of the exponent) in its group's table. The rare weight whose high byte is
@@ -54,20 +55,19 @@ typedef struct {
     int32_t biases[2]; /* what an integer sum starts from, so that the weights' codes count as centred */
 } InputBlock;
 
-/* Some rows of x against some outputs of a quantised weight, over all inputs. */
+/* Some rows of x against a group of outputs of a quantised weight, over all inputs. */
 typedef struct {
     const InputBlock *x; /* [blocks, rows] */
     const char *weight;
     const Layout *layout;
     int64_t blocks, panel_bytes;
-    const char *ahead; /* what to fetch meanwhile, moving on by `ahead_step` for each block */
-    int64_t ahead_step;
-    float *sums; /* [rows, GROUP] */
+    int64_t tile, tiles; /* that go through this group in turn */
+    float *sums;         /* [rows, GROUP] */
 } Sweep;
 
 /* The kernels for quantised weights, which come in more levels than the rest. */
 typedef struct {
-    int64_t tile_rows, sweep_outputs;
+    int64_t tile_rows;
     void (*round_inputs)(const Layout *, const float *x, int64_t inputs, InputBlock *to, int64_t stride);
     void (*sweep)(const Sweep *, int64_t rows);
 } IntegerKernels;

@@ -36,7 +36,7 @@ PRAGMA(GCC target(TARGET))
 const Kernels NAME(kernels) = {OPS(LIST_KERNEL)};
 #endif
 
-const IntegerKernels NAME(integers) = {INTEGER_ROWS, VECTORS * LANES, round_inputs, sweep};
+const IntegerKernels NAME(integers) = {INTEGER_ROWS, round_inputs, sweep};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -16,8 +16,6 @@
 #define TILE_VECTORS(rows) 4
 #endif
 
-#define PREFETCH_BYTES 2048
-
 /* Keeps the compiler from widening later weights early, which would spill the sums to the stack. */
 #define FENCE __asm__ volatile("" ::: "memory")
 

@@ -7,8 +7,8 @@
 
 #include "dot.h"
 
-/* A tile keeps rows x VECTORS integer sums in registers. */
-#define VECTORS (LANES == 4 ? 4 : 2)
+/* A tile keeps rows x vectors integer sums in registers. Few rows read more panels at once, which memory likes. */
+#define VECTORS(rows) (LANES == 4 || (rows) <= (LANES == 16 ? 6 : 2) ? 4 : 2)
 #define INTEGER_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : DOT_PRODUCTS ? 5 : 2)
 
 /* The kernels, by how codes are unpacked. */
@@ -20,10 +20,12 @@ INLINE int kind_of(const Layout *layout) {
 }
 
 /* What a kernel takes off each code. It keeps a group's paired sums within 16 bits. */
-INLINE int centre_of(int kind) { return kind == BITS_4 ? 0 : kind == BITS_5 ? 16 : kind == BITS_6 ? 32 : BYTE_CENTRE; }
+INLINE int centre_of(int kind, const Layout *layout) {
+    return kind == BITS_4 ? layout->centre : kind == BITS_5 ? 16 : kind == BITS_6 ? 32 : BYTE_CENTRE;
+}
 
 static void round_inputs(const Layout *layout, const float *x, int64_t inputs, InputBlock *to, int64_t stride) {
-    const int kind = kind_of(layout), centre = centre_of(kind);
+    const int kind = kind_of(layout), centre = centre_of(kind, layout);
     for (int64_t first = 0; first < inputs; first += BLOCK, to += stride) {
         float padded[BLOCK];
         const float *from = x + first;
@@ -60,38 +62,50 @@ INLINE uvec unpack(const int kind, const char *words, const int quad, uvec table
     return kind == TABLE_4 ? look_up(table, codes) : codes;
 }
 
-INLINE void sweep_as(const int kind, const int rows, const Sweep *sweep) {
+/* The outputs from `first` on that one tile's registers hold. */
+INLINE void sweep_as(const int kind, const int rows, const Sweep *sweep, int64_t first) {
     const Layout layout = *sweep->layout;
-    const int words = kind == TABLE_4 ? 4 : kind >= BITS_8 ? 8 : 4 + kind, centre = centre_of(kind);
+    const int vectors = VECTORS(rows), panels = vectors * LANES / PANEL;
+    const int words = kind == TABLE_4 ? 4 : kind >= BITS_8 ? 8 : 4 + kind, centre = centre_of(kind, &layout);
     const int groups = kind == BITS_6 || kind == BITS_8_WIDE ? 2 : 1, quads = 8 / groups;
     const bool bytes = kind >= BITS_8, nested = kind == BITS_6 || (kind != BITS_8 && kind != BITS_8_WIDE && layout.nested);
     /* An offset goes with the sum of the inputs: the minimum, and what the kernel's centre leaves of the layout's. */
-    const bool minimums = !bytes && layout.minimums, offsets = kind == BITS_4 || minimums;
+    const bool minimums = !bytes && layout.minimums;
     const float recentred = centre - layout.centre;
     uvec table = {0};
     if (kind == TABLE_4)
         for (int i = 0; i < 4 * LANES; i++) ((uint8_t *)&table)[i] = layout.table[i % 16] + BYTE_CENTRE;
 
-#define AT(v, size) ((v) * LANES / PANEL * sweep->panel_bytes + (v) * LANES % PANEL * (size))
-    vec sums[INTEGER_ROWS][VECTORS];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = splat(0);
+#define AT(v, size) ((v) * LANES / PANEL * panel_bytes + (v) * LANES % PANEL * (size))
+    vec sums[INTEGER_ROWS][4];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
     const InputBlock *x = sweep->x, *end = x + sweep->blocks * rows;
-    const char *ahead = sweep->ahead;
-    const int lines = (words * VECTORS * LANES + PANEL - 1) / PANEL + 1;
-    const int64_t ahead_step = sweep->ahead_step, line_step = min64(64, ahead_step / lines + 1);
-    for (const char *chunk = sweep->weight; x < end; chunk += layout.chunk_bytes) {
+    const int64_t panel_bytes = sweep->panel_bytes;
+    const char *weight = sweep->weight + first / PANEL * panel_bytes;
+    /* A lone tile fetches just ahead of itself. Several take long enough to share out the whole next group. */
+    const bool lone = sweep->tiles == 1;
+    const int lines = words + 1 + (kind == BITS_8_WIDE); /* that cover a block of one panel, with its scales */
+    const int64_t share = panel_bytes / sweep->tiles, ahead_step = share / sweep->blocks;
+    int64_t ahead = lone ? PREFETCH_BYTES : GROUP / PANEL * panel_bytes + sweep->tile * share;
+    for (const char *chunk = weight; x < end; chunk += layout.chunk_bytes) {
         const char *codes = chunk + layout.codes_at, *scales = chunk + layout.scales_at;
         for (int block = nested ? 8 : 1; block--; x += rows, codes += words * 4 * PANEL, ahead += ahead_step) {
-            UNROLL for (int line = 0; line < lines; line++) PREFETCH(ahead + line * line_step);
+            const char *next = weight + ahead + (lone && ahead >= panel_bytes ? (panels - 1) * panel_bytes : 0);
+            for (int64_t at = 0; !lone && at < ahead_step; at += 64)
+                UNROLL for (int p = 0; p < panels; p++) PREFETCH(next + p * panel_bytes + at);
             UNROLL for (int g = 0; g < groups; g++, scales += PANEL) {
-                uvec dots[INTEGER_ROWS][VECTORS];
+                uvec dots[INTEGER_ROWS][4];
                 UNROLL for (int q = g * quads; q < (g + 1) * quads; q++) {
-                    uvec w[VECTORS];
-                    UNROLL for (int v = 0; v < VECTORS; v++) w[v] = unpack(kind, codes + AT(v, 4), q, table);
+                    uvec w[4];
+                    if (lone) { /* a few lines with each quad: in one burst they would hold up the loads */
+                        UNROLL for (int line = lines * q / 8; line < lines * (q + 1) / 8; line++)
+                            UNROLL for (int p = 0; p < panels; p++) PREFETCH(next + p * panel_bytes + 64 * line);
+                    }
+                    UNROLL for (int v = 0; v < vectors; v++) w[v] = unpack(kind, codes + AT(v, 4), q, table);
                     UNROLL for (int r = 0; r < rows; r++) {
                         const uvec inputs = broadcast(x[r].codes + 4 * q);
-                        const uvec bias = centre ? broadcast(&x[r].biases[g]) : (uvec){0};
-                        UNROLL for (int v = 0; v < VECTORS; v++) {
+                        const uvec bias = !bytes || BYTE_CENTRE ? broadcast(&x[r].biases[g]) : (uvec){0};
+                        UNROLL for (int v = 0; v < vectors; v++) {
                             const uvec before = q % quads ? dots[r][v] : bias;
                             uvec after = bytes ? dot_bytes(before, w[v], inputs) : dot_small(before, w[v], inputs);
                             PIN(after);
@@ -99,23 +113,23 @@ INLINE void sweep_as(const int kind, const int rows, const Sweep *sweep) {
                         }
                     }
                 }
-                UNROLL for (int v = 0; v < VECTORS; v++) {
+                UNROLL for (int v = 0; v < vectors; v++) {
                     vec step = kind == BITS_8_WIDE ? load(chunk + 4 * PANEL * g + AT(v, 4)) : load_f16(chunk + AT(v, 2));
                     if (nested) step *= load_int8(scales + AT(v, 1));
-                    vec offset = minimums ? load_f16(chunk + layout.minimums_at + AT(v, 2)) : step * recentred;
+                    vec offset = minimums ? load_f16(chunk + layout.minimums_at + AT(v, 2)) : splat(0);
                     if (minimums && nested) offset *= load_int8(scales + (8 * groups * PANEL) + AT(v, 1));
-                    if (minimums && centre) offset = madd(step, splat(recentred), offset);
+                    if (minimums && kind != BITS_4) offset = madd(step, splat(recentred), offset);
                     UNROLL for (int r = 0; r < rows; r++) {
                         const vec dot = __builtin_convertvector((ivec)(bytes ? dots[r][v] : dot_total(dots[r][v])), vec);
                         sums[r][v] = madd(dot, step * x[r].step, sums[r][v]);
-                        if (offsets) sums[r][v] = madd(offset, splat(x[r].sums[g]), sums[r][v]);
+                        if (minimums) sums[r][v] = madd(offset, splat(x[r].sums[g]), sums[r][v]);
                     }
                 }
             }
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < VECTORS; v++) store(sweep->sums + r * GROUP + v * LANES, sums[r][v]);
+        UNROLL for (int v = 0; v < vectors; v++) store(sweep->sums + r * GROUP + first + v * LANES, sums[r][v]);
 }
 
 /* A function for each kind and row count, so that each gets the registers to itself. */
@@ -123,8 +137,12 @@ INLINE void sweep_as(const int kind, const int rows, const Sweep *sweep) {
 #define EACH_SWEEP(F) \
     EACH_SWEEP_OF(F, BITS_4) EACH_SWEEP_OF(F, BITS_5) EACH_SWEEP_OF(F, BITS_6) \
     EACH_SWEEP_OF(F, BITS_8) EACH_SWEEP_OF(F, BITS_8_WIDE) EACH_SWEEP_OF(F, TABLE_4)
-#define DEFINE_SWEEP(kind, rows) \
-    static void sweep_##kind##_##rows(const Sweep *sweep) { if (rows <= INTEGER_ROWS) sweep_as(kind, rows, sweep); }
+#define DEFINE_SWEEP(kind, rows)                                                                            \
+    static void sweep_##kind##_##rows(const Sweep *sweep) {                                                 \
+        if (rows > INTEGER_ROWS) return;                                                                    \
+        _Pragma("GCC unroll 1")                                                                             \
+        for (int64_t at = 0; at < GROUP; at += VECTORS(rows) * LANES) sweep_as(kind, rows, sweep, at);      \
+    }
 #define LIST_SWEEP(kind, rows) [kind][rows] = sweep_##kind##_##rows,
 
 EACH_SWEEP(DEFINE_SWEEP)

@@ -7,7 +7,6 @@
 #include "floats.h"
 
 #define PIECE 2048 /* inputs of a tile that one task prepares */
-#define BAND 2     /* tiles that go through a quantised group together, staying in the nearer caches */
 #define MAX_TILE_ROWS 12
 
 typedef struct {
@@ -63,40 +62,20 @@ static void write_tile(const LinearPass *pass, Tile tile, int64_t column, float 
     }
 }
 
-/* While a band goes through one sweep of outputs, its tiles share the fetching of the weights that follow. */
-static void sweep_band(const LinearPass *pass, const Tile *tiles, int64_t count, const char *group, bool fetching,
-                       float sums[][MAX_TILE_ROWS][GROUP]) {
-    const Weight *weight = pass->job->weight;
-    const int64_t outputs = pass->integers->sweep_outputs, panel_bytes = weight->group_bytes / (GROUP / PANEL);
-    const int64_t bytes = outputs / PANEL * panel_bytes;
-    Sweep sweep = {.layout = weight->layout, .blocks = pass->depth / BLOCK, .panel_bytes = panel_bytes};
-    sweep.ahead_step = fetching ? bytes / count / sweep.blocks : 0;
-    for (int64_t first = 0; first < GROUP; first += outputs) {
-        sweep.weight = group + first / PANEL * panel_bytes;
-        for (int64_t t = 0; t < count; t++) {
-            sweep.x = (const InputBlock *)(pass->x + tiles[t].first * pass->row_bytes);
-            sweep.ahead = sweep.weight + (count == 1 && outputs == PANEL ? PREFETCH_BYTES : bytes + t * bytes / count);
-            sweep.sums = &sums[t][0][first];
-            pass->integers->sweep(&sweep, tiles[t].rows);
-        }
-    }
-}
-
 static void linear_task(const void *argument, int64_t index, int thread) {
     const LinearPass *pass = argument;
     const Weight *weight = pass->job->weight;
     const Expert *expert = &pass->experts[index / pass->groups];
     const char *group = expert->weight + index % pass->groups * weight->group_bytes;
-    float sums[BAND][MAX_TILE_ROWS][GROUP];
-    for (int64_t first = 0; first < expert->tile_count; first += BAND) {
-        const Tile *tiles = expert->tiles + first;
-        const int64_t count = min64(BAND, expert->tile_count - first);
-        if (pass->integers) sweep_band(pass, tiles, count, group, !first, sums);
-        for (int64_t t = 0; t < count; t++) {
-            const float *x = (const float *)(pass->x + tiles[t].first * pass->row_bytes);
-            if (!pass->integers) float_tiles[weight->format][tiles[t].rows](x, group, pass->depth, sums[t]);
-            write_tile(pass, tiles[t], index % pass->groups * GROUP, sums[t]);
-        }
+    _Alignas(64) float sums[MAX_TILE_ROWS][GROUP];
+    Sweep sweep = {.weight = group, .layout = weight->layout, .blocks = pass->depth / BLOCK, .sums = sums[0],
+                   .panel_bytes = weight->group_bytes / (GROUP / PANEL), .tiles = expert->tile_count};
+    for (; sweep.tile < sweep.tiles; sweep.tile++) {
+        const Tile tile = expert->tiles[sweep.tile];
+        const void *x = sweep.x = (const InputBlock *)(pass->x + tile.first * pass->row_bytes);
+        if (pass->integers) pass->integers->sweep(&sweep, tile.rows);
+        else float_tiles[weight->format][tile.rows](x, group, pass->depth, sums);
+        write_tile(pass, tile, index % pass->groups * GROUP, sums);
     }
 }
 

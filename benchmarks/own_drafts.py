@@ -135,7 +135,7 @@ def compare(
 
 
 @app.command()
-def prediction(model: str = TARGET, draft_model: str = "auto", max_tokens: int = 600) -> None:
+def prediction(model: str = TARGET, draft_model: str = "auto", max_tokens: int = 600, repeats: int = 3) -> None:
     """An edit of a 60-line file, with the old text as the prediction, with none, and with a useless one."""
     variants: dict[str, Mapping[str, Any]] = {
         "no prediction": {},
@@ -143,7 +143,7 @@ def prediction(model: str = TARGET, draft_model: str = "auto", max_tokens: int =
         "prediction": {"prediction": FILE},
         "plain": PLAIN,
     }
-    runs = compare(model, draft_model, [EDIT], variants, max_tokens=max_tokens)
+    runs = compare(model, draft_model, [EDIT] * repeats, variants, max_tokens=max_tokens)
     report({name: runs[name] for name in ("no prediction", "useless prediction")}, "no prediction")
 
 

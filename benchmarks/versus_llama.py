@@ -19,11 +19,12 @@ from typing import Annotated
 import typer
 
 from draftwire.compute import usable_cores
-from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
+from draftwire_cli.bench.prompts import Prompt, read_prompts
 from draftwire_cli.pair import Processes, free_address
 from harness import DIRECT, Run, Service, alternate, over_http, rate, report, start, wait_until
 
 SPECULATIVE = ["--spec-draft-n-max 3 --spec-draft-p-min 0.3", "--spec-draft-n-max 7 --spec-draft-p-min 0.6"]
+PROMPTS = Path(__file__).with_name("prompts.txt")  # for reporting only: tune nothing on them
 PREFILL_TOKENS = 512
 STREAMS = 8
 
@@ -103,9 +104,9 @@ def main(
     llama_server: Annotated[Path, typer.Argument(help="A llama-server built for this CPU.")],
     target: Annotated[Path, typer.Argument(help="The default target as GGUF.")],
     draft: Annotated[Path, typer.Argument(help="The default drafter as GGUF.")],
-    prompts: Path = DEFAULT_PROMPTS,
-    max_tokens: int = 64,
-    repeats: Annotated[int, typer.Option(help="Of the start, of prefill and of the streams.")] = 3,
+    prompts: Path = PROMPTS,
+    max_tokens: int = 48,
+    repeats: Annotated[int, typer.Option(help="Of the start, of prefill and of the streams.")] = 2,
     speculative: Annotated[
         list[str] | None, typer.Option(help="Flags of a llama.cpp setting. May be repeated.")
     ] = None,

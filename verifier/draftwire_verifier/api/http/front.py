@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
@@ -195,8 +195,8 @@ class _Completing(Response):
             yield "".join(dialect.closing([lasts[index] for index in sorted(lasts)]))
 
 
-def create_app(host: "Host[Verifier]") -> FastAPI:
-    app, front = FastAPI(openapi_url=None), Front(host)
+def create_app(host: "Host[Verifier]") -> Starlette:
+    app, front = Starlette(), Front(host)
     app.add_route("/health", host.health_route)
     app.add_route("/v1/models", front.models)
     app.add_route("/v1/models/{name:path}", front.models)

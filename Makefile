@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
+PROMPT ?= Write a Python function that checks whether a number is prime. Then explain it in three sentences, with no examples.
 TRITON ?= newest
 
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
@@ -14,7 +14,7 @@ INSTALL := $(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e
 .PHONY: demo test test-slow test-triton test-gpu lint stubs
 
 demo: $(VENV)/.installed
-	$(BIN)/draftwire generate --max-tokens 1024 "$$PROMPT"
+	$(BIN)/draftwire generate "$$PROMPT"
 demo: export PROMPT := $(PROMPT)
 
 test: $(VENV)/.installed-test

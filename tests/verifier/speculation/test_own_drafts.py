@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from draftwire.inputs.tokens import common_prefix
 from draftwire_verifier.speculation.copies import Copier
+from draftwire_verifier.speculation.state import Guess, merged
 from support.models import decoder_of
 from support.paced import Paced
 from support.scripted import ScriptedDrafter, oracle
@@ -52,6 +53,17 @@ def test_any_source_gives_chances_and_tokens_of_its_own(source, answer, growing)
         tokens, chances = copier.draft(8)
         assert len(tokens) == len(chances) <= 8 and set(tokens) <= set(source)
         assert all(0 < chance < 1 for chance in chances) and copier.appeared <= len(source)
+
+
+def test_a_long_copy_gives_way_to_a_drafter_that_is_sure_of_another_token():
+    def draft(source, token, *chances):
+        return [Guess(token, chance, source) for chance in chances]
+
+    copy = draft("prompt", 1, 0.7, *[0.95] * 31)
+    assert merged(draft("drafter", 2, 0.97, 0.9, 0.9), copy)[0].source == "drafter"
+    first = merged(draft("drafter", 2, 0.5, 0.9, 0.9), copy)[0]
+    assert (first.source, first.chance) == ("prompt", pytest.approx(0.35 / 0.65))
+    assert [guess.chance for guess in merged(draft("drafter", 1, 0.9), copy)] == [0.9, *[0.95] * 31]
 
 
 @pytest.fixture(scope="module")

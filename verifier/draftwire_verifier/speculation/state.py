@@ -63,7 +63,16 @@ def merged(first: list[Guess], second: list[Guess]) -> list[Guess]:
         if one.token != other.token:
             break
         shared.append(one._replace(chance=max(one.chance, other.chance)))
-    return shared + max(first[len(shared) :], second[len(shared) :], key=worth)
+    first, second = first[len(shared) :], second[len(shared) :]
+    if first and second:
+        first, second = _disputed(first, second[0].chance), _disputed(second, first[0].chance)
+    return shared + max(first, second, key=worth)
+
+
+def _disputed(draft: list[Guess], rival: float) -> list[Guess]:
+    """The draft, given that its first token and a rival with this chance cannot both be right."""
+    own = draft[0].chance
+    return [draft[0]._replace(chance=own * (1 - rival) / max(1 - own * rival, 1e-9)), *draft[1:]]
 
 
 class DraftState:

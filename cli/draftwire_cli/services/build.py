@@ -156,6 +156,7 @@ def build_verifier(
 def _chat(config: VerifierConfig) -> ChatSettings:
     variables = o.template_variables(config.chat_template_kwargs)
     template = read_text(config.chat_template) if config.chat_template else None
+    require(template is None or template.strip(), f"--chat-template: {config.chat_template} is empty")
     return ChatSettings(template, variables, config.generation_config, config.served_model_name or ())
 
 

@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from draftwire.serving.security import Security
+from draftwire_cli.options import TARGET
 from support.models import edited_copy, write_model, write_tokenizer
 from support.tool_templates import template
 
@@ -202,3 +203,19 @@ def test_messages_refuse_in_anthropics_shape(claude, model):
         claude.messages.create(model="other", messages=ASK, max_tokens=1)
     with pytest.raises(anthropic.AuthenticationError):
         claude.with_options(api_key="wrong").messages.create(model=model, messages=ASK, max_tokens=1)
+
+
+@pytest.mark.slow
+@pytest.mark.models(TARGET)
+def test_the_default_model_calls_a_tool_once_and_then_answers(servers):
+    city = {"additionalProperties": False, "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": "get_temperature", "description": "The current temperature in a city."}
+    options = {"tools": [tool | {"parameters": city | {"type": "object"}}], "max_tokens": 50}
+    client = servers.verifier(TARGET, depth=None, fixed=False, threads=2).client
+    chat = [{"role": "user", "content": "What is the temperature in Oslo? Use the tool."}]
+    first = client.generate(chat, **options)
+    (call,) = first.tool_calls
+    assert json.loads(call.arguments) == {"city": "Oslo"} and first.speculation.accepted
+    chat += first.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees Celsius in Oslo."}
+    second = client.generate(chat, **options)
+    assert "17" in second.text and not second.tool_calls

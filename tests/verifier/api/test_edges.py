@@ -253,3 +253,9 @@ def test_echo_as_a_harness_asks_for_it(request, server):
     (ranked,) = post(server, "/v1/completions", prompt=ids, prompt_logprobs=1, max_tokens=0)["choices"]
     assert ranked["prompt_logprobs"][0] is None and ranked["text"] == ""
     assert ranked["prompt_logprobs"][1][str(ids[1])]["logprob"] == scored[1].picked.logprob
+
+
+def test_an_empty_template_file_is_refused(servers, tiny, tmp_path):
+    (path := tmp_path / "template.jinja").write_text("\n")
+    with pytest.raises(DraftwireError, match="is empty"):
+        servers.verifier(tiny, chat_template=path)

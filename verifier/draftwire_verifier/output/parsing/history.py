@@ -19,8 +19,9 @@ To call them, reply in exactly this format, with no other text:
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 
 If the question needs none of them, answer it yourself in plain words."""
-_RESULT = "{name} returned: {content}"
-_AFTER_RESULTS = "Use this to answer my question in plain words, or make another call if you still need one."
+# Unless it is told that the call is done, a small model makes it again and again.
+_RESULT = "The call is done, and {name} returned: {content}"
+_AFTER_RESULTS = "Tell me the answer from this result, in plain words. Call a function only if you need something else."
 
 
 def json_object(text: str, field: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.models.model import Extension, Model
 from draftwire.verify import Readback
 from draftwire_verifier.engine.pending import PendingCommand
-from draftwire_verifier.engine.readback import ReadbackRequest, Reading, read_back
+from draftwire_verifier.engine.readback import PendingReadback, ReadbackRequest, read_back
 from draftwire_verifier.engine.scheduler import Work
 from draftwire_verifier.engine.verify_stream import VerifyRow
 
@@ -16,7 +16,7 @@ from draftwire_verifier.engine.verify_stream import VerifyRow
 class _Ahead(NamedTuple):
     commands: list[PendingCommand]
     caches: list[Cache]
-    reading: Reading
+    reading: PendingReadback
 
 
 class Feeder:
@@ -29,7 +29,7 @@ class Feeder:
     def drop(self) -> None:
         self._ahead = None
 
-    def claim(self, batch: Sequence[Work]) -> Reading | None:
+    def claim(self, batch: Sequence[Work]) -> PendingReadback | None:
         """This batch's pass, if it is queued already. Its rows then have their new caches."""
         ahead, self._ahead = self._ahead, None
         running = [row.command if isinstance(row, VerifyRow) and logits else None for row, _, logits, _ in batch]

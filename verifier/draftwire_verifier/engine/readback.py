@@ -25,14 +25,14 @@ Result = list[int] | NDArray[np.float32]
 """Ids from the argmax modes, or [positions, vocabulary] of logits."""
 
 
-class Reading(NamedTuple):
+class PendingReadback(NamedTuple):
     """A readback that is under way."""
 
     cells: Sequence[int]  # of the argmax positions
     results: Callable[[], list[Result]]  # waits
 
 
-def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> Reading:
+def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> PendingReadback:
     """All the argmax positions of a pass are picked in one call, with their noise and masks, on the device."""
     spans = []
     on_device: list[int] = []
@@ -58,7 +58,7 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> 
             for reading, block in zip(readings, blocks, strict=True)
         ]
 
-    return Reading(picked.cells if picked else (), results)
+    return PendingReadback(picked.cells if picked else (), results)
 
 
 def checked(token: int) -> int:

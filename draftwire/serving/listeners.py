@@ -5,15 +5,15 @@ import contextlib
 import resource
 import socket
 from collections.abc import Iterator
-from typing import Any
 
 import grpc
 import uvicorn
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from draftwire.channels import keepalive
 from draftwire.errors import Code, DraftwireError
 from draftwire.inputs.address import Address
+from draftwire.serving.door import Door
 from draftwire.serving.security import Security, TokenInterceptor
 
 _MOST_FILES = 1 << 15
@@ -63,63 +63,9 @@ def grpc_server(text: str, security: Security) -> tuple[grpc.aio.Server, Address
     return server, address._replace(port=port)
 
 
-class _Door(socket.socket):
-    """A listening socket that holds so many connections. Past that, the one that has been silent longest is cut.
-
-    A connection that is being answered is never cut. asyncio has no such limit, and at the limit of open files it
-    logs each failed accept, for every port.
-    """
-
-    def __init__(self, listener: socket.socket, most: int) -> None:
-        super().__init__(fileno=listener.detach())
-        self._most = most
-        self._silent: dict[tuple[str, int], socket.socket] = {}  # by peer, oldest first; some have closed since
-        self._answering = 0
-
-    def accept(self) -> tuple[socket.socket, Any]:
-        while self._silent and len(self._silent) + self._answering >= self._most:
-            oldest = self._silent.pop(next(iter(self._silent)))
-            with contextlib.suppress(OSError):
-                oldest.shutdown(socket.SHUT_RDWR)
-            if oldest.fileno() >= 0:
-                raise BlockingIOError  # the loop's next turn closes it, and comes back for the newcomer
-        connection, peer = super().accept()
-        if self._answering >= self._most:
-            connection.close()
-            raise BlockingIOError
-        self._heard(peer[:2], connection)
-        return connection, peer
-
-    def _heard(self, peer: tuple[str, int], connection: socket.socket) -> None:
-        self._silent.pop(peer, None)
-        self._silent[peer] = connection
-
-    def watching(self, app: ASGIApp) -> ASGIApp:
-        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-            peer, held = tuple(scope["client"] or ()), []
-
-            async def received() -> Message:
-                message = await receive()
-                if message["type"] == "http.request" and (connection := self._silent.get(peer)):
-                    self._heard(peer, connection)
-                    if not message.get("more_body"):
-                        held.append(self._silent.pop(peer))
-                        self._answering += 1
-                return message
-
-            try:
-                await app(scope, received, send)
-            finally:
-                for connection in held:
-                    self._answering -= 1
-                    self._heard(peer, connection)
-
-        return watched
-
-
 class HttpListener(uvicorn.Server):
     def __init__(self, text: str, app: ASGIApp, security: Security, most_connections: int) -> None:
-        door = _Door(_bind(text), most_connections)
+        door = Door(_bind(text), most_connections)
         self.address = _bound_address(door)
         config = uvicorn.Config(
             door.watching(app),

@@ -3,6 +3,7 @@
 import contextlib
 import resource
 import socket
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -67,9 +68,27 @@ def sockets(address, count, first_words=b""):
         yield opened
 
 
-def test_the_longest_silent_connection_is_cut_and_never_one_that_is_being_answered(servers, tiny, monkeypatch):
+def health(connection):
+    connection.request("GET", "/health")
+    answer = connection.getresponse()
+    answer.read()
+    return answer.status
+
+
+def cut(connection):
+    with contextlib.suppress(ConnectionResetError):
+        return connection.recv(1) == b""
+    return True
+
+
+@pytest.fixture
+def door_of_eight(servers, tiny, monkeypatch):
     monkeypatch.setattr(host, "most_connections", lambda port: 8)
-    server = servers.verifier(tiny)
+    return servers.verifier(tiny)
+
+
+def test_the_longest_silent_connection_is_cut_and_never_one_that_is_being_answered(door_of_eight):
+    server = door_of_eight
     with held(server.service.engine):
         waiting = httpx.Client(trust_env=False, base_url=server.url)
         answer = waiting.send(
@@ -79,10 +98,32 @@ def test_the_longest_silent_connection_is_cut_and_never_one_that_is_being_answer
         for first_words in (b"", b"GET /", half):
             with sockets(server.addresses["http"], 30, first_words) as silent:
                 assert server.http.get(f"{server.url}/health").status_code == 200
-                with contextlib.suppress(ConnectionResetError):
-                    assert silent[0].recv(1) == b""
+                assert cut(silent[0])
     assert answer.read().endswith(b"data: [DONE]\n\n")
     waiting.close()
+
+
+def test_silent_sockets_do_not_cost_a_client_its_connection_between_requests(door_of_eight):
+    address = door_of_eight.addresses["http"]
+    with contextlib.closing(HTTPConnection(address, timeout=10)) as client:
+        assert health(client) == 200
+        with sockets(address, 30) as silent:
+            assert cut(silent[22])  # the door has seen all 30
+            assert health(client) == 200
+
+
+def test_idle_clients_do_not_cost_a_newcomer_its_connection(door_of_eight):
+    address = door_of_eight.addresses["http"]
+    with contextlib.ExitStack() as stack:
+        idle, new = (
+            [stack.enter_context(contextlib.closing(HTTPConnection(address, timeout=10))) for _ in range(count)]
+            for count in (8, 4)
+        )
+        assert [health(client) for client in idle] == [200] * 8
+        for client in new:
+            client.connect()
+        assert cut(idle[3].sock)  # the door has seen all four
+        assert [health(client) for client in new] == [200] * 4
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ from draftwire_verifier.limits import Limits
 ROOT = Path(__file__).parents[2]
 DRAFTWIRE = str(Path(sys.executable).with_name("draftwire"))
 ANY_PORT = "127.0.0.1:0"
+START_SECONDS = 120  # a real model may have to be downloaded
 CROWDED = Compute.here(threads=1024)  # competes with anything on this machine, however many cores it has
 ONE_THREAD = {"threads": 1, "compute": CROWDED}
 
@@ -104,7 +105,7 @@ class Hosted(Running):
     def __init__(self, serve, load, settings):
         self.host = Host(settings)
         self.ended = on_loop(serve(self.host, load))
-        eventually(lambda: self.ended.done() or not self.host._refusal)
+        eventually(lambda: self.ended.done() or not self.host._refusal, START_SECONDS)
         if self.ended.done():
             self.ended.result()
         self.service = self.host.service()
@@ -134,7 +135,7 @@ class Process(Running):
             assert self.process.poll() is None, self.log.read_text()
             return [record for record in self.records() if record["message"] == "serving"]
 
-        super().__init__(eventually(serving, 120)[0])
+        super().__init__(eventually(serving, START_SECONDS)[0])
         return self
 
     def stop(self):

@@ -27,12 +27,13 @@ log = logging.getLogger(__name__)
 _SHARED_SLICE_SECONDS = 0.25
 _LONE_SLICE_SECONDS = 1.5
 _SLICE_LOGITS_BYTES = 64 << 20  # so that memory does not grow as a prompt times the vocabulary
+_LONG_PASS_SECONDS = 0.04
 _LONGEST_SLEEP = 0.5  # idle Verify rows expire to within this
 _PAIRS_IN_A_POSITION = 4  # times the hidden size: a first guess at how much attention costs as much as the weights
 
 
 def warm_up(model: Model, hidden_size: int) -> PassCost:
-    """Touches the weights, and takes a first measure of what a pass costs."""
+    """A first measure of what a pass costs. Real rounds correct it."""
 
     def timed(count: int) -> float:
         started = time.perf_counter()
@@ -40,13 +41,18 @@ def warm_up(model: Model, hidden_size: int) -> PassCost:
         model.ops.wait()
         return time.perf_counter() - started
 
-    floor, block = min(timed(1) for _ in range(3)), min(16, model.max_context)
+    def least(count: int) -> float:
+        """What only a first pass does is lost in a long one, unless it compiles kernels or runs transformers."""
+        first, native = timed(count), isinstance(model, Decoder) and model.ops.device.type == "cpu"
+        return first if native and first > _LONG_PASS_SECONDS else min(timed(count), timed(count))
+
+    floor, block = least(1), min(16, model.max_context)
     cost = PassCost(floor, 0.0)
     if isinstance(model, Decoder):
         weights = model.config.active_weights
         cost.further_experts = functools.cache(lambda positions: weights(positions) / weights(1) - 1)
         cost.per_expert_unit = floor
-    cost.per_position = max(min(timed(block), timed(block)) - cost.seconds(block) / 2, floor / 10) / block
+    cost.per_position = max(least(block) - cost.seconds(block) / 2, floor / 10) / block
     cost.per_pair = cost.per_position / (_PAIRS_IN_A_POSITION * max(1, hidden_size))
     return cost
 

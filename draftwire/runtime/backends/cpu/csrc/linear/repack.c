@@ -20,7 +20,7 @@ INLINE void planes(uint8_t *restrict to, const uint8_t *restrict from, int width
 
 INLINE uint16_t half_at(const uint8_t *p) { return p[0] | p[1] << 8; }
 
-static void decode_small(int64_t format, const uint8_t *block, Column *c) {
+INLINE void decode_small(const int format, const uint8_t *block, Column *c) {
     c->step = half_at(block), block += 2;
     if (format == Q4_1 || format == Q5_1) c->minimum = half_at(block), block += 2;
     if (format == Q8_0) {
@@ -34,7 +34,7 @@ static void decode_small(int64_t format, const uint8_t *block, Column *c) {
 }
 
 /* Minimums are subtracted in these formats and added in ours, so their signs turn. */
-static void decode_nested(int64_t format, const uint8_t *block, Column *c) {
+INLINE void decode_nested(const int format, const uint8_t *block, Column *c) {
     switch (format) {
     case Q2_K:
         for (int i = 0; i < 16; i++) c->scales[i] = block[i] & 15, c->minimum_scales[i] = block[i] >> 4;
@@ -130,7 +130,7 @@ INLINE void write_codes(const int bits, const uint8_t *codes, uint32_t *words) {
     UNROLL for (int word = 0; word < bits; word++) words[word * PANEL] = packed[word];
 }
 
-static void write_column(const Layout layout, const Column *c, char *chunk, int lane) {
+INLINE void write_column(const Layout layout, const Column *c, char *chunk, int lane) {
     if (layout.wide) ((float *)chunk)[lane] = c->wide_steps[0], ((float *)chunk)[PANEL + lane] = c->wide_steps[1];
     else ((uint16_t *)chunk)[lane] = c->step;
     if (layout.minimums) ((uint16_t *)(chunk + layout.minimums_at))[lane] = c->minimum;
@@ -165,37 +165,50 @@ static void copy_floats(const Weight *weight, const char *source, char *panel, i
     if (inputs % together) memcpy(panel + 2 * float_index(BF16, inputs - 1, lane), source + 2 * (inputs - 1), 2);
 }
 
-static void repack_row(const Repack *job, int64_t row) {
-    const Weight *weight = job->weight;
-    const Layout *layout = weight->layout;
-    const char *source = job->source + row * job->row_bytes;
-    const int lane = (job->first + row) % PANEL;
-    char *chunk = panel_of(weight, job->first + row);
-    if (!layout) return copy_floats(weight, source, chunk, lane);
-    const int64_t block_bytes = job->row_bytes / ceil_div(weight->inputs, layout->span);
-    for (int64_t first = 0; first < weight->inputs; first += layout->span, chunk += layout->chunk_bytes) {
-        Column column;
-        if (job->format > BF16) {
-            (layout->nested ? decode_nested : decode_small)(job->format, (const uint8_t *)source, &column);
-            source += block_bytes;
-        } else {
-            float x[BLOCK] = {0};
-            const int64_t count = min64(BLOCK, weight->inputs - first);
-#define READ_AS(kind) if (job->format == kind) for (int i = 0; i < count; i++) x[i] = float_at(kind, source, first + i);
-            READ_AS(F32) READ_AS(F16) READ_AS(BF16)
-            if (!layout->wide) round_block(layout, x, &column);
-            for (int g = 0; layout->wide && g < 2; g++)
-                if (!factor(x + 16 * g, column.codes + 16 * g, &column.wide_steps[g])) *job->misfits = 1;
+/* A panel's rows take turns, so that each chunk is written at once. Meanwhile the next panel's are fetched. */
+INLINE void repack_blocks(const int format, const Repack *job, int64_t first, int64_t end) {
+    const Layout layout = *job->weight->layout;
+    const int64_t row_bytes = job->row_bytes, block_bytes = row_bytes / (job->weight->inputs / layout.span);
+    const int64_t first_lane = (job->first + first) % PANEL;
+    const uint8_t *rows = (const uint8_t *)job->source + first * row_bytes, *ahead = rows + PANEL * row_bytes;
+    char *chunk = panel_of(job->weight, job->first + first);
+    Column column = {0};
+    for (int64_t at = 0; at < row_bytes; at += block_bytes, chunk += layout.chunk_bytes)
+        for (int64_t row = 0; row < end - first; row++, ahead += block_bytes) {
+            for (int64_t line = 0; line < block_bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+            if (format <= Q8_0 || format == IQ4_NL) decode_small(format, rows + row * row_bytes + at, &column);
+            else decode_nested(format, rows + row * row_bytes + at, &column);
+            write_column(layout, &column, chunk, first_lane + row);
         }
-        write_column(*layout, &column, chunk, lane);
+}
+
+static void round_row(const Repack *job, const char *source, char *chunk, int lane) {
+    const Layout layout = *job->weight->layout;
+    Column column = {0};
+    for (int64_t first = 0; first < job->weight->inputs; first += BLOCK, chunk += layout.chunk_bytes) {
+        float x[BLOCK] = {0};
+        const int64_t count = min64(BLOCK, job->weight->inputs - first);
+#define READ_AS(kind) if (job->format == kind) for (int i = 0; i < count; i++) x[i] = float_at(kind, source, first + i);
+        READ_AS(F32) READ_AS(F16) READ_AS(BF16)
+        if (!layout.wide) round_block(&layout, x, &column);
+        for (int g = 0; layout.wide && g < 2; g++)
+            if (!factor(x + 16 * g, column.codes + 16 * g, &column.wide_steps[g])) *job->misfits = 1;
+        write_column(layout, &column, chunk, lane);
     }
 }
 
 /* A task has a panel to itself, so that no two threads write one cache line. */
 static void repack_task(const void *argument, int64_t panel, int thread) {
     const Repack *job = argument;
-    const int64_t first = panel * PANEL - job->first % PANEL;
-    for (int64_t row = max64(first, 0); row < min64(first + PANEL, job->rows); row++) repack_row(job, row);
+    const int64_t start = panel * PANEL - job->first % PANEL, first = max64(start, 0), end = min64(start + PANEL, job->rows);
+#define REPACK_AS(kind) if (kind > DENSE && job->format == kind) return repack_blocks(kind, job, first, end);
+    FORMATS(REPACK_AS)
+    for (int64_t row = first; row < end; row++) {
+        const char *source = job->source + row * job->row_bytes;
+        char *to = panel_of(job->weight, job->first + row);
+        if (job->weight->layout) round_row(job, source, to, row - start);
+        else copy_floats(job->weight, source, to, row - start);
+    }
 }
 
 bool repack(const Queue *queue, const Repack *job) {

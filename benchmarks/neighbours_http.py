@@ -5,14 +5,15 @@ The model is a tiny random one with SmolLM2's tokenizer and context, so that the
 
 import contextlib
 import json
+import multiprocessing
 import re
 import socket
 import tempfile
-import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -94,22 +95,37 @@ def cases(scale: int, patience: float) -> dict[str, Callable[[Service], str]]:
     }
 
 
-class Bystander(threading.Thread):
-    """Sends short requests one after another, and keeps its longest wait for a piece, first or later."""
-
-    def __init__(self, address: str) -> None:
-        super().__init__()
-        self.address, self.longest, self.failure, self.done = address, 0.0, "", threading.Event()
-
-    def run(self) -> None:
-        with Client(self.address) as client:
-            while not self.done.wait(0.02):
+def stand_by(address: str, parent: Connection) -> None:
+    """Sends short requests one after another. Whenever it is asked, it tells its longest wait for a piece since."""
+    with Client(address) as client:
+        while True:
+            longest, failure = 0.0, ""
+            while not parent.poll(0.02):
                 last = time.perf_counter()
                 try:
                     for _ in client.stream("Hello", max_tokens=8, ignore_eos=True, timeout=60):
-                        self.longest, last = max(self.longest, time.perf_counter() - last), time.perf_counter()
+                        longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
                 except Exception as error:
-                    self.failure = f"; the other client failed: {error}"
+                    failure = f"; the other client failed: {error}"
+            parent.recv()
+            parent.send(f"{longest:13.3f}s{failure}")
+
+
+@contextlib.contextmanager
+def bystander(address: str) -> Iterator[Callable[[], str]]:
+    """In a process of its own, or it would wait for the bad client's threads as well."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=stand_by, args=(address, theirs))
+    process.start()
+
+    def longest_wait() -> str:
+        ours.send(None)
+        return str(ours.recv())
+
+    try:
+        yield longest_wait
+    finally:
+        process.kill()
 
 
 def memory(pid: int, name: str) -> int:
@@ -121,20 +137,16 @@ def measure(verifier: Service, named: Iterable[tuple[str, Callable[[Service], st
     pid, warm = verifier.process.pid, memory(verifier.process.pid, "VmRSS")
     psutil.Process(pid).rlimit(psutil.RLIMIT_DATA, (memory(pid, "VmData") + CAP_BYTES,) * 2)
     print(f"{'':46}{'seconds':>8}{'MB':>6}{'in all':>8}{'longest wait':>14}  result")
-    for name, case in named:
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-        before, other = memory(pid, "VmRSS"), Bystander(verifier.address)
-        other.start()
-        started = time.perf_counter()
-        try:
+    with bystander(verifier.address) as longest_wait:
+        for name, case in named:
+            longest_wait()
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+            before, started = memory(pid, "VmRSS"), time.perf_counter()
             result, seconds = case(verifier), time.perf_counter() - started
             time.sleep(1)  # for work that outlives its client
-        finally:
-            other.done.set()
-            other.join()
-        peak = memory(pid, "VmHWM")
-        figures = f"{seconds:8.2f}{(peak - before) / 1e6:6.0f}{(peak - warm) / 1e6:8.0f}{other.longest:13.3f}s"
-        print(f"{name:46}{figures}  {result}{other.failure}", flush=True)
+            waited, peak = longest_wait(), memory(pid, "VmHWM")
+            figures = f"{seconds:8.2f}{(peak - before) / 1e6:6.0f}{(peak - warm) / 1e6:8.0f}{waited}"
+            print(f"{name:46}{figures}  {result}", flush=True)
 
 
 def main(scale: list[int] | None = None, patience: float = 45) -> None:

@@ -13,7 +13,7 @@ from draftwire.verify import Commit, Open, Readback, Step
 from draftwire_verifier.limits import Limits
 from support.models import VOCAB, decoder_of
 from support.scripted import ScriptedDrafter
-from support.servers import eventually, held
+from support.servers import deliver, eventually, held
 
 PROMPT = [10, 20, 30, 40, 50]
 LONG = [5 + at % 290 for at in range(400)]
@@ -124,6 +124,27 @@ def test_a_short_request_waits_neither_for_many_choices_nor_for_long_prompts(ser
         lambda: watched.client.generate([9] * 7, max_tokens=1),
     )
     assert (0, 7, 1) in watched.passes[0]
+
+
+def test_a_newcomer_waits_for_one_row_of_each_client_and_not_for_their_backlogs(servers, tiny):
+    watched, asked = Watched(servers, tiny, limits=Limits(max_rows=2)), []
+    commands = [each for row in range(8) for each in (Open(row, [5]), Step(row, [7]))]
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+
+        def ask_once(rows):
+            if not asked:
+                asked.append(pool.submit(watched.client.generate, [9] * 7, max_tokens=1))
+                eventually(watched.engine.queue._inbox.qsize)
+
+        watched.before_pass = ask_once
+        streams = [stack.enter_context(watched.client.verify()) for _ in range(6)]
+        with held(watched.engine):
+            for stream in streams:
+                deliver(watched.engine, stream, *commands)
+        assert not any(stream.receive(30).error for stream in streams for _ in commands)
+        assert asked[0].result().token_ids
+    assert len(watched.passes) > 24 and any((0, 7, 1) in each for each in watched.passes[:5])
 
 
 @pytest.mark.parametrize("prefix_bytes", [0, 1 << 26])

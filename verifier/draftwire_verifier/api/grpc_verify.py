@@ -21,7 +21,7 @@ _COMMAND_BYTES = 1024
 _TOKEN_BYTES = 40  # a Python integer in a list
 _UNANSWERED = 1024  # commands of one stream: four for each of its rows
 _SHARED_BLOCKS = 4  # all streams together may be owed this many of the largest replies
-_COMMANDS_A_TURN = 32  # of the event loop, which also carries every other client's tokens
+_COMMANDS_A_TURN = 32  # of the event loop, for all streams together: it also carries every other client's tokens
 
 
 class VerifyCall:
@@ -76,7 +76,8 @@ class VerifyCall:
                         await self._paid.wait()
                     batch.append(self._admit(command))
                     if not count % _COMMANDS_A_TURN:
-                        await asyncio.sleep(0)
+                        async with self._verifier.verify_turn:
+                            await asyncio.sleep(0)
                 self._submit(batch)
         except DraftwireError as error:
             self._mailbox.put(error)

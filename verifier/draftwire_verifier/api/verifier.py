@@ -1,5 +1,6 @@
 """A loaded verifier, as the gRPC and HTTP fronts use it from the event loop."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -60,6 +61,7 @@ class Verifier(Service):
         self.metrics = metrics = VerifierMetrics(files.name, draft_settings.deepest)
         self.mailboxes: set[Mailbox[Any]] = set()
         self.verify_calls = self.verify_bytes = 0  # that are open, and of the replies that they are owed
+        self.verify_turn = asyncio.Lock()
 
         wanted = min(model.max_context, settings.max_context or model.max_context)
         context = min(wanted, model.footprint.longest(settings.kv_bytes) - slack)

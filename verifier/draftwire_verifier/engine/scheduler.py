@@ -24,9 +24,10 @@ class Work(NamedTuple):
 
 class Scheduler:
     """Places and memory go to every client's first row, then to every client's second, and so on, oldest first.
+    A client that has had a row served goes to the back with the rest, or its backlog would stand before any newcomer.
 
     A row that no longer fits gives its cache to the prefix store, and later recomputes what has not survived there.
-    The context is capped so that any one row fits, so the oldest always finishes, and in turn every other.
+    The context is capped so that any one row fits, so the first in line always finishes, and in turn every other.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Scheduler:
         self._footprint, self._budget, self._slack, self._max_rows = footprint, budget, slack, max_rows
         self._longest = footprint.longest(budget)
         self.prefixes, self._metrics = prefixes, metrics
-        self._active: dict[Row, None] = {}  # oldest first
+        self._active: dict[Row, None] = {}  # in line
         self._idle: dict[Row, int] = {}  # what each holds, longest idle first. No step looks at them.
         self._idle_bytes = 0
         self._row_cap, self._slice_cap = max_rows, SLICE_TOKENS[1]  # lower for a while after memory ran out
@@ -57,7 +58,10 @@ class Scheduler:
     def retire(self, release: Callable[[Row], None]) -> None:
         """Sets idle rows aside, and removes those that are done, each released while it still has its cache."""
         self.prefixes.allowance = self._max_rows
-        for row in [row for row in self._active if row.done or not row.wanted]:
+        served = [row for row in self._active if row.done or not row.wanted]
+        if clients := {row.group for row in served}:
+            self._active = dict.fromkeys(sorted(self._active, key=lambda row: row.group in clients))
+        for row in served:
             del self._active[row]
             if row.done:
                 release(row)

@@ -119,3 +119,17 @@ def test_the_last_message_can_be_continued(content, expected):
 def test_a_template_stays_in_its_sandbox(source):
     with pytest.raises(DraftwireError, match="chat template"):
         ChatTemplate(source, {}).render([{"role": "user", "content": "Hi"}])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set all = range(99999) %}{% for a in all %}{% for b in all if b < 0 %}{% endfor %}{% endfor %}",
+        "{% for a in range(99999) %}{{ '' if loop.length }}{% set _ = range(99999) | sum %}{% endfor %}",
+        "{% macro both(n) %}{{ both(n - 1) ~ both(n - 1) if n }}{% endmacro %}{{ both(60) }}",
+    ],
+)
+def test_a_template_that_would_run_for_ever_is_stopped(source, monkeypatch):
+    monkeypatch.setattr("draftwire_verifier.output.template._MAX_SECONDS", 0.05)
+    with pytest.raises(DraftwireError, match=r"ran for over 0\.05 s"):
+        ChatTemplate(source, {}).render([{"role": "user", "content": "Hi"}])

@@ -60,7 +60,7 @@ class Generations:
         grammars: dict[str | None, Grammar | None] = {None: None}
         choices = []
         for request in requests:
-            prepared = await asyncio.to_thread(self.intake.prepare, request)
+            prepared = await self.intake.prepare(request)
             if (source := prepared.grammar_source) and source not in grammars:
                 compiled = self._compilers.submit(Grammar, self.intake.tokenizer, source)
                 grammars[source] = await asyncio.wrap_future(compiled)

@@ -56,7 +56,7 @@ class Servicer:
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with self._call("Tokenize", context) as (verifier, _):
-            ids = await asyncio.to_thread(verifier.intake.tokenize, await _read(verifier, request.request))
+            ids = await verifier.intake.tokenize(await _read(verifier, request.request))
         return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:

@@ -1,8 +1,10 @@
 """Checks a request against this server, cheapest checks first, and makes its rows. It runs off the compute thread."""
 
+import asyncio
 import functools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.inputs.tokens import check_token_ids
@@ -18,6 +20,10 @@ from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import Answer, Echo, Emission
 from draftwire_verifier.output.detokenizer import Detokenizer, TextRules
 from draftwire_verifier.output.text import TargetTokenizer
+
+T = TypeVar("T")
+
+_LONG_CHAT = 256  # messages; some templates take time as the square of their number
 
 
 class Prepared(NamedTuple):
@@ -49,6 +55,7 @@ class Intake:
         self.model, self.tokenizer, self.adapters = model, tokenizer, adapters
         self.max_context, self.limits, self.chat = max_context, limits, chat
         self._prompts = Prompts(tokenizer, limits, chat.template_kwargs)
+        self._long_chats = ThreadPoolExecutor(2, "long-chat")
         config = tokenizer.files.generation_config if chat.generation_config else {}
         stated = {name: config[name] for name in PUBLISHED if name in config}
         try:
@@ -65,7 +72,15 @@ class Intake:
         most = self.limits.max_salt_bytes
         require(text_bytes("cache_salt", salt) <= most, f"cache_salt is over {most} bytes")
 
-    def tokenize(self, request: Request) -> list[int]:
+    async def _on_thread(self, work: Callable[[Request], T], request: Request) -> T:
+        """Long chats have threads of their own, so that no other request waits for their template."""
+        threads = self._long_chats if len(request.messages or ()) > _LONG_CHAT else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work, request)
+
+    async def tokenize(self, request: Request) -> list[int]:
+        return await self._on_thread(self._tokenize, request)
+
+    def _tokenize(self, request: Request) -> list[int]:
         most = max(self.limits.max_tokenize_tokens, self.max_context)
         try:
             return self._prompts.read(request, most + 1).tokens
@@ -78,7 +93,10 @@ class Intake:
         require(sum(map(len, map(self.tokenizer.token_bytes, token_ids))) <= most, f"the text is over {most} bytes")
         return self.tokenizer.decode(token_ids, skip_special=skip_special)
 
-    def prepare(self, request: Request) -> Prepared:
+    async def prepare(self, request: Request) -> Prepared:
+        return await self._on_thread(self._prepare, request)
+
+    def _prepare(self, request: Request) -> Prepared:
         published = {name: value for name, value in self._published.items() if name in request.server_defaults}
         request = request.model_copy(update=published)
         self._check(request)

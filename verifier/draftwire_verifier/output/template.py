@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import json
+import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from draftwire.errors import DraftwireError, first_line, require
@@ -17,6 +20,8 @@ from draftwire.errors import DraftwireError, first_line, require
 Messages = Sequence[Mapping[str, Any]]
 
 _MAX_CHARS = 16 << 20
+_MAX_SECONDS = 30.0  # of its own thread's CPU, so that a busy machine changes nothing
+_DEADLINE = "the deadline"  # a variable that no template can name
 _CUT = "\U0010fffdcut "  # marks where a message is continued; its space shows whether the template trims
 _PROBE_TOOL = {
     "type": "function",
@@ -29,13 +34,28 @@ class _Generation(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+@jinja2.pass_context
+def _in_time(context: Context, _: None) -> None:
+    if time.thread_time() > context[_DEADLINE]:
+        _refuse(f"it ran for over {_MAX_SECONDS:g} s")
+
+
+def _timed(template: nodes.Template) -> nodes.Template:
+    """Whatever can run again and again looks at the clock each time. The sandbox has no such limit."""
+    for node in list(template.find_all(nodes.Stmt)):
+        if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
+            check = nodes.Filter(nodes.Const(None), _DEADLINE, [], [], None, None, environment=node.environment)
+            node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+    return template
 
 
 def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
@@ -54,10 +74,10 @@ class ChatTemplate:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = _tojson
+        sandbox.filters |= {"tojson": _tojson, _DEADLINE: _in_time}
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            return sandbox.from_string(self._source)
+            return sandbox.from_string(_timed(sandbox.parse(self._source)))
         except jinja2.TemplateSyntaxError as error:
             raise DraftwireError(f"line {error.lineno} of the chat template: {first_line(error)}") from None
 
@@ -80,6 +100,7 @@ class ChatTemplate:
         ]
         defaults = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
         template, parts, size = self.compiled, [], 0
+        variables[_DEADLINE] = time.thread_time() + _MAX_SECONDS
         try:
             for part in template.generate(defaults | variables, messages=messages):
                 parts.append(part)

@@ -74,7 +74,7 @@ class Front:
         return body
 
     async def tokenize(self, request: Request) -> list[int]:
-        return await asyncio.to_thread(self._host.service().intake.tokenize, request)
+        return await self._host.service().intake.tokenize(request)
 
     async def tokenize_route(self, request: HttpRequest) -> Response:
         read = await asyncio.to_thread(openai.read_tokenize, await self.body(request))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from draftwire.inputs.tokens import common_prefix
 from draftwire_verifier.speculation.copies import Copier
-from draftwire_verifier.speculation.state import Guess, merged
+from draftwire_verifier.speculation.state import Guess, doubted, merged
 from support.models import decoder_of
 from support.paced import Paced
 from support.scripted import ScriptedDrafter, oracle
@@ -55,15 +55,30 @@ def test_any_source_gives_chances_and_tokens_of_its_own(source, answer, growing)
         assert all(0 < chance < 1 for chance in chances) and copier.appeared <= len(source)
 
 
-def test_a_long_copy_gives_way_to_a_drafter_that_is_sure_of_another_token():
-    def draft(source, token, *chances):
-        return [Guess(token, chance, source) for chance in chances]
+def draft(source, token, *chances):
+    return [Guess(token, chance, source) for chance in chances]
 
+
+def test_a_long_copy_gives_way_to_a_drafter_that_is_sure_of_another_token():
     copy = draft("prompt", 1, 0.7, *[0.95] * 31)
     assert merged(draft("drafter", 2, 0.97, 0.9, 0.9), copy)[0].source == "drafter"
     first = merged(draft("drafter", 2, 0.5, 0.9, 0.9), copy)[0]
     assert (first.source, first.chance) == ("prompt", pytest.approx(0.35 / 0.65))
     assert [guess.chance for guess in merged(draft("drafter", 1, 0.9), copy)] == [0.9, *[0.95] * 31]
+
+
+@pytest.mark.parametrize(
+    ("source", "chance", "winner"),
+    [("prompt", 0.7, "drafter"), ("prompt", 0.97, "prompt"), ("prediction", 0.7, "prediction")],
+)
+def test_only_a_long_match_in_the_prompt_overrules_a_drafter_that_has_read_it(source, chance, winner):
+    drafted, copy = draft("drafter", 2, 0.5, 0.9, 0.9), draft(source, 1, chance, *[0.95] * 31)
+    assert merged(drafted, doubted(copy, drafted))[0].source == winner
+
+
+def test_an_unlikely_draft_is_kept_where_there_is_no_other():
+    unlikely = draft("drafter", 1, 0.05)
+    assert merged([], unlikely) == merged(unlikely, []) == unlikely
 
 
 @pytest.fixture(scope="module")

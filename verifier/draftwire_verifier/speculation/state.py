@@ -1,10 +1,13 @@
 """One request's speculation: the drafts that it could verify now, and how good each source has been for it."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from draftwire.generation import Speculation, Timings, Usage
+from draftwire.inputs.tokens import common_prefix
 from draftwire.link.pool import Binding
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.models.lora import LoraAdapter
@@ -21,6 +24,8 @@ _ROW_MEMORY = 30  # tokens, about a sentence: acceptance changes with the passag
 _KEPT_WHEN_PLAIN = 0.98  # of a row's evidence after a round with no draft, so that it tries again
 _FORCED_CHANCE = 0.98  # the text is certain, but the target may cut it into other tokens
 _LEAST_COPY = 0.5  # expected tokens; below it a match is mostly chance, and not worth the planner's time
+_USUAL_PRICE = 0.2  # about the chance to count at which a draft token pays for its place in a pass
+_UNBACKED = 5  # the power that lowers a copy's chance: a long match keeps most of it, and a short one little
 
 
 class Draftable(Protocol):
@@ -56,6 +61,20 @@ def worth(draft: Sequence[Guess]) -> float:
     return expected_tokens([guess.chance for guess in draft])
 
 
+def _net_worth(draft: Sequence[Guess]) -> float:
+    """Less the cost of verifying it, or a long and unlikely draft would beat a short and sure one."""
+    survivals = itertools.accumulate((guess.chance for guess in draft), operator.mul)
+    return sum(max(0.0, survival - _USUAL_PRICE) for survival in survivals)
+
+
+def doubted(copy: list[Guess], drafted: Sequence[Guess]) -> list[Guess]:
+    """A drafter has read the prompt too. So a copy of it seldom goes on where the drafter leaves it, or stops."""
+    at = common_prefix([guess.token for guess in copy], [guess.token for guess in drafted])
+    if at == len(copy) or copy[at].source != "prompt":
+        return copy
+    return [*copy[:at], copy[at]._replace(chance=copy[at].chance ** _UNBACKED), *copy[at + 1 :]]
+
+
 def merged(first: list[Guess], second: list[Guess]) -> list[Guess]:
     """Where two drafts agree, a token has the better of its two chances. Where they part, the better rest goes on."""
     shared = []
@@ -64,9 +83,9 @@ def merged(first: list[Guess], second: list[Guess]) -> list[Guess]:
             break
         shared.append(one._replace(chance=max(one.chance, other.chance)))
     first, second = first[len(shared) :], second[len(shared) :]
-    if first and second:
-        first, second = _disputed(first, second[0].chance), _disputed(second, first[0].chance)
-    return shared + max(first, second, key=worth)
+    if not (first and second):
+        return shared + first + second
+    return shared + max(_disputed(first, second[0].chance), _disputed(second, first[0].chance), key=_net_worth)
 
 
 def _disputed(draft: list[Guess], rival: float) -> list[Guess]:
@@ -145,8 +164,8 @@ class DraftState:
             drafted = [Guess(token, estimate.calibrated(each), "drafter", each) for token, each in stated]
         else:
             drafted = [Guess(token, self.acceptance.estimate(estimate.chance), "drafter") for token in tokens[:room]]
-        drafted = merged(self._own()[0], drafted)  # forced tokens say nothing about the drafter
-        return merged(self._within_grammar(drafted), self.at_hand())
+        drafted = self._within_grammar(merged(self._own()[0], drafted))  # forced tokens say nothing about the drafter
+        return merged(drafted, doubted(self.at_hand(), drafted))
 
     def settle(self, accepted: int, now: float) -> None:
         """Learns from a round whose tokens are committed."""

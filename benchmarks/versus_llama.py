@@ -23,7 +23,11 @@ from draftwire_cli.bench.prompts import Prompt, read_prompts
 from draftwire_cli.pair import Processes, free_address
 from harness import DIRECT, Run, Service, alternate, over_http, rate, report, start, wait_until
 
-SPECULATIVE = ["--spec-draft-n-max 3 --spec-draft-p-min 0.3", "--spec-draft-n-max 7 --spec-draft-p-min 0.6"]
+SPECULATIVE = [
+    "--spec-draft-n-max 3 --spec-draft-p-min 0.3",
+    "--spec-draft-n-max 7 --spec-draft-p-min 0.6",
+    "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
+]
 PROMPTS = Path(__file__).with_name("prompts.txt")  # for reporting only: tune nothing on them
 PREFILL_TOKENS = 512
 STREAMS = 8
@@ -88,11 +92,15 @@ def together(ask: Ask, prompts: Sequence[Prompt]) -> tuple[float, list[str]]:
     return sum(run.tokens for run in runs) / (time.perf_counter() - started), [run.text for run in runs]
 
 
+def gigabytes(service: Service, file: str, field: str) -> float:
+    text = Path(f"/proc/{service.process.pid}/{file}").read_text()
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", text)[0]) / 1e9
+
+
 def gigabytes_over(service: Service, file: Path) -> float:
     """Its peak resident memory, less its file and the KV state that it holds now."""
-    status = Path(f"/proc/{service.process.pid}/status").read_text()
-    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
-    return (peak - file.stat().st_size - service.metric("draftwire_prefix_store_bytes")) / 1e9
+    held = file.stat().st_size + service.metric("draftwire_prefix_store_bytes")
+    return gigabytes(service, "status", "VmHWM") - held / 1e9
 
 
 def compare(name: str, pairs: Sequence[Sequence[float]], unit: str) -> None:
@@ -131,8 +139,8 @@ def main(
         verifier = start(processes, "verifier", model=target, drafter=drafter.address)
         urls = {"llama.cpp plain": llama(processes, llama_server, target)}
         for flags in speculative or SPECULATIVE:
-            drafting = "-md", draft, "--spec-type", "draft-simple", *shlex.split(flags)
-            urls[f"llama.cpp {flags}"] = llama(processes, llama_server, target, *drafting)
+            drafting = () if "--spec-type" in flags else ("-md", draft, "--spec-type", "draft-simple")
+            urls[f"llama.cpp {flags}"] = llama(processes, llama_server, target, *drafting, *shlex.split(flags))
         for url in (verifier.url, *urls.values()):
             over_http(url, "Say hello.", max_tokens=8)
         contenders = {"draftwire plain": ours(verifier.url, max_draft_tokens=0), "draftwire": ours(verifier.url)}
@@ -149,6 +157,10 @@ def main(
         print(f"tokens a round: {1 + accepted / rounds:.2f}")
         over = gigabytes_over(verifier, target), gigabytes_over(drafter, draft)
         print(f"peak memory over the file and the KV cache: verifier {over[0]:.2f} GB, drafter {over[1]:.2f} GB")
+        shared = gigabytes(drafter, "smaps_rollup", "Shared_Clean")
+        print(
+            f"together, with the {shared:.2f} GB of libraries that they share counted once: {sum(over) - shared:.2f} GB"
+        )
 
         prefills = [(prefill_rate(verifier.url), prefill_rate(urls["llama.cpp plain"])) for _ in range(repeats)]
         compare(f"prefill of {PREFILL_TOKENS} tokens", prefills, "tokens/s")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwire.provider import Checkpoint
-from draftwire.runtime.cache.state import Cache
+from draftwire.runtime.cache.state import PAGE_TOKENS, Cache
 
 T = TypeVar("T")
 
@@ -134,6 +134,12 @@ class PrefixStore:
         return self._index.nbytes
 
     def put(self, key: Hashable, checkpoint: Checkpoint) -> None:
+        """Of one that is over the whole budget it keeps the start, or a long chat would be read anew at each turn."""
+        while checkpoint.tokens and checkpoint.nbytes > (most := self._index.max_bytes):
+            pages = len(checkpoint.tokens) * most // checkpoint.nbytes // PAGE_TOKENS
+            if not pages or (start := checkpoint.cropped(pages * PAGE_TOKENS)) is None:
+                return
+            checkpoint = start
         if checkpoint.tokens:
             reach = checkpoint.reach if isinstance(checkpoint, CacheCheckpoint) else None
             self._index.add(key, checkpoint.tokens, checkpoint.nbytes, croppable(checkpoint), checkpoint, reach)

@@ -227,3 +227,12 @@ def test_a_small_budget_caps_the_context_so_that_every_request_fits(servers, tin
     assert len(client.generate(PROMPT, **ENDLESS).token_ids) == 59
     with pytest.raises(DraftwireError, match="too small"):
         servers.verifier(tiny, kv_bytes=100)
+
+
+def test_a_chat_over_the_prefix_budget_still_reuses_its_start(servers, plain, tiny, tiny_decoder):
+    budget, prompt = 5 * tiny_decoder.footprint.page_bytes, [5 + at % 290 for at in range(300)]
+    verifier = servers.verifier(tiny, prefix_bytes=budget)
+    first, again = (verifier.client.generate(prompt, max_tokens=8) for _ in range(2))
+    assert first.token_ids == again.token_ids == plain.client.generate(prompt, max_tokens=8).token_ids
+    assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, 4 * 32)
+    assert verifier.metric("prefix_store_bytes") <= budget

@@ -40,7 +40,7 @@ def test_every_type_keeps_its_values_and_multiplies_each_row_alike(ops, name):
     whole = ops.linear(x, matrix)
     assert_product(whole, x, stored.floats())
     alone = NativeOps(1, ops.name.removeprefix("native-"))
-    for rows in range(1, 10):
+    for rows in range(1, 14):
         assert torch.equal(alone.linear(x[-rows:], matrix), whole[-rows:])
 
 

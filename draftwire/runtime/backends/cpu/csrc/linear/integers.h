@@ -9,7 +9,7 @@
 
 /* A tile keeps rows x vectors integer sums in registers. Few rows read more panels at once, which memory likes. */
 #define VECTORS(rows) (LANES == 4 || (rows) <= (LANES == 16 ? 6 : 2) ? 4 : 2)
-#define INTEGER_ROWS (LANES == 16 ? 8 : LANES == 8 ? 6 : DOT_PRODUCTS ? 5 : 2)
+#define INTEGER_ROWS (LANES == 16 ? 12 : LANES == 8 ? 6 : DOT_PRODUCTS ? 5 : 2)
 
 /* The kernels, by how codes are unpacked. */
 enum { BITS_4, BITS_5, BITS_6, BITS_8, BITS_8_WIDE, TABLE_4, KINDS };
@@ -133,7 +133,9 @@ INLINE void sweep_as(const int kind, const int rows, const Sweep *sweep, int64_t
 }
 
 /* A function for each kind and row count, so that each gets the registers to itself. */
-#define EACH_SWEEP_OF(F, kind) F(kind, 1) F(kind, 2) F(kind, 3) F(kind, 4) F(kind, 5) F(kind, 6) F(kind, 7) F(kind, 8)
+#define EACH_SWEEP_OF(F, kind) \
+    F(kind, 1) F(kind, 2) F(kind, 3) F(kind, 4) F(kind, 5) F(kind, 6) \
+    F(kind, 7) F(kind, 8) F(kind, 9) F(kind, 10) F(kind, 11) F(kind, 12)
 #define EACH_SWEEP(F) \
     EACH_SWEEP_OF(F, BITS_4) EACH_SWEEP_OF(F, BITS_5) EACH_SWEEP_OF(F, BITS_6) \
     EACH_SWEEP_OF(F, BITS_8) EACH_SWEEP_OF(F, BITS_8_WIDE) EACH_SWEEP_OF(F, TABLE_4)
@@ -148,6 +150,6 @@ INLINE void sweep_as(const int kind, const int rows, const Sweep *sweep, int64_t
 EACH_SWEEP(DEFINE_SWEEP)
 
 static void sweep(const Sweep *sweep, int64_t rows) {
-    static void (*const sweeps[KINDS][9])(const Sweep *) = {EACH_SWEEP(LIST_SWEEP)};
+    static void (*const sweeps[KINDS][13])(const Sweep *) = {EACH_SWEEP(LIST_SWEEP)};
     sweeps[kind_of(sweep->layout)][rows](sweep);
 }

@@ -8,6 +8,7 @@
 
 #define PIECE 2048 /* inputs of a tile that one task prepares */
 #define MAX_TILE_ROWS 12
+#define USUAL_INTEGER_ROWS 8 /* a taller tile saves a short pass one unpacking of the weights, but slows a long one */
 
 typedef struct {
     int64_t first, rows; /* in the sorted order */
@@ -79,6 +80,12 @@ static void linear_task(const void *argument, int64_t index, int thread) {
     }
 }
 
+static int64_t tiles_for(const LinearPass *pass, int64_t rows) {
+    if (!pass->integers) return ceil_div(rows, TILE_ROWS);
+    const int64_t most = pass->integers->tile_rows;
+    return ceil_div(rows, rows <= 2 * most ? most : min64(most, USUAL_INTEGER_ROWS));
+}
+
 static bool linear(const Queue *queue, const Linear *job) {
     const Weight *weight = job->weight;
     LinearPass pass = {job, weight->layout ? queue->level.integers : NULL};
@@ -98,7 +105,7 @@ static bool linear(const Queue *queue, const Linear *job) {
         const int64_t first = sorted;
         for (int64_t row = 0; row < job->rows; row++)
             if (!job->routes || job->routes[row] == expert) pass.order[sorted++] = row;
-        const int64_t rows = sorted - first, tiles = ceil_div(rows, pass.integers ? pass.integers->tile_rows : TILE_ROWS);
+        const int64_t rows = sorted - first, tiles = tiles_for(&pass, rows);
         if (!rows) continue;
         const char *data = weight->data + expert * pass.groups * weight->group_bytes;
         pass.experts[expert_count++] = (Expert){data, pass.tiles + tile_count, tiles};

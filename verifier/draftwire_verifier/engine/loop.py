@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _SHARED_SLICE_SECONDS = 0.25
 _LONE_SLICE_SECONDS = 1.5
 _SLICE_LOGITS_BYTES = 64 << 20  # so that memory does not grow as a prompt times the vocabulary
-_LONG_PASS_SECONDS = 0.04
+_MANY_WEIGHTS = 1e9  # a pass over so many hides what only a first pass does, unless that compiles kernels
 _LONGEST_SLEEP = 0.5  # idle Verify rows expire to within this
 _PAIRS_IN_A_POSITION = 4  # times the hidden size: a first guess at how much attention costs as much as the weights
 
@@ -42,10 +42,9 @@ def warm_up(model: Model, hidden_size: int) -> PassCost:
         return time.perf_counter() - started
 
     def least(count: int) -> float:
-        """What only a first pass does is lost in a long one, unless it compiles kernels or runs transformers."""
-        first, native = timed(count), isinstance(model, Decoder) and model.ops.device.type == "cpu"
-        return first if native and first > _LONG_PASS_SECONDS else min(timed(count), timed(count))
+        return min(timed(count) for _ in range(1 if large and model.ops.device.type == "cpu" else 3))
 
+    large = isinstance(model, Decoder) and model.config.active_weights(1) > _MANY_WEIGHTS
     floor, block = least(1), min(16, model.max_context)
     cost = PassCost(floor, 0.0)
     if isinstance(model, Decoder):

@@ -41,17 +41,17 @@ def warm_up(model: Model, hidden_size: int) -> PassCost:
         model.ops.wait()
         return time.perf_counter() - started
 
-    def least(count: int) -> float:
-        return min(timed(count) for _ in range(1 if large and model.ops.device.type == "cpu" else 3))
+    def least(count: int, tries: int) -> float:
+        return min(timed(count) for _ in range(1 if large and model.ops.device.type == "cpu" else tries))
 
     large = isinstance(model, Decoder) and model.config.active_weights(1) > _MANY_WEIGHTS
-    floor, block = least(1), min(16, model.max_context)
+    floor, block = least(1, 3), min(16, model.max_context)
     cost = PassCost(floor, 0.0)
     if isinstance(model, Decoder):
         weights = model.config.active_weights
         cost.further_experts = functools.cache(lambda positions: weights(positions) / weights(1) - 1)
         cost.per_expert_unit = floor
-    cost.per_position = max(least(block) - cost.seconds(block) / 2, floor / 10) / block
+    cost.per_position = max(least(block, 2) - cost.seconds(block) / 2, floor / 10) / block
     cost.per_pair = cost.per_position / (_PAIRS_IN_A_POSITION * max(1, hidden_size))
     return cost
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -45,6 +47,11 @@ class Service:
     def metric(self, name: str) -> float:
         families = text_string_to_metric_families(DIRECT.open(f"http://{self.metrics}/metrics").read().decode())
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+    def memory(self, field: str, file: str = "status") -> int:
+        """In bytes, from the process's files in /proc."""
+        text = Path(f"/proc/{self.process.pid}/{file}").read_text()
+        return int(re.findall(rf"{field}:\s*(\d+)", text)[0]) << 10
 
 
 def start(

@@ -6,7 +6,6 @@ The model is a tiny random one with SmolLM2's tokenizer and context, so that the
 import contextlib
 import json
 import multiprocessing
-import re
 import socket
 import tempfile
 import time
@@ -128,23 +127,19 @@ def bystander(address: str) -> Iterator[Callable[[], str]]:
         process.kill()
 
 
-def memory(pid: int, name: str) -> int:
-    return int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
-
-
 def measure(verifier: Service, named: Iterable[tuple[str, Callable[[Service], str]]]) -> None:
     """Memory is the peak over what the verifier held before the case, and over what it held before the first."""
-    pid, warm = verifier.process.pid, memory(verifier.process.pid, "VmRSS")
-    psutil.Process(pid).rlimit(psutil.RLIMIT_DATA, (memory(pid, "VmData") + CAP_BYTES,) * 2)
+    pid, warm = verifier.process.pid, verifier.memory("VmRSS")
+    psutil.Process(pid).rlimit(psutil.RLIMIT_DATA, (verifier.memory("VmData") + CAP_BYTES,) * 2)
     print(f"{'':46}{'seconds':>8}{'MB':>6}{'in all':>8}{'longest wait':>14}  result")
     with bystander(verifier.address) as longest_wait:
         for name, case in named:
             longest_wait()
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-            before, started = memory(pid, "VmRSS"), time.perf_counter()
+            before, started = verifier.memory("VmRSS"), time.perf_counter()
             result, seconds = case(verifier), time.perf_counter() - started
             time.sleep(1)  # for work that outlives its client
-            waited, peak = longest_wait(), memory(pid, "VmHWM")
+            waited, peak = longest_wait(), verifier.memory("VmHWM")
             figures = f"{seconds:8.2f}{(peak - before) / 1e6:6.0f}{(peak - warm) / 1e6:8.0f}{waited}"
             print(f"{name:46}{figures}  {result}", flush=True)
 

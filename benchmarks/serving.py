@@ -62,7 +62,7 @@ def transformers(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 64) -> None:
         runs = alternate(read_prompts(prompts), contenders)  # type: ignore[arg-type]
         report(runs, "plain")
         print(handoff_bounds(verifier))
-        peak = 1024 * int(Path(f"/proc/{verifier.process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        peak = verifier.memory("VmHWM")
         weights, cache = (
             sum(f.stat().st_size for f in ModelFiles.open(TARGET).weight_files()),
             verifier.metric("draftwire_prefix_store_bytes"),

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import re
 import secrets
 import shlex
 import statistics
@@ -92,15 +91,10 @@ def together(ask: Ask, prompts: Sequence[Prompt]) -> tuple[float, list[str]]:
     return sum(run.tokens for run in runs) / (time.perf_counter() - started), [run.text for run in runs]
 
 
-def gigabytes(service: Service, file: str, field: str) -> float:
-    text = Path(f"/proc/{service.process.pid}/{file}").read_text()
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", text)[0]) / 1e9
-
-
 def gigabytes_over(service: Service, file: Path) -> float:
     """Its peak resident memory, less its file and the KV state that it holds now."""
     held = file.stat().st_size + service.metric("draftwire_prefix_store_bytes")
-    return gigabytes(service, "status", "VmHWM") - held / 1e9
+    return (service.memory("VmHWM") - held) / 1e9
 
 
 def compare(name: str, pairs: Sequence[Sequence[float]], unit: str) -> None:
@@ -157,7 +151,7 @@ def main(
         print(f"tokens a round: {1 + accepted / rounds:.2f}")
         over = gigabytes_over(verifier, target), gigabytes_over(drafter, draft)
         print(f"peak memory over the file and the KV cache: verifier {over[0]:.2f} GB, drafter {over[1]:.2f} GB")
-        shared = gigabytes(drafter, "smaps_rollup", "Shared_Clean")
+        shared = drafter.memory("Shared_Clean", "smaps_rollup") / 1e9
         print(
             f"together, with the {shared:.2f} GB of libraries that they share counted once: {sum(over) - shared:.2f} GB"
         )

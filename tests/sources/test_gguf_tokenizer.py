@@ -111,3 +111,28 @@ def test_runs_of_spaces_that_the_converter_spells_out_are_pieces_again(tmp_path)
     assert files.tokenizer.encode("a   a").ids == [1, 5, 3, 6]
     assert files.tokenizer.decode([1, 5, 3, 6]) == "a   a"
     assert files.tokenizer.encode("ab").ids == [1, 5, 0]  # with no byte tokens, what is unknown is not dropped
+
+
+def test_gemma_4s_tokenizer_follows_its_merges_under_ollamas_name_too(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "c", "ab", "bc"]
+    values = {"tokens": tokens, "token_type": [2, 3, 3] + [1] * 6, "merges": ["a b", "b c"], "pre": "gemma4"}
+    values["scores"] = [float(index) for index in range(9)]  # Ollama's are the ids, which would favour "bc"
+    model = write_spm_model(tmp_path)
+    for kind in ("gemma4", "llama"):
+        metadata = {KEY + key: value for key, value in (values | {"model": kind}).items()}
+        files = ModelFiles.open(write_gguf(model, tmp_path / f"{kind}.gguf", metadata=metadata))
+        assert files.tokenizer.encode("abc").ids == [1, 7, 6]
+
+
+@pytest.mark.parametrize(
+    ("family", "stated", "spaced"), [("llama", None, True), ("gemma2", None, False), ("gemma2", True, True)]
+)
+def test_a_file_that_is_silent_on_the_leading_space_gets_its_familys_habit(tmp_path, family, stated, spaced):
+    model = write_spm_model(tmp_path, family=family, head_dim=12, query_pre_attn_scalar=12)
+    files = ModelFiles.open(write_gguf(model, tmp_path / "m.gguf", metadata={f"{KEY}add_space_prefix": stated}))
+    assert files.tokenizer.encode("a").tokens[1].startswith("▁") == spaced
+
+
+def test_a_list_of_eos_tokens_counts(tiny, tmp_path):
+    path = write_gguf(tiny, tmp_path / "m.gguf", metadata={f"{KEY}eos_token_ids": [7, 9, -1, VOCAB]})
+    assert ModelFiles.open(path).eos_token_ids() == {EOS, 7, 9}

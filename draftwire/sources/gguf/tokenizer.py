@@ -53,7 +53,7 @@ _SPLITTINGS = {
 }
 SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for name in names}
 
-# A file has room for one EOS, and most models have several. Like llama.cpp, we know the others by their text.
+# Most files name one EOS, and most models have several. Like llama.cpp, we know the others by their text.
 _ENDS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
     | {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"}
@@ -81,12 +81,16 @@ def end_tokens(header: Header) -> set[int]:
     tokens, types = header.get(f"{_KEY}tokens", list, []), _by_token(header, "token_type", TokenType.NORMAL)
     ends = {index for index, token in enumerate(tokens) if token in _ENDS}
     ends |= {int(index) for index in np.flatnonzero(types == TokenType.CONTROL) if tokens[index] == "</s>"}  # or HTML
+    listed = header.get(f"{_KEY}eos_token_ids", np.ndarray, np.empty(0))  # only Ollama writes it
+    ends |= set(np.flatnonzero(np.isin(np.arange(len(tokens)), listed)).tolist())
     return ends | {token for role in ("eos", "eot", "eom") if (token := _token_id(header, role)) is not None}
 
 
 class GgufTokenizer(TokenizerSource):
     def __init__(self, header: Header) -> None:
         self._header, self._model = header, header.get(f"{_KEY}model", str, "none")
+        if (self._model, header.get(f"{_KEY}pre", str, "")) == ("llama", "gemma4"):  # as Ollama names it
+            self._model = "gemma4"
         self._tokens = tokens = list[str](header.get(f"{_KEY}tokens", list, []))
         if not tokens:
             header.refuse(f"has no vocabulary; {_OVERRIDE}", Code.NOT_FOUND)
@@ -134,7 +138,8 @@ class GgufTokenizer(TokenizerSource):
         self.check()
         header, tokens, named = self._header, self._tokens, self.special_tokens
         splitting = SPLITTINGS[header.get(f"{_KEY}pre", str)] if self._model == "gpt2" else None
-        prefixed = not splitting and header.get(f"{_KEY}add_space_prefix", bool, self._model == "llama")
+        usual = self._model == "llama" and not header.get("general.architecture", str, "").startswith("gemma")
+        prefixed = not splitting and header.get(f"{_KEY}add_space_prefix", bool, usual)
         tokenizer = self._byte_level(splitting) if splitting else self._pieces(prefixed)
         visible = set(self._of_type(TokenType.USER_DEFINED))
         special = set(self._of_type(TokenType.CONTROL, TokenType.UNKNOWN)) | (end_tokens(header) - visible)

@@ -70,9 +70,13 @@ def _by_token(header: Header, key: str, default: int) -> NDArray[np.generic]:
     return values[:count]
 
 
+def _model(header: Header) -> str:
+    model = header.get(f"{_KEY}model", str, "none")
+    return "gemma4" if model == "llama" and header.get(f"{_KEY}pre", str, "") == "gemma4" else model  # Ollama's name
+
+
 def _token_id(header: Header, role: str) -> int | None:
-    pieces = header.get(f"{_KEY}model", str, "") == "llama"
-    default = {"unknown": 0, "bos": 1, "eos": 2}.get(role, -1) if pieces else -1
+    default = {"unknown": 0, "bos": 1, "eos": 2}.get(role, -1) if _model(header) == "llama" else -1
     token = header.get(f"{_KEY}{role}_token_id", int, default)
     return token if 0 <= token < len(header.get(f"{_KEY}tokens", list, [])) else None
 
@@ -88,9 +92,7 @@ def end_tokens(header: Header) -> set[int]:
 
 class GgufTokenizer(TokenizerSource):
     def __init__(self, header: Header) -> None:
-        self._header, self._model = header, header.get(f"{_KEY}model", str, "none")
-        if (self._model, header.get(f"{_KEY}pre", str, "")) == ("llama", "gemma4"):  # as Ollama names it
-            self._model = "gemma4"
+        self._header, self._model = header, _model(header)
         self._tokens = tokens = list[str](header.get(f"{_KEY}tokens", list, []))
         if not tokens:
             header.refuse(f"has no vocabulary; {_OVERRIDE}", Code.NOT_FOUND)

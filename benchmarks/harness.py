@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from draftwire import Client
 from draftwire_cli.bench.prompts import Prompt
 from draftwire_cli.options import DRAFTER, TARGET
-from draftwire_cli.pair import Processes, free_address
+from draftwire_cli.pair import Processes, reserve_address
 
 T = TypeVar("T")
 
@@ -62,8 +62,8 @@ def start(
     **flags: object,
 ) -> Service:
     """Returns once it serves. With `cpu` it runs on that core alone."""
-    ports = {"listen": free_address(), "metrics_listen": free_address()}
-    ports |= {"http_listen": free_address()} if command == "verifier" else {}
+    ports = {"listen": reserve_address(), "metrics_listen": reserve_address()}
+    ports |= {"http_listen": reserve_address()} if command == "verifier" else {}
     defaults = {"model": TARGET if command == "verifier" else DRAFTER, "log_level": "error"}
     settings = {**ports, **defaults, **flags}
     process = processes.start(command, settings, environment)

@@ -16,7 +16,7 @@ import typer
 from draftwire import Client
 from draftwire.v1 import common_pb2, drafter_pb2, drafter_pb2_grpc
 from draftwire.verify import Command, Open, Readback, Step
-from draftwire_cli.pair import Processes, free_address
+from draftwire_cli.pair import Processes, reserve_address
 from harness import Service, start, wait_until
 from neighbours_http import measure, post, write_model
 
@@ -97,7 +97,7 @@ def tapping(address: str, taps: int) -> Case:
 def main(scale: list[int] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder, Processes() as processes:
         write_model(folder)
-        address = free_address()
+        address = reserve_address()
         plan = {"mode": "external", "placement": {"mode": "remote", "addresses": [address]}}
         verifier = start(processes, "verifier", model=folder, prefix_budget="16MiB", plan=json.dumps(plan))
         named: list[tuple[str, Case]] = [("a well-formed request", completing(8, max_tokens=8))]

@@ -16,7 +16,7 @@ from draftwire import Client
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
 from draftwire_cli.options import DRAFTER, TARGET
-from draftwire_cli.pair import Processes, free_address
+from draftwire_cli.pair import Processes, reserve_address
 from harness import DIRECT, Run, Service, alternate, over_grpc, report, start, wait_until
 from proxy import Proxy
 
@@ -144,7 +144,7 @@ def branches(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 48) -> None:
 @app.command()
 def sharded(max_tokens: int = 48) -> None:
     """Plain decoding on two ranks that share this machine's cores, against one process."""
-    host, port = free_address().split(":")
+    host, port = reserve_address().split(":")
     place = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     first, second = ({**os.environ, **place, "GLOO_SOCKET_IFNAME": "lo", "RANK": rank} for rank in "01")
     with Processes() as processes:

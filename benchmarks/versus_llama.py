@@ -19,7 +19,7 @@ import typer
 
 from draftwire.compute import usable_cores
 from draftwire_cli.bench.prompts import Prompt, read_prompts
-from draftwire_cli.pair import Processes, free_address
+from draftwire_cli.pair import Processes, reserve_address
 from harness import DIRECT, Run, Service, alternate, over_http, rate, report, start, wait_until
 
 SPECULATIVE = [
@@ -42,7 +42,7 @@ def launch(processes: Processes, *command: object, **variables: str) -> "subproc
 
 
 def llama(processes: Processes, server: Path, target: Path, *flags: object) -> str:
-    host, port = free_address().split(":")
+    host, port = reserve_address().split(":")
     launch(processes, server, "-m", target, "-t", usable_cores(), "-c", 4096, "--host", host, "--port", port, *flags)
     wait_until(lambda: DIRECT.open(f"http://{host}:{port}/health"))
     return f"http://{host}:{port}"
@@ -58,9 +58,9 @@ def seconds_to_first_token(serve: Callable[[Processes], str]) -> float:
 
 
 def draftwire_serve(processes: Processes, target: Path, draft: Path) -> str:
-    address = free_address()
+    address = reserve_address()
     ports = {f"DRAFTWIRE_{name}_METRICS_LISTEN": "off" for name in ("DRAFTER", "VERIFIER")}
-    flags = "--model", target, "--draft-model", draft, "--listen", free_address(), "--http-listen", address
+    flags = "--model", target, "--draft-model", draft, "--listen", reserve_address(), "--http-listen", address
     launch(
         processes,
         sys.executable,
@@ -68,7 +68,7 @@ def draftwire_serve(processes: Processes, target: Path, draft: Path) -> str:
         "draftwire_cli",
         "serve",
         *flags,
-        DRAFTWIRE_DRAFTER_LISTEN=free_address(),
+        DRAFTWIRE_DRAFTER_LISTEN=reserve_address(),
         **ports,
     )
     wait_until(lambda: DIRECT.open(f"http://{address}/health"))

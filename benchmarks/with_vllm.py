@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, read_prompts
-from draftwire_cli.pair import Processes, free_address
+from draftwire_cli.pair import Processes, reserve_address
 from harness import DIRECT, Service, over_http, start, wait_until
 
 SPECULATION = {"method": "custom_class", "model": "draftwire.vllm.Proposer", "num_speculative_tokens": 3}
@@ -24,7 +24,7 @@ def main(
     flags: Annotated[list[str] | None, typer.Argument(help="More flags for vllm serve, after --.")] = None,
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
 ) -> None:
-    address, prompts = free_address(), read_prompts(DEFAULT_PROMPTS)[:4]
+    address, prompts = reserve_address(), read_prompts(DEFAULT_PROMPTS)[:4]
     with Processes() as processes, ThreadPoolExecutor(len(prompts)) as pool:
         drafter = start(processes, "drafter", threads=1)
         host, port = address.split(":")

@@ -14,7 +14,7 @@ from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.logs import printable
 from draftwire_cli import options as o
 from draftwire_cli import terminal
-from draftwire_cli.pair import Pair, free_address
+from draftwire_cli.pair import Pair, reserve_address
 
 if TYPE_CHECKING:
     from draftwire import Client
@@ -66,7 +66,7 @@ class Connection:
         environment = {
             k: v for k, v in os.environ.items() if not k.startswith(("DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"))
         }
-        model, link = self.model or o.TARGET, free_address() if draft_model else None
+        model, link = self.model or o.TARGET, reserve_address() if draft_model else None
         both = {"tokenizer": self.tokenizer, "device": self.device, "threads": self.threads}
         both |= {"metrics_listen": "off", "log_level": "error"}
         own = {

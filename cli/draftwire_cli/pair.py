@@ -18,16 +18,26 @@ from draftwire.errors import DraftwireError
 
 Flags = Mapping[str, object]
 
+_reservations: list[socket.socket] = []
 
-def free_address(wanted: int = 0) -> str:
-    """On the wanted port, unless that is taken."""
+
+def reserve_address(preferred_port: int = 0) -> str:
+    """Reserve a loopback address until this process exits, on the preferred port unless that is in use.
+
+    The port stays bound but does not listen. Linux then assigns it to no other socket and refuses connections to it,
+    yet a server that sets SO_REUSEADDR, as ours do, can listen on it.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        with socket.create_server(("127.0.0.1", wanted)) as probe:
-            return f"127.0.0.1:{probe.getsockname()[1]}"
+        reservation.bind(("127.0.0.1", preferred_port))
     except OSError:
-        if not wanted:
-            raise
-        return free_address()
+        reservation.bind(("127.0.0.1", 0))
+    port = reservation.getsockname()[1]
+    _reservations.append(reservation)
+    if sys.platform != "linux":  # other systems would refuse the server too
+        reservation.close()
+    return f"127.0.0.1:{port}"
 
 
 def _arguments(name: str, value: object) -> list[str]:

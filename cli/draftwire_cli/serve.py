@@ -13,7 +13,7 @@ from draftwire.errors import require
 from draftwire.inputs.address import Address
 from draftwire.serving.logs import printable
 from draftwire_cli import options as o
-from draftwire_cli.pair import News, Pair, free_address
+from draftwire_cli.pair import News, Pair, reserve_address
 from draftwire_cli.services.config import VerifierConfig
 
 _FOR_BOTH = ("tokenizer", "device", "threads", "log_format", "log_level")
@@ -41,8 +41,8 @@ def serve(
     if draft_model == "none":
         flags["max_draft_tokens"] = 0
     if draft_model := None if flags["plan"] or flags["max_draft_tokens"] == 0 else draft_model or "auto":
-        listen = os.environ.get("DRAFTWIRE_DRAFTER_LISTEN") or free_address(50052)
-        metrics = os.environ.get("DRAFTWIRE_DRAFTER_METRICS_LISTEN", free_address(9465))
+        listen = os.environ.get("DRAFTWIRE_DRAFTER_LISTEN") or reserve_address(50052)
+        metrics = os.environ.get("DRAFTWIRE_DRAFTER_METRICS_LISTEN", reserve_address(9465))
         drafter = {name: flags[name] for name in _FOR_BOTH} | {"listen": listen, "metrics_listen": metrics}
         drafter |= {"model": draft_model, "target": model, "checkpoint_dir": checkpoint_dir}
         flags["drafter"] = _reachable(listen)

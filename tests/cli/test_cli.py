@@ -16,7 +16,7 @@ import pytest
 
 from draftwire import Client, DraftwireError
 from draftwire_cli.connection import _await_handshake
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from draftwire_drafter.providers.ngram import NgramProvider
 from support.servers import DRAFTWIRE, eventually, held, one_line_failure, run, tool
 
@@ -78,7 +78,7 @@ def test_no_process_outlives_generate(tiny, number):
 def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both_though_it_is_frozen(servers, tiny, capfd):
     variables = {f"DRAFTWIRE_{name}_METRICS_LISTEN": "127.0.0.1:0" for name in ("DRAFTER", "VERIFIER")}
     flags = [tiny, "--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0", "--max-context", "99"]
-    served = servers.command(["serve", *flags], variables | {"DRAFTWIRE_DRAFTER_LISTEN": free_address()})
+    served = servers.command(["serve", *flags], variables | {"DRAFTWIRE_DRAFTER_LISTEN": reserve_address()})
 
     def starts(service):
         return [record for record in served.records() if (record["service"], record["message"]) == (service, "serving")]

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from draftwire import AsyncClient, Client, Code, Completion, DraftwireError
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from support.models import VOCAB, write_model, write_tokenizer
 from support.servers import on_loop
 from support.tool_templates import template
@@ -53,7 +53,7 @@ def test_the_async_client_moves_on_from_a_verifier_that_shuts_down(servers, plai
     leaving, options = servers.verifier(tiny), REQUESTS[1]
 
     async def ask():
-        async with AsyncClient(f"{free_address()}, {leaving.address}, {pair.address}") as client:
+        async with AsyncClient(f"{reserve_address()}, {leaving.address}, {pair.address}") as client:
             assert await client.detokenize(await client.tokenize("Go on.", raw=True)) == "Go on."
             pieces = []
             async for piece in client.stream("Go on.", **options):
@@ -67,7 +67,7 @@ def test_the_async_client_moves_on_from_a_verifier_that_shuts_down(servers, plai
 
 
 def test_only_an_unavailable_verifier_is_left(plain):
-    nowhere = [free_address(), free_address()]
+    nowhere = [reserve_address(), reserve_address()]
     with Client(nowhere) as client, pytest.raises(DraftwireError, match=f"{nowhere[0]}.*{nowhere[1]}") as failure:
         client.generate("Anyone?")
     assert failure.value.code is Code.UNAVAILABLE

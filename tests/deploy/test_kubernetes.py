@@ -6,7 +6,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from support.servers import ROOT, run
 
 FOLDER = ROOT / "deploy/kubernetes"
@@ -34,7 +34,7 @@ def test_the_pods_start_as_declared_and_answer_their_probes_and_scrapes(servers,
 
     def local(text):
         hosts = rf"(?:0\.0\.0\.0|{headless['metadata']['name']}):(\d+)"
-        text = re.sub(hosts, lambda m: addresses.setdefault(m[1], free_address()), text)
+        text = re.sub(hosts, lambda m: addresses.setdefault(m[1], reserve_address()), text)
         return re.sub(".*135M.*", tiny_draft, re.sub(r".*1\.7B.*", tiny, text)).replace("/data", str(tmp_path))
 
     for name, pod in PODS.items():

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import yaml
 
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from support.servers import ROOT, eventually, run, tool
 
 COMPOSE = yaml.safe_load((ROOT / "compose.yaml").read_text())
@@ -52,7 +52,7 @@ def test_the_services_start_as_composed_and_every_dashboard_query_has_data(serve
         """Stands in for the container network, its volumes and the two model variables."""
         text = re.sub(
             r"(?:0\.0\.0\.0|127\.0\.0\.1|drafter|verifier):(\d+)",
-            lambda m: addresses.setdefault(m[1], free_address()),
+            lambda m: addresses.setdefault(m[1], reserve_address()),
             text,
         )
         text = re.sub(r"\$\{(\w+):-.*\}", lambda m: {"TARGET_MODEL": tiny, "DRAFT_MODEL": tiny_draft}[m[1]], text)

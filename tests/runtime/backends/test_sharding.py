@@ -13,7 +13,7 @@ import torch
 from draftwire import DraftwireError
 from draftwire.inputs.address import Address
 from draftwire.verify import Open, Readback, Step
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from support.families import write_family
 from support.models import decoder_of, edited_copy, write_model
 from support.servers import ANY_PORT, DRAFTWIRE, eventually, run
@@ -36,7 +36,7 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
     odd = write_model(tmp_path / "odd", "qwen2", hidden_size=384, intermediate_size=777)  # it has biases
     model = edited_copy(odd, tmp_path / "m", spread)
     whole, drafter = servers.verifier(model), servers.drafter(model)
-    port = Address.parse(free_address()).port
+    port = Address.parse(reserve_address()).port
     torchrun = [Path(DRAFTWIRE).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     launcher = [*torchrun, f"--master-port={port}", "--no-python"]
     flags = ["--model", model, "--drafter", drafter.address, "--fixed-depth", "--draft-timeout", "inf"]
@@ -69,7 +69,7 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
 
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_lost_rank_ends_the_verifier_with_a_clear_error(servers, tiny, busy):
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(Address.parse(free_address()).port), "WORLD_SIZE": "2"}
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(Address.parse(reserve_address()).port), "WORLD_SIZE": "2"}
     leader, follower = (
         servers.process("verifier", "--model", tiny, environment=LOOPBACK | place | {"RANK": rank}) for rank in "01"
     )

@@ -25,7 +25,7 @@ from draftwire.runtime.cache.tap_log import TapLog
 from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import Extension
 from draftwire.sources.files import ModelFiles
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from support.families import NATIVE, native_family
 from support.models import VOCAB, decoder_of
 from support.scripted import ScriptedDrafter, oracle
@@ -186,7 +186,7 @@ def test_a_drafters_checkpoint_survives_a_restart(servers, folder, tmp_path, nam
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4"])
 def test_a_sharded_family_has_the_same_bits(servers, folder, load, name):
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(Address.parse(free_address()).port), "WORLD_SIZE": "2"}
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(Address.parse(reserve_address()).port), "WORLD_SIZE": "2"}
     place["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     leader, _ = (servers.process("verifier", "--model", folder(name), environment=place | {"RANK": n}) for n in "01")
     with leader.wait().client.verify() as stream:

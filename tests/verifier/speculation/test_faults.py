@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from draftwire import Code, Completion, DraftwireError
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from proxy import Proxy
 from support.models import decoder_of, write_model
 from support.paced import Paced
@@ -22,7 +22,7 @@ LONG = {"max_tokens": 60, "ignore_eos": True}
 
 
 def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_draft, tmp_path):
-    rng, address = random.Random(2026), free_address()
+    rng, address = random.Random(2026), reserve_address()
     requests = [
         (
             rng.choices(range(3, 300), k=rng.randint(1, 60)),

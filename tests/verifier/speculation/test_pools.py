@@ -12,7 +12,7 @@ from draftwire.draft import Advance, Failure, Open, Path, Ready
 from draftwire.inputs.address import Address
 from draftwire.serving.security import Security
 from draftwire.sources.files import ModelFiles
-from draftwire_cli.pair import free_address
+from draftwire_cli.pair import reserve_address
 from draftwire_drafter.fairness import MAX_GROUP_ROWS
 from support.servers import deliver, eventually, held
 
@@ -40,7 +40,7 @@ def connected(verifier):
 
 
 def test_three_verifiers_lose_nothing_while_both_drafters_are_replaced(servers, plain, tiny, tiny_draft, dns):
-    port = Address.parse(free_address()).port
+    port = Address.parse(reserve_address()).port
 
     def start(host):
         drafter = servers.drafter(tiny_draft, listen=f"{host}:{port}")
@@ -86,7 +86,7 @@ def test_three_verifiers_lose_nothing_while_both_drafters_are_replaced(servers, 
 
 
 def test_a_name_is_followed_and_certificates_are_checked_against_it(servers, tiny, tiny_draft, dns, tmp_path, caplog):
-    authority, port = trustme.CA(), Address.parse(free_address()).port
+    authority, port = trustme.CA(), Address.parse(reserve_address()).port
     authority.cert_pem.write_to_path(tmp_path / "ca")
     authority.issue_cert(NAME).private_key_and_cert_chain_pem.write_to_path(tmp_path / "leaf")
     security = Security(None, TLS(None, tmp_path / "leaf", tmp_path / "leaf"))

@@ -9,7 +9,7 @@ from draftwire.generation import Completion
 from draftwire.request import Request
 from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
 from draftwire_verifier.limits import Limits
-from draftwire_verifier.output.detokenizer import Detokenizer, TextRules
+from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
 from draftwire_verifier.output.parsing.chat_format import ChatFormat
 from draftwire_verifier.output.text import TargetTokenizer
 
@@ -113,7 +113,7 @@ class Harness:
 
     def parse(self, turn, tokens, reason="stop"):
         """One piece for each token, joined."""
-        parser, detokenizer, pieces = turn.parser(0), Detokenizer(self.tokenizer, TextRules()), []
+        parser, detokenizer, pieces = turn.parser(0), Detokenizer(self.tokenizer, DetokenizerOptions()), []
         tokens = self.encode(tokens) if isinstance(tokens, str) else tokens
         for at, token in enumerate(tokens):
             pieces.append(Completion())

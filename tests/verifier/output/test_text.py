@@ -8,7 +8,7 @@ from draftwire import DraftwireError
 from draftwire.errors import ContextError
 from draftwire.sources.files import ModelFiles
 from draftwire_verifier.output import stops
-from draftwire_verifier.output.detokenizer import Detokenizer, TextRules
+from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
 from draftwire_verifier.output.template import ChatTemplate
 from draftwire_verifier.output.text import TargetTokenizer
 from support.models import VOCAB, write_spm_model
@@ -21,7 +21,7 @@ def tokenizer(request, tiny, tmp_path_factory):
 
 
 def streamed(tokenizer, ids, **rules):
-    detokenizer, parts = Detokenizer(tokenizer, TextRules(starts_text=True, **rules)), []
+    detokenizer, parts = Detokenizer(tokenizer, DetokenizerOptions(starts_text=True, **rules)), []
     for count, token in enumerate(ids, 1):
         parts += detokenizer.push(token, count == len(ids))
         if detokenizer.stop:

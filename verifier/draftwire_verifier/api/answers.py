@@ -9,7 +9,7 @@ from draftwire.generation import Completion
 from draftwire.serving.mailbox import Mailbox
 from draftwire_verifier.api.intake import Choice
 from draftwire_verifier.limits import Limits
-from draftwire_verifier.output.answer import Emission
+from draftwire_verifier.output.answer import RowOutput
 
 
 def _unread() -> DraftwireError:
@@ -20,18 +20,18 @@ class Answers:
     """The pieces of one or more answers, each with the index of its choice, in the order that they were made."""
 
     def __init__(self, limits: Limits) -> None:
-        self.mailbox: Mailbox[tuple[int, Emission]] = Mailbox()
+        self.mailbox: Mailbox[tuple[int, RowOutput]] = Mailbox()
         self.choices: Sequence[Choice] = ()
         self.finished: list[Completion] = []  # the last piece of each that has ended
         self.error: DraftwireError | None = None
         self._limits = limits
         self._written = self._read = 0  # bytes; each has one writer
 
-    def put(self, index: int, item: Emission | DraftwireError) -> None:
+    def put(self, index: int, item: RowOutput | DraftwireError) -> None:
         """On the compute thread, which a slow reader must never hold up."""
         if self.error:
             return
-        if isinstance(item, Emission):
+        if isinstance(item, RowOutput):
             self._written += item.nbytes
             if self._written - self._read <= self._limits.max_unread_bytes:
                 self.mailbox.put((index, item))

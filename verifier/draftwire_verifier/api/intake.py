@@ -17,8 +17,8 @@ from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
 from draftwire_verifier.engine.processors import Processors
 from draftwire_verifier.limits import Limits
-from draftwire_verifier.output.answer import Answer, Echo, Emission
-from draftwire_verifier.output.detokenizer import Detokenizer, TextRules
+from draftwire_verifier.output.answer import OutputProcessor, PromptEcho, RowOutput
+from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
 from draftwire_verifier.output.text import TargetTokenizer
 
 T = TypeVar("T")
@@ -33,13 +33,13 @@ class Prepared(NamedTuple):
     prompt: Prompt
     grammar_source: str | None
     prediction: Sequence[int]
-    echo: Echo | None
+    echo: PromptEcho | None
     opens: bool  # a turn of free text, before which SentencePiece's space means nothing
 
 
 class Choice(NamedTuple):
     row: Generation
-    answer: Answer
+    answer: OutputProcessor
 
 
 class Intake:
@@ -111,7 +111,7 @@ class Intake:
         slices = self.tokenizer.encode_slices(request.prediction)
         prediction = [token for ids in slices for token in ids if token < self.tokenizer.vocab_size]
         echoed = request.echo or request.prompt_logprobs is not None
-        echo = Echo.of(self.tokenizer, prompt.tokens, request.text) if echoed else None
+        echo = PromptEcho.from_tokens(self.tokenizer, prompt.tokens, request.text) if echoed else None
         return Prepared(request, prompt, source, prediction, echo, opens)
 
     def choice(self, prepared: Prepared, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
@@ -120,7 +120,7 @@ class Intake:
         ends = sorted(
             {*request.stop_token_ids, *(() if request.ignore_eos else (*tokenizer.eos_token_ids, *prompt.ends))}
         )
-        rules = TextRules(
+        rules = DetokenizerOptions(
             request.stop, request.min_tokens, frozenset(ends), request.skip_special_tokens, prepared.opens
         )
         room = self.max_context if request.max_tokens is None else request.max_tokens
@@ -137,9 +137,11 @@ class Intake:
         )
         parser = prompt.turn.parser(seed) if prompt.turn else None
         scored = request.resume_prompt_logprobs
-        answer = Answer(tokenizer, rules, parser, prepared.echo, echo=request.echo, aligned=aligned, scored=scored)
+        answer = OutputProcessor(
+            tokenizer, rules, parser, prepared.echo, echo=request.echo, align_logprobs=aligned, num_sent_prompt_logprobs=scored
+        )
         if request.resume_token_ids:  # the client has these pieces
-            answer.read(Emission(request.resume_token_ids, finish_reason=row.finish_reason))
+            answer.read(RowOutput(request.resume_token_ids, finish_reason=row.finish_reason))
         return Choice(row, answer)
 
     def _check(self, request: Request) -> None:

@@ -8,7 +8,7 @@ from draftwire.errors import ContextError, DraftwireError, FieldError, require
 from draftwire.inputs.tokens import check_token_ids
 from draftwire.request import Request
 from draftwire_verifier.limits import Limits
-from draftwire_verifier.output.parsing.chat_format import ChatFormat, Turn
+from draftwire_verifier.output.parsing.chat_format import ChatFormat, ChatTurn
 from draftwire_verifier.output.template import Messages
 from draftwire_verifier.output.text import TargetTokenizer
 
@@ -31,7 +31,7 @@ _OUR_VARIABLES = {"self", "messages", "tools", "continue_final_message"}
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    turn: Turn | None = None  # for a chat
+    turn: ChatTurn | None = None  # for a chat
     ends: Sequence[int] = ()  # beside the model's own
 
 
@@ -115,8 +115,8 @@ class Prompts:
         encode = functools.partial(tokenizer.encode, special=False, context=context)
         # SentencePiece puts a space before a text, which the suffix must not get; a line end takes it instead.
         suffix, lead = encode(request.suffix), encode("\n")
-        if tokenizer.opens_with_space(lead[0]):
+        if tokenizer.has_prefix_space(lead[0]):
             suffix = encode("\n" + request.suffix)[len(lead) :]
         start = [] if request.add_special_tokens is False else tokenizer.encode("")[:1]
         tokens = [*start, marks[0], *encode(request.text or ""), marks[1], *suffix, marks[2]]
-        return Prompt(tokens, ends=[token for token in map(find, _INFILL_ENDS) if token in tokenizer.added])
+        return Prompt(tokens, ends=[token for token in map(find, _INFILL_ENDS) if token in tokenizer.added_token_ids])

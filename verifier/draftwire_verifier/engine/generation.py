@@ -17,7 +17,7 @@ from draftwire.verify import Readback
 from draftwire_verifier.engine.processors import Processors, best_tokens
 from draftwire_verifier.engine.readback import MAX_BANNED, ReadbackRequest, Result, checked
 from draftwire_verifier.engine.row import Row
-from draftwire_verifier.output.answer import Emission, Scores
+from draftwire_verifier.output.answer import RowOutput, TokenScores
 
 _PROMPT_SCORES = 256  # in one emission, which keeps a reply small and the event loop free
 
@@ -48,17 +48,17 @@ class Generation(Row):
         self.arrived = time.perf_counter()
         self.first_token_at: float | None = None
         self.finish_reason: FinishReason | None = None
-        self.deliver: Callable[[Emission | DraftwireError], None]
+        self.deliver: Callable[[RowOutput | DraftwireError], None]
         self._ops, self._ends, self._stopped_by = model.ops, ends, stopped_by
         for token in request.resume_token_ids:
             require(not self.finish_reason and len(self.tokens) < max_length, "resume_token_ids goes on past the end")
             self.commit(token, accepted=False)
         self._published, self._accepted = len(self.tokens), 0
-        self._scores: list[Scores] = []
-        self._prompt_scores: list[Scores] = []
+        self._scores: list[TokenScores] = []
+        self._prompt_scores: list[TokenScores] = []
         if request.prompt_logprobs is not None and not request.resume_token_ids:
             if not request.resume_prompt_logprobs:  # the first token follows nothing
-                self._prompt_scores.append(Scores(np.array(prompt[:1]), np.zeros(1, np.float32)))
+                self._prompt_scores.append(TokenScores(np.array(prompt[:1]), np.zeros(1, np.float32)))
             self._scored_to(max(0, request.resume_prompt_logprobs - 1))
 
     @property
@@ -100,11 +100,11 @@ class Generation(Row):
             self._scores.append(self._score(raw, token, self.request.logprobs))
         return token
 
-    def _score(self, raw: NDArray[np.float32], token: int, best: int) -> Scores:
+    def _score(self, raw: NDArray[np.float32], token: int, best: int) -> TokenScores:
         total = np.float32(self._ops.logsumexp(torch.from_numpy(raw)[None]).item())
         require(np.isfinite(total), "the target's logits are NaN or infinite", Code.INTERNAL)
         ids = np.array([token, *best_tokens(raw, best)])
-        return Scores(ids, raw[ids] - total)
+        return TokenScores(ids, raw[ids] - total)
 
     def score(self, start: int, logits: NDArray[np.float32]) -> None:
         """Takes the logits of the positions from `start` on, and keeps a few numbers of those that it lacks."""
@@ -120,7 +120,7 @@ class Generation(Row):
 
     def _publish_prompt(self) -> None:
         scores, self._prompt_scores = self._prompt_scores, []
-        self.deliver(Emission(prompt_scores=scores))
+        self.deliver(RowOutput(prompt_scores=scores))
 
     def commit(self, token: int, accepted: bool) -> None:
         self.tokens.append(token)
@@ -146,7 +146,7 @@ class Generation(Row):
         self.timings.decode_seconds, self.usage.completion_tokens = now - self.first_token_at, self.generated
         if self.finish_reason:
             self.done = True
-        self.deliver(Emission(self.tokens[self._published :], self._accepted, self._scores, (), self.finish_reason))
+        self.deliver(RowOutput(self.tokens[self._published :], self._accepted, self._scores, (), self.finish_reason))
         self._published, self._accepted, self._scores = len(self.tokens), 0, []
 
     def fail(self, error: DraftwireError) -> None:

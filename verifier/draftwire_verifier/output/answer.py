@@ -8,24 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftwire.generation import Completion, FinishReason, Logprob, PositionLogprobs
-from draftwire_verifier.output.detokenizer import Detokenizer, TextRules
+from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
 from draftwire_verifier.output.text import TargetTokenizer
 
 
-class Scores(NamedTuple):
+class TokenScores(NamedTuple):
     """The logprobs at one position: of the token that stands there, then of the best ones."""
 
     ids: NDArray[np.int64]
     logprobs: NDArray[np.float32]
 
 
-class Emission(NamedTuple):
+class RowOutput(NamedTuple):
     """The tokens that a round committed, or the scores of a slice of the prompt."""
 
     token_ids: Sequence[int] = ()
     accepted: int = 0  # of those, from the start, were drafts
-    scores: Sequence[Scores] = ()
-    prompt_scores: Sequence[Scores] = ()
+    scores: Sequence[TokenScores] = ()
+    prompt_scores: Sequence[TokenScores] = ()
     finish_reason: FinishReason | None = None
 
     @property
@@ -46,15 +46,15 @@ class Parser(Protocol):
     def finish(self, reason: FinishReason, piece: Completion) -> FinishReason: ...
 
 
-class Echo(NamedTuple):
+class PromptEcho(NamedTuple):
     """A prompt's text, and where each of its tokens starts in it."""
 
     text: str
     offsets: Sequence[int]
 
     @classmethod
-    def of(cls, tokenizer: TargetTokenizer, tokens: Sequence[int], given: str | None) -> "Echo":
-        detokenizer, offsets, parts = Detokenizer(tokenizer, TextRules(skip_special=False, starts_text=True)), [], []
+    def from_tokens(cls, tokenizer: TargetTokenizer, tokens: Sequence[int], given: str | None) -> "PromptEcho":
+        detokenizer, offsets, parts = Detokenizer(tokenizer, DetokenizerOptions(skip_special=False, starts_text=True)), [], []
         for token in tokens:
             offsets.append(detokenizer.decoded)
             parts += [text for _, text in detokenizer.push(token, len(offsets) == len(tokens))]
@@ -64,7 +64,7 @@ class Echo(NamedTuple):
         return cls(given, [min(max(0, offset - added), len(given)) for offset in offsets])
 
 
-class Answer:
+class OutputProcessor:
     """Takes tokens one at a time, so the pieces join to the same whole however the rounds fell.
 
     With `aligned`, a token's logprob comes when its text does, and never if the text lacks it. Otherwise there is
@@ -74,24 +74,24 @@ class Answer:
     def __init__(
         self,
         tokenizer: TargetTokenizer,
-        rules: TextRules,
+        rules: DetokenizerOptions,
         parser: Parser | None,
-        prompt: Echo | None,
+        prompt: PromptEcho | None,
         *,
         echo: bool,
-        aligned: bool,
-        scored: int,
+        align_logprobs: bool,
+        num_sent_prompt_logprobs: int,
     ) -> None:
         self._tokenizer, self._detokenizer, self._parser = tokenizer, Detokenizer(tokenizer, rules), parser
-        self._prompt, self._scored = prompt, scored
+        self._prompt, self._scored = prompt, num_sent_prompt_logprobs
         self._unechoed = prompt.text if prompt and echo else ""
         self._start = self._released = len(self._unechoed)
         # Harnesses that score a prompt count on its answer's one entry, even if that is an end token's.
-        self._aligned = aligned and not echo
+        self._aligned = align_logprobs and not echo
         self._waiting: deque[PositionLogprobs] = deque()
         self._finish_reason: FinishReason | None = None
 
-    def read(self, emission: Emission) -> Completion:
+    def read(self, emission: RowOutput) -> Completion:
         piece = Completion(token_ids=list(emission.token_ids), accepted_tokens=emission.accepted)
         if self._prompt and emission.prompt_scores:
             start, self._scored = self._scored, self._scored + len(emission.prompt_scores)
@@ -127,7 +127,7 @@ class Answer:
             else:
                 piece.text += text
 
-    def _entry(self, scores: Scores, offset: int) -> PositionLogprobs:
+    def _entry(self, scores: TokenScores, offset: int) -> PositionLogprobs:
         pairs = zip(scores.ids.tolist(), scores.logprobs.tolist(), strict=True)
         picked, *top = (Logprob(token, logprob, self._tokenizer.token_bytes(token)) for token, logprob in pairs)
         return PositionLogprobs(picked, top, offset)

@@ -9,7 +9,7 @@ from draftwire_verifier.output import stops
 from draftwire_verifier.output.text import TargetTokenizer
 
 
-class TextRules(NamedTuple):
+class DetokenizerOptions(NamedTuple):
     stop: Sequence[str] = ()
     min_tokens: int = 0  # before a stop string counts
     ends: Collection[int] = ()  # tokens that end the answer, and have no text
@@ -29,7 +29,7 @@ class Detokenizer:
     It holds back a character until it is whole, and text while it may be the start of a stop string.
     """
 
-    def __init__(self, tokenizer: TargetTokenizer, rules: TextRules) -> None:
+    def __init__(self, tokenizer: TargetTokenizer, rules: DetokenizerOptions) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held: deque[_Held] = deque()
@@ -58,7 +58,7 @@ class Detokenizer:
             new = [_Held(self._previous, rest, False)] if rest else []
             new.append(_Held(token, spelling if any(spelling in stop for stop in rules.stop) else "", True))
         else:
-            opening = self._count == 1 and rules.starts_text and tokenizer.opens_with_space(token)
+            opening = self._count == 1 and rules.starts_text and tokenizer.has_prefix_space(token)
             new = [_Held(token, self._utf8.decode(tokenizer.token_bytes(token)[opening:], last), False)]
             self._previous = token
         self._held += new
@@ -75,7 +75,7 @@ class Detokenizer:
             token, text, hidden = self._held.popleft()
             self._cleared -= len(text)
             released.append((token, "" if hidden else text))
-        if self._cleared and (self.stop or self._held[0].token not in self._tokenizer.added):
+        if self._cleared and (self.stop or self._held[0].token not in self._tokenizer.added_token_ids):
             token, text, hidden = self._held[0]
             released.append((token, "" if hidden else text[: self._cleared]))
             self._held[0], self._cleared = _Held(token, text[self._cleared :], hidden), 0

@@ -26,7 +26,7 @@ class TargetTokenizer:
         self.files, self.backend = files, files.tokenizer
         self.vocab_size, self.eos_token_ids = files.vocab_size, files.eos_token_ids()
         added = self.backend.get_added_tokens_decoder()
-        self.added = frozenset(added)
+        self.added_token_ids = frozenset(added)
         self.special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self._bytes = {token: spelling.encode() for token, spelling in self.special.items()}
         sources = files.chat_templates if template is None else {"default": template}
@@ -66,9 +66,9 @@ class TargetTokenizer:
         """The text that starts with these tokens."""
         ids = [token for token in ids if not (skip_special and token in self.special)]
         text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
-        return text[1:] if ids and self.opens_with_space(ids[0]) else text
+        return text[1:] if ids and self.has_prefix_space(ids[0]) else text
 
-    def opens_with_space(self, token: int) -> bool:
+    def has_prefix_space(self, token: int) -> bool:
         """Whether the token has a space that SentencePiece would have put before a text, and so takes off again."""
         return self.token_bytes(token).startswith(b" ") and not self.backend.decode([token]).startswith(" ")
 

@@ -31,7 +31,7 @@ def _definition(name: str, description: str, schema: dict[str, Any]) -> dict[str
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatTurn:
     prompt: str
     layout: Layout
     sampled: bool
@@ -88,7 +88,7 @@ class ChatFormat:
         text = self._rendered(enable_thinking=True) + self._rendered(turn, add_generation_prompt=False)
         return next((each for each in THINKING if each.opener in text or each.closer in self._markers.ids), None)
 
-    def turn(self, request: Request, limits: Limits, render: Render) -> Turn:
+    def turn(self, request: Request, limits: Limits, render: Render) -> ChatTurn:
         tools = _signatures(request, limits)
         shown = [_definition(tool.name, tool.description, tools[tool.name].schema) for tool in request.tools]
         if request.tool_choice == "none":
@@ -120,7 +120,7 @@ class ChatFormat:
             most_calls=limits.max_tool_calls if request.parallel_tool_calls else 1,
             constrained=request.json_object or (request.json_schema, request.regex, request.choice) != (None,) * 3,
         )
-        return Turn(prompt, layout, request.temperature > 0)
+        return ChatTurn(prompt, layout, request.temperature > 0)
 
     def _thinking_after(self, prompt: str, continued: str | None) -> tuple[Thinking | None, bool]:
         """The reasoning that may follow the prompt, and whether the prompt has opened it."""

@@ -15,7 +15,7 @@ from torch.nn import attention, functional
 
 from draftwire.errors import DraftwireError
 from draftwire.runtime.backends.devices import open_ops
-from draftwire.runtime.backends.mixers import Paged
+from draftwire.runtime.backends.mixers import AttentionBatch
 from draftwire.runtime.backends.ops import Matrix, Ops, Pick
 from draftwire.runtime.cache.paged import Pages
 from draftwire.runtime.models.decoder import Decoder
@@ -156,7 +156,7 @@ def attentions(ops: Ops, spec: AttentionSpec, layers: int = 16) -> None:
         shares = [Pages(layout, 0).extend(context, positions, 0) for _ in range(rows)]
         for page in (page for share in shares for page in share.pages):
             page.normal_()
-        mixers = ops.begin([Paged(spec, layout, shares, torch.rand(tokens, 2, len(spec.frequencies)))], None)
+        mixers = ops.begin([AttentionBatch(spec, layout, shares, torch.rand(tokens, 2, len(spec.frequencies)))], None)
         qkv = randn(tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim).float()
         queries = randn(rows, spec.heads, positions, spec.head_dim)
         past = randn(layers, 2, rows, spec.kv_heads, context + positions, spec.head_dim)

@@ -8,7 +8,7 @@ from torch import Tensor
 from draftwire.draft import Command, Taps
 from draftwire.link import Connected, Event, Link, Replied, Session
 from draftwire.provider import TargetView
-from draftwire.runtime.backends.handoff import hand_over
+from draftwire.runtime.backends.handoff import record_handoff
 from draftwire_drafter.engine import DraftEngine
 
 
@@ -22,7 +22,7 @@ class LocalLink(Link):
         def send(commands: Sequence[Command]) -> None:
             states = [each.states for each in commands if isinstance(each, Taps) and isinstance(each.states, Tensor)]
             if states and self._own_queue:
-                self._engine.queue.post(hand_over(states))
+                self._engine.queue.post(record_handoff(states))
             self._engine.submit(peer, commands)
 
         session = Session("local", self._engine.describe(target), send, local=True)

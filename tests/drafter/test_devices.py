@@ -9,7 +9,7 @@ from draftwire import DrafterClient, Sampling
 from draftwire.draft import Advance, Open, Taps
 from draftwire.runtime.backends import devices
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.ops import Picked
+from draftwire.runtime.backends.ops import PendingPicks
 from draftwire.runtime.cache.paged import KVLayout
 from draftwire.sources.files import ModelFiles
 from draftwire_drafter.checkpoints import folder
@@ -22,7 +22,7 @@ PROMPTS = {1: [10, 20, 30, 40], 2: [7, 8, 9, 11]}
 class Deferring(NativeOps):
     """Its tokens mean nothing until they are read, but to its own `embed`."""
 
-    feeds = True
+    keeps_tokens_on_device = True
 
     def __init__(self):
         super().__init__(1)
@@ -32,7 +32,7 @@ class Deferring(NativeOps):
         found, first = self.sample(logits, picks, ids), -2 - len(self.cells)
         self.cells |= (new := {first - row: max(token, 0) for row, token in enumerate(found[0])})
         self.calls.append("pick")
-        return Picked(list(new), lambda: (self.calls.append("read"), found)[1])
+        return PendingPicks(list(new), lambda: (self.calls.append("read"), found)[1])
 
     def embed(self, table, tokens):
         return super().embed(table, [self.cells.get(token, token) for token in tokens])
@@ -74,7 +74,7 @@ def test_unusable_logits_end_a_draft(servers, tiny, tmp_path, request, fed):
 
 def test_a_checkpoint_is_written_once_its_pages_are_computed(servers, tiny, tmp_path, monkeypatch):
     waiting, computed = threading.Event(), threading.Event()
-    monkeypatch.setattr(folder, "hand_over", lambda: lambda: (waiting.set(), computed.wait(30)))
+    monkeypatch.setattr(folder, "record_handoff", lambda: lambda: (waiting.set(), computed.wait(30)))
     drafts(servers.drafter(tiny, folder=tmp_path / "state"), tiny, False)
     assert waiting.wait(30) and not list((tmp_path / "state").iterdir())
     computed.set()

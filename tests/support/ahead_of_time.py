@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from draftwire.runtime.backends.cuda.matrices import Segment, Segmented
 from draftwire.runtime.backends.cuda.ops import TritonOps
-from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.ops import Experts, Pick
 from draftwire.runtime.cache.paged import Pages
 from draftwire.runtime.cache.recurrent import RecurrentRow
@@ -68,13 +68,17 @@ def one_pass(ops, counts, length):
     for spec, dtype in ATTENTIONS:
         layout = ops.page_layout(spec, 32, dtype)
         rows = [Pages(layout, 0).extend(length, count, 0) for count in counts]
-        mixers = ops.begin([Paged(spec, layout, rows, torch.empty(tokens, 2, len(spec.frequencies)))], None)
+        mixers = ops.begin([AttentionBatch(spec, layout, rows, torch.empty(tokens, 2, len(spec.frequencies)))], None)
         qkv = empty(tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
         mixers.attend(0, tokens % 32, qkv, empty(spec.head_dim), empty(spec.head_dim))
     net = DeltaNetSpec(16, 32, 128, 128, 4)
     state, past = empty(24, 32, 128, 128), empty(3, 24, net.width)
-    mixers = ops.begin([], Recurrent(net, [RecurrentRow(state, past, count, count, state, past) for count in counts]))
-    mixers.recur(tokens % 24, empty(tokens, net.width), DeltaNetWeights(empty(4, net.channels), empty(32), empty(32)))
+    mixers = ops.begin(
+        [], DeltaNetBatch(net, [RecurrentRow(state, past, count, count, state, past) for count in counts])
+    )
+    mixers.delta_net(
+        tokens % 24, empty(tokens, net.width), DeltaNetWeights(empty(4, net.channels), empty(32), empty(32))
+    )
     logits = ops.soft_cap(ops.linear(x, matrix(VOCAB, HIDDEN)), 30.0)
     ops.pick(logits, [Pick(Sampling(), length)] * tokens)
     ops.logsumexp(logits)

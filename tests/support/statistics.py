@@ -1,7 +1,7 @@
 import math
 
 
-def fits(counts, weights):
+def passes_chi_square(counts, weights):
     """Pearson's chi-square at the 0.1% level. Rare outcomes are pooled; an impossible one fails."""
     total, mass = sum(counts.values()), sum(weights.values())
     cells = [(counts[key], total * weight / mass) for key, weight in weights.items()]

@@ -101,7 +101,7 @@ def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
 
     sharded = ShardedOps(ops, ranks, files.config_digest[:16])
     model = load_model(files, sharded, kv_dtype=config.kv_dtype, quantization=quantization)
-    sharded.join()
+    sharded.finish_loading()
     held = sum(matrix.data.nbytes for matrix in sharded.slices)
     log.info("sharded", extra={"fields": {"rank": ranks.rank, "ranks": ranks.count, "linear_bytes": held}})
     return model

@@ -85,4 +85,4 @@ def _follow(config: VerifierConfig) -> None:
     assert isinstance(ops, ShardedOps)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)  # torchrun signals every rank, and rank 0 needs the others to drain
-    ops.follow()
+    ops.run_worker()

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.provider import Checkpoint, Provider
-from draftwire.runtime.backends.handoff import hand_over
+from draftwire.runtime.backends.handoff import record_handoff
 from draftwire.runtime.cache.prefix_store import Entry, PrefixIndex, croppable
 
 log = logging.getLogger(__name__)
@@ -148,7 +148,7 @@ class CheckpointFolder:
     def put(self, key: str, checkpoint: Checkpoint) -> None:
         """Returns at once. A disk that cannot keep up loses checkpoints, not time."""
         if not self._unwritten.full():
-            self._unwritten.put((key, checkpoint, hand_over()))
+            self._unwritten.put((key, checkpoint, record_handoff()))
 
     def _write_all(self) -> None:
         while item := self._unwritten.get():

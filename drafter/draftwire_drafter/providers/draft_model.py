@@ -16,7 +16,7 @@ from torch import Tensor
 from draftwire.errors import Code, require
 from draftwire.inputs.tokens import common_prefix
 from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, TargetView
-from draftwire.runtime.backends.ops import NO_TOKEN, UNREAD_CONFIDENCE, Ops, Pick, Picked
+from draftwire.runtime.backends.ops import NO_TOKEN, UNREAD_CONFIDENCE, Ops, PendingPicks, Pick
 from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.models.loading import load_model
 from draftwire.runtime.weights.formats import Format
@@ -205,7 +205,7 @@ class _Drafts(Drafts[ModelRow]):
 
         Where tokens can stay on the device, passes are queued unread until every row seems to have enough.
         """
-        fed = self.model.feeds and all(row.vocabulary.own is None for row, _ in requests)
+        fed = self.model.keeps_tokens_on_device and all(row.vocabulary.own is None for row, _ in requests)
         pending: list[_Picking] = []
         while (wanting := [row for row, limit in requests if row.wants_more(limit)]) or pending:
             pending += self._start(wanting) if wanting else ()
@@ -230,7 +230,7 @@ class _Drafts(Drafts[ModelRow]):
 
 
 class _Picking(NamedTuple):
-    picked: Picked
+    picked: PendingPicks
     places: list[tuple[ModelRow, int]]  # of the guesses that hold its cells
 
     def read(self) -> list[ModelRow]:

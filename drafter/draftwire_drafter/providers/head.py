@@ -62,7 +62,9 @@ class HeadProvider(RowProvider[HeadRow]):
         )  # as the first release wrote it
         identity = [settings | {"_name_or_path": ""}, digest, held, ops.device.type, str(self.head.footprint.dtype)]
         self._namespace = f"head-v1:{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()}"
-        for count in (1, min(70, self.max_context - 3)) if ops.on_trial else ():  # so that no request compiles a kernel
+        for count in (
+            (1, min(70, self.max_context - 3)) if ops.needs_invariance_check else ()
+        ):  # so that no request compiles a kernel
             states = torch.zeros(count, len(source.tap_layers), source.target.as_target().hidden_size)
             row = HeadRow([0] * (count + 1), self.head.new_cache(), states=[states])
             drafting.draft(self.head, [row], [DraftLimit(2).allows_more])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def hand_over(tensors: Sequence[Tensor] = ()) -> Callable[[], None]:
+def record_handoff(tensors: Sequence[Tensor] = ()) -> Callable[[], None]:
     """Marks the work that this thread has queued so far. The receiver calls the result before it queues its own.
 
     The memory of `tensors` is then not reused, even if they are dropped, until the receiver's work on them has ended.

@@ -1,4 +1,4 @@
-"""The ops that read and write rows' state. All that differs between two passes of one size comes in through `Pass`."""
+"""The ops that read and write rows' state. All that differs between two passes of one size comes in through `MixerPass`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
 
 
-class Paged(NamedTuple):
+class AttentionBatch(NamedTuple):
     """A pass's work for all the attention layers of one spec."""
 
     spec: AttentionSpec
@@ -20,7 +20,7 @@ class Paged(NamedTuple):
     rotary: Tensor  # on the host: [tokens, 2, len(spec.frequencies)], cosines and sines
 
 
-class Recurrent(NamedTuple):
+class DeltaNetBatch(NamedTuple):
     """A pass's work for all the DeltaNet layers."""
 
     spec: DeltaNetSpec
@@ -33,7 +33,7 @@ class DeltaNetWeights(NamedTuple):
     bias: Tensor  # [value heads]
 
 
-class Pass(ABC):
+class MixerPass(ABC):
     """The mixers for the rows of one pass, whose tokens lie row after row."""
 
     @abstractmethod
@@ -42,10 +42,10 @@ class Pass(ABC):
     ) -> Tensor:
         """Norms and rotates, stores the new keys and values, and attends: [tokens, heads * head_dim].
 
-        `group` counts the pass's `Paged`, and `layer` the layers of its pages. Without `stores`, `qkv` is queries
+        `group` counts the pass's `AttentionBatch`, and `layer` the layers of its pages. Without `stores`, `qkv` is queries
         alone, for keys and values that an earlier call stored. It may overwrite `qkv`.
         """
 
     @abstractmethod
-    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+    def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
         """From [tokens, spec.width] to [tokens, value_heads * value_dim]. `layer` counts the DeltaNet layers."""

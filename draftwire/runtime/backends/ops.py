@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.cache.paged import KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.sampling import Sampling
@@ -53,14 +53,14 @@ class Pick(NamedTuple):
     banned: Sequence[int] = ()  # at most two columns of the logits
 
 
-class Picked(NamedTuple):
+class PendingPicks(NamedTuple):
     """Picks that may still be under way."""
 
     cells: Sequence[int]  # each stands for its row's token in a later pass of the same ops, and nowhere else
     read: Callable[[], tuple[list[int], list[float]]]  # waits, and returns what `sample` does
 
 
-Stack = Callable[..., tuple[Tensor, ...]]
+LayerStack = Callable[..., tuple[Tensor, ...]]
 """Layers as `stack(x, mixers, *more)`, written in nothing but ops. Every tensor in and out is [tokens, some width]."""
 
 
@@ -72,9 +72,9 @@ class Ops(ABC):
     threads: int
     exact: bool
     """Whether a row's results are bit-identical whatever else is in the pass."""
-    on_trial = False
+    needs_invariance_check = False
     """Whether it is meant to be exact, but only a trial of each model on this device can tell."""
-    feeds = False
+    keeps_tokens_on_device = False
     """Whether `pick` leaves its tokens on the device, so that a pass over its cells is queued without a wait."""
 
     def activate(self) -> None:
@@ -97,21 +97,25 @@ class Ops(ABC):
         """Starts a copy to the host. The function that is returned waits for it."""
         return tensor.cpu
 
-    def take(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+    def select_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x.index_select(0, self.upload(torch.tensor(rows, dtype=torch.int64)))
 
-    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
         """A stored table of embeddings, where `embed` can read it. `packed` has the same rows, and may serve."""
         return Stored(table.format, table.data.to("cpu" if table.format.quantised else self.device, copy=True))
 
     def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
         assert isinstance(table, Stored)
-        return self.upload(table[tokens].floats()) if table.format.quantised else self.take(table.data, tokens).float()
+        return (
+            self.upload(table[tokens].floats())
+            if table.format.quantised
+            else self.select_rows(table.data, tokens).float()
+        )
 
     def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
         return KVLayout(layers, spec.kv_heads, spec.head_dim, dtype, self.device)
 
-    def replayable(self, stack: Stack) -> Stack:
+    def replayable(self, stack: LayerStack) -> LayerStack:
         """The same function with less overhead. Its results may be overwritten by its next call."""
         return stack
 
@@ -164,7 +168,7 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+    def begin(self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> MixerPass:
         """Prepares a pass. The rows are the same, and in the same order, in each of the arguments."""
 
     @abstractmethod
@@ -177,7 +181,7 @@ class Ops(ABC):
         `ids` gives the token of each column when the logits cover only part of the vocabulary.
         """
 
-    def pick(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> Picked:
+    def pick(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> PendingPicks:
         """Starts `sample`."""
         found = self.sample(logits, picks, ids)
-        return Picked([max(token, 0) for token in found[0]], lambda: found)
+        return PendingPicks([max(token, 0) for token in found[0]], lambda: found)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from draftwire.compute import Ranks
 from draftwire.errors import Code, DraftwireError, first_line, require
-from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import GROUP, Experts, Matrix, Ops, Pick
 from draftwire.runtime.cache.paged import KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
@@ -55,7 +55,7 @@ class ShardedOps(Ops):
         self._together(lambda: dist.all_gather_object(all_ranks, (model_identity, local.name), self._group))
         require(len(set(all_ranks)) == 1, f"the ranks differ in their model or their kernels: {all_ranks}")
 
-    def join(self) -> None:
+    def finish_loading(self) -> None:
         """Ends the loading. Matrices that are packed later, such as an adapter's, stay whole."""
         self._joined = True
         for rank in range(1, self._ranks.count) if self._ranks.rank == 0 else ():
@@ -90,7 +90,7 @@ class ShardedOps(Ops):
         self._together(lambda: dist.gather(part, parts or None, 0, self._group))
         return parts
 
-    def follow(self) -> None:
+    def run_worker(self) -> None:
         """Computes this rank's slices until rank 0 closes."""
         self.activate()
         while (order := self._order())[0] != _STOP:
@@ -146,8 +146,8 @@ class ShardedOps(Ops):
         out = torch.cat(self._compute(x, self.slices[matrix.index]), dim=1)[:, : matrix.outputs]
         return out.contiguous() if residual is None else out + residual
 
-    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
-        return self._local.keep_table(table if self._ranks.rank == 0 else table[:1])
+    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+        return self._local.load_embeddings(table if self._ranks.rank == 0 else table[:1])
 
     def pack_experts(
         self,
@@ -196,7 +196,7 @@ class ShardedOps(Ops):
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         return self._local.experts(x, scores, experts, residual)
 
-    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+    def begin(self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> MixerPass:
         return self._local.begin(paged, recurrent)
 
     def logsumexp(self, logits: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Pass, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
 from draftwire.runtime.cache.paged import PAGE_TOKENS, PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
@@ -15,8 +15,10 @@ from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
 _L2_EPS = 1e-6
 
 
-class TorchPass(Pass):
-    def __init__(self, paged: Sequence[Paged], recurrent: Recurrent | None, upload: Callable[[Tensor], Tensor]) -> None:
+class TorchPass(MixerPass):
+    def __init__(
+        self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None, upload: Callable[[Tensor], Tensor]
+    ) -> None:
         self._paged = [group._replace(rotary=upload(group.rotary)) for group in paged]
         self._recurrent = recurrent
 
@@ -41,7 +43,7 @@ class TorchPass(Pass):
             outputs.append(_attend(spec, row, queries[own], past_keys, past_values))
         return torch.cat(outputs)
 
-    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+    def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
         assert self._recurrent
         spec, rows = self._recurrent
         parts = zip(rows, x.split_with_sizes([row.count for row in rows]), strict=True)

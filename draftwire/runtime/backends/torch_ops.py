@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwire.runtime.backends import noise
-from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import NO_TOKEN, Experts, Matrix, Ops, Pick
 from draftwire.runtime.backends.torch_mixers import TorchPass
 from draftwire.runtime.weights.formats import Format, Stored
@@ -80,7 +80,7 @@ class TorchOps(Ops):
             out[tokens] += self.linear(inner, experts.down[expert]) * shares[tokens, places, None]
         return out
 
-    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+    def begin(self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> MixerPass:
         return TorchPass(paged, recurrent, self.upload)
 
     def logsumexp(self, logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from draftwire.provider import Constraints, Draft, Sampling
-from draftwire.runtime.backends.ops import NO_TOKEN, Pick, Picked
+from draftwire.runtime.backends.ops import NO_TOKEN, PendingPicks, Pick
 from draftwire.runtime.cache.native import REWRITTEN
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.heads.head import Head
@@ -54,7 +54,7 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
     head.ops.activate()
     catch_up(head, rows)
     guesses: list[dict[int, tuple[int, float]]] = []  # for each pass, by row
-    pending: list[tuple[Picked, list[int]]] = []
+    pending: list[tuple[PendingPicks, list[int]]] = []
     confidences: list[list[float]] = [[] for _ in rows]
     last = {i: row.output for i, row in enumerate(rows) if row.output is not None and wants_more[i](())}
     going, outputs = list(last), torch.stack(list(last.values())) if last else torch.empty(0)
@@ -68,15 +68,17 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
     while going:
         picks = [Pick(rows[i].sampling, len(rows[i].tokens) + len(guesses)) for i in going]
         pending.append((picked := head.ops.pick(head.logits(outputs), picks, head.listed), going))
-        found = (picked.cells, [1.0] * len(going)) if head.ops.feeds else picked.read()
+        found = (picked.cells, [1.0] * len(going)) if head.ops.keeps_tokens_on_device else picked.read()
         guesses.append(new := unless_forced(len(guesses), going, *found))
         for i in going:
             confidences[i].append(new[i][1])
         kept = [place for place, i in enumerate(going) if new[i][0] != NO_TOKEN and wants_more[i](confidences[i])]
         if going := [going[place] for place in kept]:
-            hidden = outputs if len(kept) == len(outputs) else head.ops.take(outputs, kept)
+            hidden = outputs if len(kept) == len(outputs) else head.ops.select_rows(outputs, kept)
             outputs = head.extend([rows[i].extension([new[i][0]]) for i in going], hidden)
-    for at in reversed(range(len(pending) if head.ops.feeds else 0)):  # the wait for the last is the only one
+    for at in reversed(
+        range(len(pending) if head.ops.keeps_tokens_on_device else 0)
+    ):  # the wait for the last is the only one
         guesses[at] = unless_forced(at, pending[at][1], *pending[at][0].read())
     for row in rows:
         row.cache.truncate(len(row.tokens) - 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from draftwire.runtime.backends.mixers import DeltaNetWeights, Pass
+from draftwire.runtime.backends.mixers import DeltaNetWeights, MixerPass
 from draftwire.runtime.backends.ops import Experts, Matrix, Ops
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.sources.blocks import Activation, BlockSpec
@@ -40,11 +40,11 @@ class Block:
     def norm(self, name: str, x: Tensor) -> Tensor:
         return self.ops.norm(x, self.norms[name], self.eps)
 
-    def mix(self, normed: Tensor, mixers: Pass, slot: Slot, adapted: Adapted) -> Tensor:
+    def mix(self, normed: Tensor, mixers: MixerPass, slot: Slot, adapted: Adapted) -> Tensor:
         """The half that fills the cache, and so must see every position."""
         qkv = self._project("qkv", normed, adapted)
         if self.deltanet:
-            mixed, gate = self.norm("heads", mixers.recur(slot.layer, qkv, self.deltanet)), Activation.SILU
+            mixed, gate = self.norm("heads", mixers.delta_net(slot.layer, qkv, self.deltanet)), Activation.SILU
         else:
             norms = self.norms.get("queries"), self.norms.get("keys")
             mixed, gate = mixers.attend(*slot, qkv, *norms, self.spec.keys_from is None), Activation.SIGMOID

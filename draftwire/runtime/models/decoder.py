@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
-from draftwire.runtime.backends.ops import Matrix, Ops, Stack
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
+from draftwire.runtime.backends.ops import LayerStack, Matrix, Ops
 from draftwire.runtime.cache.native import NativeCache, PageGroup, StateLayout
 from draftwire.runtime.cache.recurrent import RecurrentLayout
 from draftwire.runtime.cache.state import CacheSource, pages_for
@@ -65,7 +65,7 @@ class Layers(CacheSource):
         for layout, window, _ in self.layout.groups:
             layout.reserve(nbytes * pages_for(min(tokens, 2 * window or tokens)) // self.footprint.nbytes(tokens))
 
-    def begin(self, rows: Sequence[Extension]) -> Pass:
+    def begin(self, rows: Sequence[Extension]) -> MixerPass:
         """Lengthens the caches by the rows' tokens. The mixers that are returned fill the new positions."""
         shares = []
         positions: list[int] = []
@@ -76,8 +76,8 @@ class Layers(CacheSource):
             shares.append(cache.extend(count, row.logits, row.settled))
         parts: list[Any] = list(zip(*shares, strict=True))
         groups = zip(self._attentions, self.layout.groups, parts, strict=False)
-        paged = [Paged(spec, group.layout, own, _rotary(spec, positions)) for spec, group, own in groups]
-        return self.ops.begin(paged, Recurrent(self._deltanet, parts[-1]) if self._deltanet else None)
+        paged = [AttentionBatch(spec, group.layout, own, _rotary(spec, positions)) for spec, group, own in groups]
+        return self.ops.begin(paged, DeltaNetBatch(self._deltanet, parts[-1]) if self._deltanet else None)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.ops.norm(x, weight, self.config.norm_eps)
@@ -86,7 +86,9 @@ class Layers(CacheSource):
         """The output of a lone block at the wanted positions. `normed` replaces its mixer's usual input."""
         (block,), wanted = self.blocks, wanted_positions(rows)
         mixed = block.mix(block.norm("mixer", x) if normed is None else normed, self.begin(rows), self._slots[0], {})
-        return block.finish(self.ops.take(x, wanted), self.ops.take(mixed, wanted), {}) if wanted else x[:0]
+        return (
+            block.finish(self.ops.select_rows(x, wanted), self.ops.select_rows(mixed, wanted), {}) if wanted else x[:0]
+        )
 
 
 def _rotary(spec: AttentionSpec, positions: list[int]) -> Tensor:
@@ -136,8 +138,8 @@ class Decoder(Layers, Model):
         super().__init__(body.config, body.ops, body.blocks, body.footprint.dtype)
         self.tables, self.final_norm, self._layer_inputs = tables, final_norm, layer_inputs
         self.vocab_size, self.backend, self.exact = vocab_size, self.ops.name, self.ops.exact
-        self.feeds = self.ops.feeds
-        self._replays: dict[tuple[int, ...], Stack] = {}
+        self.keeps_tokens_on_device = self.ops.keeps_tokens_on_device
+        self._replays: dict[tuple[int, ...], LayerStack] = {}
 
     def extend(self, rows: Sequence[Extension]) -> Tensor:
         ops, last = self.ops, len(self.blocks)
@@ -146,13 +148,13 @@ class Decoder(Layers, Model):
         counts, wanted = [len(row.tokens) for row in rows], wanted_positions(rows)
         x, adapted = self.tables.embed(ops, rows), self._adapted(rows, counts)
         inputs = self._layer_inputs(self, rows, x) if self._layer_inputs else ()
-        stack: Stack = functools.partial(self._fill_caches, taps, adapted)
+        stack: LayerStack = functools.partial(self._fill_caches, taps, adapted)
         if not adapted:
             stack = self._replays.get(taps) or self._replays.setdefault(taps, ops.replayable(stack))
         x, mixed, *tapped = stack(x, self.begin(rows), *inputs[:-1])
         inputs = inputs[-1:]
         if last not in taps and len(wanted) < len(x):
-            x, mixed, *inputs = (ops.take(each, wanted) for each in (x, mixed, *inputs))
+            x, mixed, *inputs = (ops.select_rows(each, wanted) for each in (x, mixed, *inputs))
             adapted = self._adapted(rows, [row.logits for row in rows])
         if len(x):
             x = self.norm(self.blocks[-1].finish(x, mixed, adapted, *inputs), self.final_norm)
@@ -165,10 +167,10 @@ class Decoder(Layers, Model):
         if not wanted:
             ops.wait()  # no readback will, and the pass is timed
             return x.new_empty(0, self.tables.lm_head.outputs)
-        return self.tables.logits(ops, ops.take(x, wanted) if len(wanted) < len(x) else x)
+        return self.tables.logits(ops, ops.select_rows(x, wanted) if len(wanted) < len(x) else x)
 
     def _fill_caches(
-        self, taps: Sequence[int], adapted: Adapted, x: Tensor, mixers: Pass, *inputs: Tensor
+        self, taps: Sequence[int], adapted: Adapted, x: Tensor, mixers: MixerPass, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         """All up to the last block's mixer. What follows it matters only where logits are wanted."""
         tapped = []

@@ -56,7 +56,7 @@ def load_model(
     if width := config.blocks[0].layer_input:
         every, table = config.layers * width, f"{root}embed_tokens_per_layer.weight"
         layer_inputs = LayerInputs(
-            ops.keep_table(_table(weights, files, table, every, "vocab_size_per_layer_input")),
+            ops.load_embeddings(_table(weights, files, table, every, "vocab_size_per_layer_input")),
             reader.linear(f"{root}per_layer_model_projection", every, hidden),
             reader.norm(config, f"{root}per_layer_projection_norm", width),
         )
@@ -73,7 +73,7 @@ def load_model(
         more = f" and {len(unused) - 1} more" * (len(unused) > 1)
         log.warning("%r holds the tensor %s%s, which its config has no use for", files.name, unused[0], more)
     decoder = Decoder(body, tables, final_norm, files.vocab_size, layer_inputs)
-    if ops.on_trial:
+    if ops.needs_invariance_check:
         decoder.exact = same_bits(decoder)
         if not decoder.exact:
             log.warning("on this GPU the logits of %r depend on the batch, so near-ties can differ", files.name)

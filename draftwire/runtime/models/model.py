@@ -29,7 +29,7 @@ class Model(CacheSource):
     vocab_size: int
     backend: str
     exact: bool
-    feeds = False
+    keeps_tokens_on_device = False
     """Whether it reads the cells of `Ops.pick` as tokens, without a wait."""
     observable = True
     """Whether its layers can be tapped."""

@@ -84,4 +84,6 @@ class Reader:
     def tables(self, embeddings: Stored, head: Stored, listed: Sequence[int] | None = None) -> Tables:
         """If the two are one object, the ops may keep one copy."""
         packed = self.ops.pack([head[list(listed)] if listed else head], quantization=self._quantization)
-        return Tables(self.ops.keep_table(embeddings, packed if head is embeddings and not listed else None), packed)
+        return Tables(
+            self.ops.load_embeddings(embeddings, packed if head is embeddings and not listed else None), packed
+        )

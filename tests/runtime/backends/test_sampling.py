@@ -16,7 +16,7 @@ from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.ops import NO_TOKEN, Pick
 from draftwire.runtime.backends.torch_ops import TorchOps
 from support.servers import ROOT
-from support.statistics import fits
+from support.statistics import passes_chi_square
 
 
 @pytest.fixture(scope="module", params=[*_kernels.levels(), "torch"])
@@ -115,8 +115,8 @@ def test_picks_fit_the_distribution(sampling, vary):
     picks = [Pick(Sampling(0.8, **sampling, seed=i * (vary == "seed")), i * (vary == "position")) for i in range(count)]
     tokens, _ = NativeOps(2).sample(logits.repeat(count, 1), picks)
     weights = kept(dict(enumerate(logits.tolist())), Sampling(0.8, **sampling))
-    assert fits(Counter(tokens), weights)
-    assert not fits(Counter(tokens), {token: weight**0.8 for token, weight in weights.items()})
+    assert passes_chi_square(Counter(tokens), weights)
+    assert not passes_chi_square(Counter(tokens), {token: weight**0.8 for token, weight in weights.items()})
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-300, 1])

@@ -12,7 +12,7 @@ from support.models import decoder_of
 class Unproven(NativeOps):
     """Its products are off by a bit in a pass of so many positions."""
 
-    exact, on_trial = False, True
+    exact, needs_invariance_check = False, True
 
     def __init__(self, faulty=None):
         super().__init__(1)

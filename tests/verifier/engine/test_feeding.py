@@ -2,7 +2,7 @@
 
 from draftwire import Sampling
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.ops import Picked
+from draftwire.runtime.backends.ops import PendingPicks
 from draftwire.verify import Commit, Open, Readback, Step
 from support.models import decoder_of
 
@@ -16,7 +16,7 @@ class Cell(int):
 class FeedingOps(NativeOps):
     """`log` has a "p" for each pick that is queued, and an "r" for each that is read."""
 
-    feeds = True
+    keeps_tokens_on_device = True
 
     def __init__(self):
         super().__init__(1)
@@ -35,7 +35,7 @@ class FeedingOps(NativeOps):
             self.log += "r"
             return picked.read()
 
-        return Picked(cells, read)
+        return PendingPicks(cells, read)
 
 
 def test_a_fed_step_is_queued_before_the_last_is_read_unless_it_cannot_run(tiny, plain, servers):

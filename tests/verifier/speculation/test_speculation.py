@@ -15,7 +15,7 @@ from draftwire.v1 import common_pb2
 from draftwire.v1 import drafter_pb2 as pb
 from support.models import EOS, SMOL_135M, SMOL_360M, VOCAB, decoder_of, edited_copy, write_model, write_tokenizer
 from support.scripted import ScriptedDrafter, oracle, path
-from support.statistics import fits
+from support.statistics import passes_chi_square
 
 PROMPT = [10, 20, 30, 40, 50]
 LONG = {"max_tokens": 40, "ignore_eos": True}
@@ -179,7 +179,7 @@ def test_sampled_positions_fit_the_targets_probabilities(pair, tiny):
         paths = {(*head, token): p * q for head, p in paths.items() for token, q in spread([*PROMPT, *head])}
     with ThreadPoolExecutor(32) as pool:
         answers = list(pool.map(lambda seed: pair.client.generate(PROMPT, seed=seed, **options), range(2000)))
-    assert fits(Counter(tuple(answer.token_ids[:3]) for answer in answers), paths)
+    assert passes_chi_square(Counter(tuple(answer.token_ids[:3]) for answer in answers), paths)
     assert sum(answer.speculation.accepted for answer in answers) > 1000
 
 

@@ -44,7 +44,12 @@ class Feeder:
         commands, extensions, requests = [], [], list[ReadbackRequest]()
         ends = itertools.accumulate(work.logits for work in batch)
         for (row, _, logits, _), end in zip(batch, ends, strict=True):
-            fed = self._model.feeds and isinstance(row, VerifyRow) and logits == row.wanted and row.fed_next()
+            fed = (
+                self._model.keeps_tokens_on_device
+                and isinstance(row, VerifyRow)
+                and logits == row.wanted
+                and row.fed_next()
+            )
             if not fed:
                 return
             commands.append(fed[0])

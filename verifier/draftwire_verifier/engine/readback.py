@@ -49,7 +49,7 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> 
         ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS and start < end else None
         for reading, (start, end) in zip(readings, spans, strict=True)
     ]
-    picked = ops.pick(logits if len(picks) == end else ops.take(logits, on_device), picks) if picks else None
+    picked = ops.pick(logits if len(picks) == end else ops.select_rows(logits, on_device), picks) if picks else None
 
     def results() -> list[Result]:
         ids = iter(picked.read()[0] if picked else ())

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.queue import Queue, address
-from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Pass, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
 from draftwire.runtime.cache.paged import PAGE_TOKENS
 
 _KV_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
-class NativePass(Pass):
+class NativePass(MixerPass):
     """It holds the rows' state, so that it outlives the pass whatever happens to the rows."""
 
-    def __init__(self, queue: Queue, paged: Sequence[Paged], recurrent: Recurrent | None) -> None:
+    def __init__(self, queue: Queue, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> None:
         self._queue, self._paged, self._recurrent = queue, paged, recurrent
         self.tokens = sum(row.count for row in (paged[0].rows if paged else recurrent.rows if recurrent else ()))
         self._tables: list[object] = []
@@ -28,7 +28,7 @@ class NativePass(Pass):
         self._tables.append(table := jobs.Pinned(structs))
         return table.address
 
-    def _paged_batch(self, group: Paged) -> jobs.Pinned:
+    def _paged_batch(self, group: AttentionBatch) -> jobs.Pinned:
         spec, layout, rows, rotary = group
         if (layout.heads, layout.head_dim) != (spec.kv_heads, spec.head_dim) or 2 * len(
             spec.frequencies
@@ -51,7 +51,7 @@ class NativePass(Pass):
         )
         return jobs.Pinned(batch)
 
-    def _recurrent_batch(self, recurrent: Recurrent) -> jobs.Pinned:
+    def _recurrent_batch(self, recurrent: DeltaNetBatch) -> jobs.Pinned:
         spec, rows = recurrent
         layers, structs = len(rows[0].state), []
         state = (layers, spec.value_heads, spec.key_dim, spec.value_dim)
@@ -99,7 +99,7 @@ class NativePass(Pass):
         self._queue.submit(call)
         return out
 
-    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+    def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
         assert self._recurrent
         spec, rows = self._recurrent
         out = self._queue.output(self.tokens, spec.value_heads * spec.value_dim)

@@ -12,8 +12,8 @@ from draftwire.runtime.backends.cpu import _kernels, jobs
 from draftwire.runtime.backends.cpu.mixers import NativePass
 from draftwire.runtime.backends.cpu.packing import Packed, Packer
 from draftwire.runtime.backends.cpu.queue import Queue, Tape, address
-from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
-from draftwire.runtime.backends.ops import Experts, Matrix, Ops, Pick, Stack
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
+from draftwire.runtime.backends.ops import Experts, LayerStack, Matrix, Ops, Pick
 from draftwire.runtime.weights.formats import Format, Stored
 from draftwire.sources.blocks import Activation, ExpertsSpec
 
@@ -65,10 +65,10 @@ class NativeOps(Ops):
         up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
         return Experts(spec, [up], [down], scales)
 
-    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
         if isinstance(packed, Packed) and not packed.dense:
             return packed
-        return self._packer.pack([[table]], None, None) if table.format.quantised else super().keep_table(table)
+        return self._packer.pack([[table]], None, None) if table.format.quantised else super().load_embeddings(table)
 
     def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
         if not isinstance(table, Packed):
@@ -81,7 +81,7 @@ class NativeOps(Ops):
         )
         return out
 
-    def replayable(self, stack: Stack) -> Stack:
+    def replayable(self, stack: LayerStack) -> LayerStack:
         recordings: dict[int, _Recording] = {}
 
         def record(given: Sequence[Tensor], mixers: NativePass) -> _Recording:
@@ -92,7 +92,7 @@ class NativeOps(Ops):
                 tape.check(each)
             return _Recording(tape, inputs, outputs, mixers.batches)
 
-        def replay(x: Tensor, mixers: Pass, *more: Tensor) -> tuple[Tensor, ...]:
+        def replay(x: Tensor, mixers: MixerPass, *more: Tensor) -> tuple[Tensor, ...]:
             if not isinstance(mixers, NativePass) or mixers.tokens != len(x):
                 raise ValueError("the mixers were prepared for another pass")
             recording = recordings.get(mixers.tokens) or record([x, *more], mixers)
@@ -207,7 +207,7 @@ class NativeOps(Ops):
         self._queue.submit(jobs.soft_cap(x=source, out=source, rows=rows, width=width, cap=cap))
         return x
 
-    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+    def begin(self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> MixerPass:
         return NativePass(self._queue, paged, recurrent)
 
     def logsumexp(self, logits: Tensor) -> Tensor:

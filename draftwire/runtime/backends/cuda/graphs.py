@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from draftwire.runtime.backends.cuda.mixers import TritonPass
-from draftwire.runtime.backends.mixers import Pass
-from draftwire.runtime.backends.ops import Stack
+from draftwire.runtime.backends.mixers import MixerPass
+from draftwire.runtime.backends.ops import LayerStack
 
 Work = Callable[[], tuple[Tensor, ...]]
 Record = Callable[[Work], Work]
@@ -23,13 +23,13 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """A `Stack`."""
+    """A `LayerStack`."""
 
-    def __init__(self, stack: Stack, record: Record) -> None:
+    def __init__(self, stack: LayerStack, record: Record) -> None:
         self._stack, self._record = stack, record
         self._graphs: dict[tuple[int, ...], _Graph] = {}
 
-    def __call__(self, x: Tensor, mixers: Pass, *more: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, mixers: MixerPass, *more: Tensor) -> tuple[Tensor, ...]:
         assert isinstance(mixers, TritonPass)
         graph = self._graphs.get(mixers.shape)
         if graph:

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from draftwire.runtime.backends.cuda.kernels import UNFUSED, attention, deltanet
-from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Pass, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
 from draftwire.runtime.cache.paged import PAGE_TOKENS, KVLayout
 
 _ALIGNMENT, _LANES = attention.ALIGNMENT.value, attention.LANES.value
@@ -34,7 +34,7 @@ def _tile_sizes(layout: KVLayout) -> tuple[int, int, int]:
     return min(64, max(16, fitting)), min(64, max(PAGE_TOKENS, fitting)), columns
 
 
-def _paged_words(group: Paged, tokens: int) -> tuple[list[int], int]:
+def _paged_words(group: AttentionBatch, tokens: int) -> tuple[list[int], int]:
     """Its tokens, tiles and block tables, as the kernels define them, and the number of tiles."""
     sharing, queries = group.spec.heads // group.spec.kv_heads, _tile_sizes(group.layout)[0]
     places: list[int] = []
@@ -52,7 +52,7 @@ def _paged_words(group: Paged, tokens: int) -> tuple[list[int], int]:
     return places + tiles + [0] * (count * _TILE_WORDS - len(tiles)) + tables, count
 
 
-def _recurrent_words(recurrent: Recurrent) -> list[int]:
+def _recurrent_words(recurrent: DeltaNetBatch) -> list[int]:
     words: list[int] = []
     token = 0
     for row in recurrent.rows:
@@ -66,10 +66,12 @@ def integers(words: Sequence[int]) -> Tensor:
     return torch.frombuffer(array.array("q", words), dtype=torch.int64)
 
 
-class TritonPass(Pass):
+class TritonPass(MixerPass):
     """Its launches depend on nothing but `shape`. All else is in `tables`, so a recording serves other passes."""
 
-    def __init__(self, paged: Sequence[Paged], recurrent: Recurrent | None, upload: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None, upload: Callable[[Tensor], Tensor]
+    ) -> None:
         self._held: object = paged, recurrent  # the tables hold only their addresses
         self._groups = [(group.spec, group.layout) for group in paged]
         self._net = recurrent and (recurrent.spec, len(recurrent.rows[0].state))
@@ -136,7 +138,7 @@ class TritonPass(Pass):
         )
         return out
 
-    def recur(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
+    def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
         assert self._net
         (spec, layers), rows = self._net, self.tables[-1]
         assert x.shape[1] == spec.width and x.is_contiguous() and weights.convolution.is_contiguous()

@@ -12,8 +12,8 @@ from triton import cdiv, next_power_of_2
 from draftwire.runtime.backends.cuda.kernels import UNFUSED, linear, rowwise, sampling
 from draftwire.runtime.backends.cuda.matrices import Packer, Routes, Segmented, multiply, tile_tokens
 from draftwire.runtime.backends.cuda.mixers import TritonPass, integers
-from draftwire.runtime.backends.mixers import Paged, Pass, Recurrent
-from draftwire.runtime.backends.ops import Experts, Matrix, Ops, Pick, Picked
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
+from draftwire.runtime.backends.ops import Experts, Matrix, Ops, PendingPicks, Pick
 from draftwire.runtime.cache.page_pool import PooledLayout
 from draftwire.runtime.cache.paged import KVLayout
 from draftwire.runtime.weights.formats import Format, Stored
@@ -33,7 +33,7 @@ class _Cell(int):
 class TritonOps(Ops):
     name = "triton"
     exact = False
-    feeds = True
+    keeps_tokens_on_device = True
 
     def __init__(self, device: torch.device, threads: int = 1) -> None:
         self.device, self.threads = device, threads
@@ -65,7 +65,7 @@ class TritonOps(Ops):
         up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
         return Experts(spec, [up], [down], scales)
 
-    def keep_table(self, table: Stored, packed: Matrix | None = None) -> Matrix:
+    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Matrix:
         kept = packed or self._packer.pack([[table]], None, None)
         self.embed(kept, [0])  # so that it is compiled
         return kept
@@ -123,7 +123,7 @@ class TritonOps(Ops):
         )
         return out
 
-    def begin(self, paged: Sequence[Paged], recurrent: Recurrent | None) -> Pass:
+    def begin(self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> MixerPass:
         return TritonPass(paged, recurrent, self.upload)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ class TritonOps(Ops):
     def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
         return self.pick(logits, picks, ids).read()
 
-    def pick(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> Picked:
+    def pick(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> PendingPicks:
         logits, (rows, width) = self._here(logits), logits.shape
         assert rows == len(picks) and width <= sampling.COLUMNS.value and (ids is None or ids.shape == (width,))
         table = self.upload(torch.frombuffer(bytearray(b"".join(map(_encoded, picks))), dtype=torch.int64))
@@ -154,7 +154,7 @@ class TritonOps(Ops):
             tokens, confidences = fetched().unbind(dim=1)
             return tokens.tolist(), confidences.view(torch.float64).tolist()
 
-        return Picked(cells, read)
+        return PendingPicks(cells, read)
 
     def _here(self, logits: Tensor) -> Tensor:
         """Logits that were read back return to the device, so that they are picked from as any others are."""

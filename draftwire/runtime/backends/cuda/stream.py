@@ -11,7 +11,7 @@ from torch import Tensor
 from draftwire.runtime.backends.cuda.graphs import Graphs, Work
 from draftwire.runtime.backends.cuda.matrices import TILE_TOKENS
 from draftwire.runtime.backends.cuda.ops import TritonOps
-from draftwire.runtime.backends.ops import Matrix, Stack
+from draftwire.runtime.backends.ops import LayerStack, Matrix
 from draftwire.runtime.weights.formats import Format, Stored
 
 _RECORDING = threading.Lock()  # torch records one graph at a time in a process
@@ -19,7 +19,7 @@ _RECORDING = threading.Lock()  # torch records one graph at a time in a process
 
 class CudaOps(TritonOps):
     name = "triton-cuda"
-    on_trial = True
+    needs_invariance_check = True
 
     def __init__(self, device: torch.device, threads: int = 1) -> None:
         super().__init__(
@@ -73,7 +73,7 @@ class CudaOps(TritonOps):
                 self.linear(x, matrix, self.linear(x, matrix))
         return matrix
 
-    def replayable(self, stack: Stack) -> Stack:
+    def replayable(self, stack: LayerStack) -> LayerStack:
         """Its graphs share their memory, since the results of one are used up before the next runs."""
         first: list[torch.cuda.CUDAGraph] = []  # keeps that memory's pool alive
 

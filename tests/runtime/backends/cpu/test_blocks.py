@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
@@ -66,7 +66,7 @@ def test_delta_net_gives_the_same_bits_settled_or_replayed(ops, key_dim, value_d
     def run(each, state, past, new, settle):
         settled, kept = state.clone(), torch.zeros(len(past) + len(new) - settle, 2, spec.width)
         row = RecurrentRow(state, past, len(new), settle, settled, kept)
-        return each.begin([], Recurrent(spec, [row])).recur(1, new, weights), settled, kept
+        return each.begin([], DeltaNetBatch(spec, [row])).delta_net(1, new, weights), settled, kept
 
     whole, final, _ = agree(ops, lambda each: run(each, start, before, x, 9), atol=1e-4)
     for settle in (0, cut // 2, cut):
@@ -83,7 +83,7 @@ def test_attention_with_part_of_a_head_rotated_and_with_shared_keys(ops, changes
     def work(each):
         layout = each.page_layout(spec, 2, torch.float32)
         mixers = each.begin(
-            [Paged(spec, layout, [PagedRow([layout.new_page() for _ in "12"], 0, 0, 45)], rotary)], None
+            [AttentionBatch(spec, layout, [PagedRow([layout.new_page() for _ in "12"], 0, 0, 45)], rotary)], None
         )
         return mixers.attend(0, 1, qkv.clone(), norm, norm), mixers.attend(0, 1, randn(3, 45, 160), norm, None, False)
 

@@ -8,7 +8,7 @@ import torch
 from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.cpu.queue import Queue
-from draftwire.runtime.backends.mixers import Recurrent
+from draftwire.runtime.backends.mixers import DeltaNetBatch
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.sources.blocks import DeltaNetSpec
 
@@ -50,7 +50,7 @@ def test_kernels_of_other_sources_do_not_import():
 def test_torch_arithmetic_in_a_recording_is_an_error(layers):
     ops, weight, spec = NativeOps(1), torch.ones(4), DeltaNetSpec(1, 1, 1, 1, 1)
     state, past, kept = torch.zeros(1, 1, 1, 1), torch.zeros(0, 1, spec.width), torch.zeros(1, 1, spec.width)
-    mixers = ops.begin([], Recurrent(spec, [RecurrentRow(state, past, 1, 0, state, kept)]))
+    mixers = ops.begin([], DeltaNetBatch(spec, [RecurrentRow(state, past, 1, 0, state, kept)]))
 
     def norm(x):
         return ops.norm(x, weight, 1e-6)

@@ -10,7 +10,7 @@ import triton
 
 from draftwire import DraftwireError
 from draftwire.runtime.backends.devices import device_identity
-from draftwire.runtime.backends.handoff import hand_over
+from draftwire.runtime.backends.handoff import record_handoff
 from draftwire.runtime.backends.ops import Pick
 from draftwire.runtime.models.model import Extension
 from draftwire.runtime.weights.formats import FORMATS, Stored
@@ -110,11 +110,11 @@ def test_another_thread_sees_what_was_handed_over_and_nobody_waits(ops):
             return values.sum().item()
 
     values = torch.ones(8, device=ops.device)
-    assert read(hand_over()) == 8
+    assert read(record_handoff()) == 8
     values.fill_(1)  # loading a kernel waits for the device, so each is loaded before the sleep
     torch.cuda._sleep(2_000_000_000)
     values.fill_(2)
-    receive = hand_over([values])
+    receive = record_handoff([values])
     with ThreadPoolExecutor(1) as other:
         assert other.submit(read, lambda: None).result() == 8
         assert other.submit(read, receive).result() == 16

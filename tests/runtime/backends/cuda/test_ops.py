@@ -11,7 +11,7 @@ import triton.language as tl
 
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.cuda.kernels.sampling import gumbel
-from draftwire.runtime.backends.mixers import DeltaNetWeights, Paged, Recurrent
+from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.ops import NO_TOKEN, Pick
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import Pages
@@ -51,7 +51,9 @@ def test_every_format_multiplies_and_embeds(ops, name):
     for tokens in (1, 11, 40, 130):
         x, residual = randn(2, tokens, part.columns), randn(3, tokens, 70)
         close(ops.linear(ops.upload(x), matrix, ops.upload(residual)), product(x, part) + bias + residual)
-    assert torch.equal(ops.embed(ops.keep_table(part, matrix), [69, 0, 17]).cpu(), part.floats()[[69, 0, 17]].float())
+    assert torch.equal(
+        ops.embed(ops.load_embeddings(part, matrix), [69, 0, 17]).cpu(), part.floats()[[69, 0, 17]].float()
+    )
     with pytest.raises(IndexError):
         ops.embed(matrix, [70])
 
@@ -115,7 +117,9 @@ def test_attention_over_pages_that_start_as_nan(ops, heads, dim, dtype, more):
                 for index, page in list(enumerate(share.pages))[-(-(share.length - share.start) // 32) :]:
                     page.copy_(randn(index, *page.shape)) if not seed else page.fill_(math.nan)
             if seed:
-                mixers = each.begin([Paged(spec, layout, shares, randn(seed, sum(counts), 2, dim // 3).sin())], None)
+                mixers = each.begin(
+                    [AttentionBatch(spec, layout, shares, randn(seed, sum(counts), 2, dim // 3).sin())], None
+                )
                 qkv, norms = randn(seed, sum(counts), (heads[0] + 2 * heads[1]) * dim), randn(9, 2, dim)
                 norms = [each.upload(norm.clone()) if more else None for norm in norms]
                 outputs.append(mixers.attend(0, 1, each.upload(qkv.clone()), *norms))
@@ -134,7 +138,7 @@ def test_the_recurrence_replays_settles_and_keeps(ops, tiled):
             past, kept = (each.upload(randn(seed, 3 + replayed + n, 2, spec.width)) for n in (0, count - settle))
             rows.append(RecurrentRow(state, past, count, settle, state.clone() if seed else state, kept))
         weights = DeltaNetWeights(*map(each.upload, (randn(0, 4, spec.channels), -randn(1, 4).abs(), 5 * randn(2, 4))))
-        out = each.begin([], Recurrent(spec, rows)).recur(1, each.upload(randn(3, 6, spec.width)), weights)
+        out = each.begin([], DeltaNetBatch(spec, rows)).delta_net(1, each.upload(randn(3, 6, spec.width)), weights)
         results.append([out, *(tensor for row in rows for tensor in (row.state, row.settled, row.kept))])
     for ours, expected in zip(*results, strict=True):
         close(ours, expected)
@@ -176,4 +180,4 @@ def test_unusable_logits_give_no_token_and_a_cell_feeds_the_next_pass(ops):
         assert picked.read()[0] == [2, NO_TOKEN, NO_TOKEN, 2]
     assert ops.sample(logits[:1], [Pick(sampling, 0)]) == ([NO_TOKEN], [0])
     table = stored("F32", 3, 8)
-    assert torch.equal(ops.embed(ops.keep_table(table), [*picked.cells, 1]).cpu(), table.data[[2, 0, 0, 2, 1]])
+    assert torch.equal(ops.embed(ops.load_embeddings(table), [*picked.cells, 1]).cpu(), table.data[[2, 0, 0, 2, 1]])

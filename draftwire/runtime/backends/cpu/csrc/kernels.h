@@ -1,4 +1,4 @@
-/* What the kernels share, and the tables that each SIMD level fills in.
+/* Definitions that all kernels share, and the tables of kernels that each SIMD level fills in.
  *
  * Every output element is reduced in one fixed order by one thread, so its bits depend on neither
  * the other rows of the pass nor the thread count. Build with -ffp-contract=off: a multiply and an
@@ -14,95 +14,96 @@
 #include "jobs.h"
 #include "pool.h"
 
-#define PANEL 16       /* outputs that lie side by side in a packed weight */
+#define PANEL 16       /* outputs that are interleaved in a packed weight */
 #define GROUP 64       /* outputs per task; packed weights are padded to it */
-#define BLOCK 32       /* inputs that are rounded to bytes together, against quantised weights */
+#define BLOCK 32       /* activations that are quantised to int8 with one scale (ggml's QK8_0) */
 #define PAGE_TOKENS 32 /* tokens per KV page; a page's head width is padded to it too */
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-/* Into the second-level cache, which can have more reads in flight than the first. */
+/* Prefetch into L2, which can have more reads in flight than L1. */
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define PREFETCH_BYTES 2048
 
-/* DENSE is bf16 in 12 bits, without loss. A weight keeps its low byte, and four bits name its high
- * byte (the sign and most of the exponent) in its group's table. The rare weight whose high byte is
- * not there is stored as zero and listed. A group is this header, its panels, and then the list. */
+/* BF16_COMPRESSED holds bf16 in 12 bits, losslessly. A weight keeps its low byte, and four bits index its high byte
+ * (the sign and most of the exponent) in its group's table. An outlier, whose high byte is not in the table, is
+ * stored as zero and listed separately. A group is this header, its panels, and then the list of outliers. */
 typedef struct {
     uint8_t table[16];
-    int64_t stray_count;
+    int64_t outlier_count;
     char padding[40];
-} DenseHeader;
+} CompressedHeader;
 
 typedef struct {
     uint32_t input;
     uint16_t output, bits;
-} Stray;
+} Outlier;
 
-/* A panel is a run of blocks, one for every 8 inputs: 64 bytes of codes, then two times 64 low bytes.
+/* A compressed panel has a block for every 8 inputs: 64 bytes of table indices, then two times 64 low bytes.
  * Within 64 bytes the order is [4 outputs at a time, pair of inputs, output, input of the pair]. */
-#define DENSE_INPUTS 8
-#define DENSE_BLOCK 192
-#define DENSE_STRAYS(depth) ((depth) / 4 + 32) /* the room in a group's list */
-#define DENSE_GROUP_BYTES(depth) (64 + (depth) * GROUP * 3 / 2 + (DENSE_STRAYS(depth) * 8 + 63) / 64 * 64)
+#define COMPRESSED_INPUTS 8
+#define COMPRESSED_BYTES 192
+#define MAX_OUTLIERS(padded_inputs) ((padded_inputs) / 4 + 32) /* the capacity of a group's list */
+#define COMPRESSED_GROUP_BYTES(padded_inputs) (64 + (padded_inputs) * GROUP * 3 / 2 + (MAX_OUTLIERS(padded_inputs) * 8 + 63) / 64 * 64)
 
-/* `BLOCK` inputs of one row, as bytes. The last two fields have an entry for each group of the weights' layout. */
+/* BLOCK activations of one row as int8, like ggml's block_q8_1. The arrays have an entry for each sub-block of
+ * weights. */
 typedef struct {
-    int8_t codes[BLOCK];
-    float step;
-    float sums[2];     /* of the inputs, as they were rounded */
-    int32_t biases[2]; /* what an integer sum starts from, so that the weights' codes count as centred */
-} InputBlock;
+    int8_t qs[BLOCK];
+    float d; /* activation = d * qs */
+    float sums[2];     /* d * sum(qs), which multiplies the weights' minimum */
+    int32_t biases[2]; /* -zero_point * sum(qs): an integer dot product starts here, which centres the weights */
+} BlockQ8;
 
-/* Some rows of x against a group of outputs of a quantised weight, over all inputs. */
+/* The arguments of sums[rows, GROUP] = x @ weight^T, for one tile of rows and one group of a quantised weight. */
 typedef struct {
-    const InputBlock *x; /* [blocks, rows] */
+    const BlockQ8 *x; /* [blocks, rows] */
     const char *weight;
     const Layout *layout;
     int64_t blocks, panel_bytes;
-    int64_t tile, tiles; /* that go through this group in turn */
+    int64_t tile, tiles; /* this tile's index, and how many tiles use this group; they divide the prefetching */
     float *sums;         /* [rows, GROUP] */
-} Sweep;
+} GemmArgs;
 
-/* The kernels for quantised weights, which come in more levels than the rest. */
+/* The kernels for quantised weights. They have more SIMD levels than the other kernels. */
 typedef struct {
     int64_t tile_rows;
-    void (*round_inputs)(const Layout *, const float *x, int64_t inputs, InputBlock *to, int64_t stride);
-    void (*sweep)(const Sweep *, int64_t rows);
-} IntegerKernels;
+    void (*quantize_row_q8)(const Layout *, const float *x, int64_t inputs, BlockQ8 *to, int64_t stride);
+    void (*gemm)(const GemmArgs *, int64_t rows);
+} QuantKernels;
 
 typedef struct Kernels Kernels;
 
 typedef struct {
     const char *name;
     const Kernels *kernels;
-    const IntegerKernels *integers;
+    const QuantKernels *quant;
 } Level;
 
 typedef struct {
     Level level;
     Pool *pool;
-} Queue;
+} Runner;
 
-/* Each returns false if it ran out of memory. */
-#define DECLARE_KERNEL(op, Job) bool (*op)(const Queue *, const Job *);
+/* One kernel for each op. It returns false if it ran out of memory. */
+#define DECLARE_KERNEL(op, Job) bool (*op)(const Runner *, const Job *);
 struct Kernels {
     OPS(DECLARE_KERNEL)
 };
 
-/* These are the same at every level. */
-bool repack(const Queue *, const Repack *);
-bool condense(const Queue *, const Condense *);
-bool embed(const Queue *, const Embed *);
+/* These kernels are the same at every SIMD level. */
+bool repack(const Runner *, const Repack *);
+bool compress_bf16(const Runner *, const CompressBf16 *);
+bool embed(const Runner *, const Embed *);
 
-/* Fills `found` with the levels that this CPU runs, best first, and returns their count. */
+/* Fill `found` with the SIMD levels that this CPU supports, best first, and return their count. */
 #define MAX_LEVELS 5
 int supported_levels(Level found[MAX_LEVELS]);
 
-/* A call is an op's number and then its job. They run in order, up to the first that fails. */
-typedef enum { DONE, BAD_CALL, NO_MEMORY } Outcome;
-Outcome run_calls(const Queue *, const char *calls, size_t bytes);
+/* Run the calls in order, up to the first that fails. A call is an op's number followed by its job. */
+typedef enum { DONE, BAD_CALL, NO_MEMORY } Status;
+Status run_calls(const Runner *, const char *calls, size_t bytes);
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -110,34 +111,37 @@ static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 static inline int64_t format_bytes(int64_t format) { return format == F32 ? 4 : 2; }
 
-static inline uint32_t bits_of(float x) { return (union { float x; uint32_t bits; }){x}.bits; }
-static inline float float_of(uint32_t bits) { return (union { uint32_t bits; float x; }){bits}.x; }
+static inline uint32_t fp32_to_bits(float x) { return (union { float x; uint32_t bits; }){x}.bits; }
+static inline float fp32_from_bits(uint32_t bits) { return (union { uint32_t bits; float x; }){bits}.x; }
 
-static inline uint16_t to_f16(float x) {
-    uint32_t sign = bits_of(x) >> 16 & 0x8000, magnitude = bits_of(x) & 0x7fffffff;
+static inline uint16_t fp32_to_fp16(float x) {
+    /* Round to nearest even. The cases are NaN, overflow, subnormal and normal. */
+    uint32_t sign = fp32_to_bits(x) >> 16 & 0x8000, magnitude = fp32_to_bits(x) & 0x7fffffff;
     if (magnitude > 0x7f800000) return 0x7e00;
     if (magnitude >= 0x477ff000) return sign | 0x7c00;
     if (magnitude < 0x38800000) return sign | (uint32_t)rintf(fabsf(x) * 0x1p24f);
     return sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
 
-static inline uint16_t to_bf16(float x) {
-    return x != x ? 0x7fc0 : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
+static inline uint16_t fp32_to_bf16(float x) {
+    return x != x ? 0x7fc0 : (fp32_to_bits(x) + 0x7fff + (fp32_to_bits(x) >> 16 & 1)) >> 16;
 }
 
-static inline float from_f16(uint16_t bits) {
+static inline float fp16_to_fp32(uint16_t bits) {
     uint32_t magnitude = (bits & 0x7fff) << 13;
-    uint32_t finite = bits_of(float_of(magnitude) * 0x1p112f); /* moves the exponent's bias; exact for subnormals */
-    return float_of(finite | (magnitude >= 0x0f800000 ? 0x7f800000 : 0) | (uint32_t)(bits & 0x8000) << 16);
+    /* Moves the exponent's bias; exact for subnormals. */
+    uint32_t finite = fp32_to_bits(fp32_from_bits(magnitude) * 0x1p112f);
+    return fp32_from_bits(finite | (magnitude >= 0x0f800000 ? 0x7f800000 : 0) | (uint32_t)(bits & 0x8000) << 16);
 }
 
+/* Return array[index] of an F32, F16 or BF16 array as a float. */
 static inline float float_at(int64_t format, const char *array, int64_t index) {
     uint32_t bits = 0;
     memcpy(&bits, array + index * format_bytes(format), format_bytes(format));
-    return format == F16 ? from_f16(bits) : float_of(format == BF16 ? bits << 16 : bits);
+    return format == F16 ? fp16_to_fp32(bits) : fp32_from_bits(format == BF16 ? bits << 16 : bits);
 }
 
-/* The integer nearest to x, which must be small. */
-static inline int32_t nearest(float x) { return (int32_t)(bits_of(x + 0x1.8p23f) - bits_of(0x1.8p23f)); }
+/* Round x to the nearest integer. |x| must be below 2^22. */
+static inline int32_t nearest_int(float x) { return (int32_t)(fp32_to_bits(x + 0x1.8p23f) - fp32_to_bits(0x1.8p23f)); }
 
 #endif

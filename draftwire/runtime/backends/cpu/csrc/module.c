@@ -1,10 +1,11 @@
-/* The Python face of the kernels. Arrays arrive as addresses; ops.py checks their shapes. */
+/* The Python module. Arrays arrive as addresses, whose shapes the Python side has checked. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
 
 #include "kernels.h"
 
+/* Return the names of the SIMD levels that this CPU supports, best first. */
 static PyObject *levels(PyObject *module, PyObject *unused) {
     Level found[MAX_LEVELS];
     int count = supported_levels(found);
@@ -16,7 +17,7 @@ static PyObject *levels(PyObject *module, PyObject *unused) {
     return names;
 }
 
-/* jobs.h in words, a line each: "struct NAME BYTES FIELD:TYPE;...", "op NAME STRUCT", "format NAME" and
+/* Describe jobs.h as text, a line each: "struct NAME BYTES FIELD:TYPE;...", "op NAME STRUCT", "format NAME" and
  * "activation NAME". The last three come in the order of their numbers. */
 static PyObject *describe(PyObject *module, PyObject *unused) {
 #define FIELD(type, name) " " #name ":" #type ";"
@@ -28,13 +29,14 @@ static PyObject *describe(PyObject *module, PyObject *unused) {
     return PyUnicode_FromFormat(STRUCTS(STRUCT) OPS(OP) FORMATS(FORMAT) ACTIVATIONS(ACTIVATION) STRUCTS(SIZE));
 }
 
-static void close_queue(PyObject *capsule) {
-    Queue *queue = PyCapsule_GetPointer(capsule, NULL);
-    pool_destroy(queue->pool);
-    free(queue);
+static void close_runner(PyObject *capsule) {
+    Runner *runner = PyCapsule_GetPointer(capsule, NULL);
+    pool_destroy(runner->pool);
+    free(runner);
 }
 
-static PyObject *open_queue(PyObject *module, PyObject *args) {
+/* Take a SIMD level's name and a thread count, and return a capsule that owns a Runner with its thread pool. */
+static PyObject *open_runner(PyObject *module, PyObject *args) {
     const char *name;
     int threads;
     if (!PyArg_ParseTuple(args, "si", &name, &threads)) return NULL;
@@ -42,33 +44,33 @@ static PyObject *open_queue(PyObject *module, PyObject *args) {
     for (int i = supported_levels(found); i--;)
         if (!strcmp(found[i].name, name)) level = &found[i];
     if (!level || threads < 1) return PyErr_Format(PyExc_ValueError, "cannot run %s on %d threads", name, threads);
-    Queue *queue = malloc(sizeof(Queue));
-    if (!queue) return PyErr_NoMemory();
-    *queue = (Queue){*level, pool_create(threads)};
-    if (queue->pool) return PyCapsule_New(queue, NULL, close_queue);
-    free(queue);
+    Runner *runner = malloc(sizeof(Runner));
+    if (!runner) return PyErr_NoMemory();
+    *runner = (Runner){*level, pool_create(threads)};
+    if (runner->pool) return PyCapsule_New(runner, NULL, close_runner);
+    free(runner);
     return PyErr_Format(PyExc_OSError, "cannot start %d threads", threads);
 }
 
-/* Takes a buffer of calls in order, without the GIL. */
+/* Run a buffer of calls in order, without the GIL. */
 static PyObject *run(PyObject *module, PyObject *args) {
     PyObject *capsule;
-    Outcome outcome = DONE;
+    Status status = DONE;
     Py_buffer calls;
     if (!PyArg_ParseTuple(args, "Oy*", &capsule, &calls)) return NULL;
-    const Queue *queue = PyCapsule_GetPointer(capsule, NULL);
+    const Runner *runner = PyCapsule_GetPointer(capsule, NULL);
     Py_BEGIN_ALLOW_THREADS
-    if (queue) outcome = run_calls(queue, calls.buf, calls.len);
+    if (runner) status = run_calls(runner, calls.buf, calls.len);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&calls);
-    if (outcome == BAD_CALL) return PyErr_Format(PyExc_ValueError, "an unknown op, or a job cut short");
-    return outcome == NO_MEMORY ? PyErr_NoMemory() : queue ? Py_NewRef(Py_None) : NULL;
+    if (status == BAD_CALL) return PyErr_Format(PyExc_ValueError, "an unknown op, or a job cut short");
+    return status == NO_MEMORY ? PyErr_NoMemory() : runner ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef methods[] = {
     {"levels", levels, METH_NOARGS, NULL},
     {"describe", describe, METH_NOARGS, NULL},
-    {"open_queue", open_queue, METH_VARARGS, NULL},
+    {"open_runner", open_runner, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <time.h>
 
-/* Long enough to bridge the Python between two ops of a pass, short enough to leave the core to
- * the other service as soon as the pass is over. */
+/* How long an idle worker spins before it sleeps: long enough to bridge the Python between two ops of a pass, and
+ * short enough to leave the core to the other service as soon as the pass is over. */
 #define SPIN_NANOSECONDS 150000
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
 
 struct Pool {
     /* A thread reads the job only after it has claimed a task, and the job is not replaced while a
-     * claimed task is unfinished. So a worker that wakes late is neither waited for nor misled. */
+     * claimed task is unfinished. So a worker that wakes late delays nobody and never reads a stale job. */
     _Alignas(64) atomic_llong unclaimed;
     Task task;
     const void *job;
@@ -41,8 +41,8 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-/* One turn of a busy wait. Yielding now and then lets a thread that we wait for have this core. */
-static void relax(unsigned turn) {
+/* Pause for one turn of a busy wait. An occasional yield lets the thread that we wait for use this core. */
+static void cpu_relax(unsigned turn) {
     if (turn % 256 == 255) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -51,38 +51,40 @@ static void relax(unsigned turn) {
 #endif
 }
 
-static void work(Pool *pool, int thread) {
+/* Claim and run tasks until none is unclaimed. */
+static void run_tasks(Pool *pool, int thread) {
     long long left = atomic_load(&pool->unclaimed);
     while (left > 0) {
-        /* Runs of neighbouring tasks keep memory reads sequential; they shrink towards the end. */
-        long long take = 1 + left / (2 * pool->threads);
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - take)) continue;
-        for (long long i = 0; i < take; i++) pool->task(pool->job, pool->count - left + i, thread);
-        atomic_fetch_sub(&pool->unfinished, take);
+        /* Consecutive tasks keep memory reads sequential. Claims shrink towards the end, to balance the threads. */
+        long long claimed = 1 + left / (2 * pool->threads);
+        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - claimed)) continue;
+        for (long long i = 0; i < claimed; i++) pool->task(pool->job, pool->count - left + i, thread);
+        atomic_fetch_sub(&pool->unfinished, claimed);
         left = atomic_load(&pool->unclaimed);
     }
 }
 
-static bool idle(Pool *pool) { return atomic_load(&pool->unclaimed) == 0 && !atomic_load(&pool->closing); }
+static bool is_idle(Pool *pool) { return atomic_load(&pool->unclaimed) == 0 && !atomic_load(&pool->closing); }
 
+/* Spin until there is work, or sleep once SPIN_NANOSECONDS have passed. */
 static void wait_for_work(Pool *pool) {
     int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
-    for (unsigned turn = 0; idle(pool); turn++) {
-        relax(turn);
+    for (unsigned turn = 0; is_idle(pool); turn++) {
+        cpu_relax(turn);
         if (turn % 64 || nanoseconds() < deadline) continue;
         pthread_mutex_lock(&pool->lock);
         atomic_fetch_add(&pool->sleepers, 1);
-        if (idle(pool)) pthread_cond_wait(&pool->wake, &pool->lock);
+        if (is_idle(pool)) pthread_cond_wait(&pool->wake, &pool->lock);
         atomic_fetch_sub(&pool->sleepers, 1);
         pthread_mutex_unlock(&pool->lock);
         return;
     }
 }
 
-static void *serve(void *argument) {
-    Worker *worker = argument;
+static void *worker_main(void *arg) {
+    Worker *worker = arg;
     while (!atomic_load(&worker->pool->closing)) {
-        work(worker->pool, worker->index);
+        run_tasks(worker->pool, worker->index);
         wait_for_work(worker->pool);
     }
     return NULL;
@@ -107,7 +109,7 @@ Pool *pool_create(int threads) {
     pthread_cond_init(&pool->wake, NULL);
     for (int i = 1; i < threads; i++) {
         workers[i] = (Worker){.pool = pool, .index = i};
-        if (pthread_create(&workers[i].handle, NULL, serve, &workers[i])) {
+        if (pthread_create(&workers[i].handle, NULL, worker_main, &workers[i])) {
             workers[i].pool = NULL;
             pool_destroy(pool);
             return NULL;
@@ -140,8 +142,8 @@ void pool_run(Pool *pool, Task task, const void *job, int64_t count) {
     atomic_store(&pool->unfinished, count);
     atomic_store(&pool->unclaimed, count);
     if (atomic_load(&pool->sleepers)) wake_all(pool);
-    work(pool, 0);
-    for (unsigned turn = 0; atomic_load(&pool->unfinished); turn++) relax(turn);
+    run_tasks(pool, 0);
+    for (unsigned turn = 0; atomic_load(&pool->unfinished); turn++) cpu_relax(turn);
 }
 
 void *pool_scratch(Pool *pool, size_t bytes) {

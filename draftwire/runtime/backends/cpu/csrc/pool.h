@@ -12,10 +12,10 @@ Pool *pool_create(int threads);
 void pool_destroy(Pool *pool);
 int pool_threads(const Pool *pool);
 
-/* Runs task(job, i, thread) for every i below count, and returns when all have ended. */
+/* Run task(job, i, thread) for every i below count, and return when all have ended. */
 void pool_run(Pool *pool, Task task, const void *job, int64_t count);
 
-/* Memory aligned to a cache line that lasts until the next call, or NULL. */
+/* Return scratch memory that is aligned to a cache line and valid until the next call, or NULL. */
 void *pool_scratch(Pool *pool, size_t bytes);
 
 #endif

@@ -1,92 +1,95 @@
-/* Ops on one row at a time: norm, gated activation and the parts of a softmax. */
+/* Ops on one row at a time: RMS norm, gated activations, soft-capping and the parts of a softmax. */
 
-/* The largest of n floats, or NaN if one of them is. */
-static float largest(const float *x, int64_t n) {
-    vec top = splat(-INFINITY);
-    ivec invalid = {0};
-    for (int64_t i = 0; i < n; i += LANES) {
-        vec v = load_some(x + i, n - i, -INFINITY);
-        top = blend(v > top, v, top);
-        invalid |= v != v;
+/* Return the maximum of x[n], or NaN if any element is NaN. */
+static float vec_max(const float *x, int64_t n) {
+    vec max_value = splat(-INFINITY);
+    ivec is_nan = {0};
+    for (int64_t i = 0; i < n; i += LANES) { /* the maximum in each lane */
+        vec v = load_partial(x + i, n - i, -INFINITY);
+        max_value = blend(v > max_value, v, max_value);
+        is_nan |= v != v;
     }
     float result = -INFINITY;
-    for (int i = 0; i < LANES; i++) {
-        if (invalid[i]) return NAN;
-        if (top[i] > result) result = top[i];
+    for (int i = 0; i < LANES; i++) { /* the maximum over the lanes */
+        if (is_nan[i]) return NAN;
+        if (max_value[i] > result) result = max_value[i];
     }
     return result;
 }
 
-/* Sums e^((x - top) * scale), and writes the terms to `out` unless that is NULL. */
-static float exp_sum(const float *x, float *out, int64_t n, float top, float scale) {
+/* Return the sum of exp((x - max_value) * scale) over x[n], and write the terms to `out` unless that is NULL. */
+static float vec_exp_sum(const float *x, float *out, int64_t n, float max_value, float scale) {
     vec sum = {0};
     for (int64_t i = 0; i < n; i += LANES) {
-        vec term = exponential((load_some(x + i, n - i, -INFINITY) - top) * scale);
-        if (out) store_some(out + i, n - i, term);
+        vec term = v_expf((load_partial(x + i, n - i, -INFINITY) - max_value) * scale);
+        if (out) store_partial(out + i, n - i, term);
         sum += term;
     }
     return lane_sum(sum);
 }
 
-/* Without a weight it is 1. */
+/* out[n] = x / sqrt(mean(x^2) + eps) * weight. A NULL weight counts as ones. */
 static void rms_norm(const float *x, const float *weight, float *out, int64_t n, float eps) {
     vec squares = {0};
     for (int64_t i = 0; i < n; i += LANES) {
-        vec v = load_some(x + i, n - i, 0);
+        vec v = load_partial(x + i, n - i, 0);
         squares = madd(v, v, squares);
     }
     float scale = 1 / sqrtf(lane_sum(squares) / n + eps);
     for (int64_t i = 0; i < n; i++) out[i] = weight ? x[i] * scale * weight[i] : x[i] * scale;
 }
 
-static void norm_task(const void *argument, int64_t row, int thread) {
-    const Norm *job = argument;
-    const int64_t n = job->runs * job->width;
+/* Normalise each `width` columns of one row, add the residual, and scale. */
+static void norm_task(const void *arg, int64_t row, int thread) {
+    const Norm *job = arg;
+    const int64_t n = job->num_norms * job->width;
     float *out = job->out + row * n;
-    for (int64_t i = 0; i < n; i += job->width) rms_norm(job->x + row * n + i, job->weight, out + i, job->width, job->eps);
+    for (int64_t i = 0; i < n; i += job->width)
+        rms_norm(job->x + row * n + i, job->weight, out + i, job->width, job->eps);
     for (int64_t i = 0; job->residual && i < n; i++) out[i] += job->residual[row * n + i];
     for (int64_t i = 0; job->scale != 1 && i < n; i++) out[i] *= (float)job->scale;
 }
 
-/* Each is x or 1, over 1 + e^-f(x). */
+/* Return silu(x), gelu(x) in its tanh form, or sigmoid(x). Each is x or 1, divided by 1 + exp(-f(x)). */
 INLINE vec activate(int64_t activation, vec x) {
     const vec exponent = activation == GELU ? (x + 0.044715f * x * x * x) * 1.5957691f : x;
-    return (activation == SIGMOID ? splat(1) : x) / (1 + exponential(-exponent));
+    return (activation == SIGMOID ? splat(1) : x) / (1 + v_expf(-exponent));
 }
 
-static void gated_task(const void *argument, int64_t row, int thread) {
-    const Gated *job = argument;
+/* out[width] = activation(gates) * values, for one row. */
+static void gated_task(const void *arg, int64_t row, int thread) {
+    const Gated *job = arg;
     const int64_t n = job->width;
     const float *gates = job->gates + row * job->gate_stride, *values = job->values + row * job->value_stride;
     for (int64_t i = 0; i < n; i += LANES) {
-        const vec gate = job->shared ? splat(*gates) : load_some(gates + i, n - i, 0);
-        store_some(job->out + row * n + i, n - i, activate(job->activation, gate) * load_some(values + i, n - i, 0));
+        const vec gate = job->broadcast_gate ? splat(*gates) : load_partial(gates + i, n - i, 0);
+        store_partial(job->out + row * n + i, n - i, activate(job->activation, gate) * load_partial(values + i, n - i, 0));
     }
 }
 
-/* cap * tanh(x * scale / cap) */
-static void cap_softly(const float *x, float *out, int64_t n, float scale, float cap) {
+/* out[n] = cap * tanh(x * scale / cap) */
+static void vec_soft_cap(const float *x, float *out, int64_t n, float scale, float cap) {
     for (int64_t i = 0; i < n; i += LANES)
-        store_some(out + i, n - i, cap - 2 * cap / (1 + exponential(load_some(x + i, n - i, 0) * (2 * scale / cap))));
+        store_partial(out + i, n - i, cap - 2 * cap / (1 + v_expf(load_partial(x + i, n - i, 0) * (2 * scale / cap))));
 }
 
-static void soft_cap_task(const void *argument, int64_t row, int thread) {
-    const SoftCap *job = argument;
-    cap_softly(job->x + row * job->width, job->out + row * job->width, job->width, 1, job->cap);
+static void soft_cap_task(const void *arg, int64_t row, int thread) {
+    const SoftCap *job = arg;
+    vec_soft_cap(job->x + row * job->width, job->out + row * job->width, job->width, 1, job->cap);
 }
 
-static void logsumexp_task(const void *argument, int64_t row, int thread) {
-    const LogSumExp *job = argument;
+static void logsumexp_task(const void *arg, int64_t row, int thread) {
+    const LogSumExp *job = arg;
     const float *x = job->x + row * job->width;
-    float top = largest(x, job->width);
-    job->out[row] = top + logf(exp_sum(x, NULL, job->width, top, 1));
+    float max_value = vec_max(x, job->width);
+    job->out[row] = max_value + logf(vec_exp_sum(x, NULL, job->width, max_value, 1));
 }
 
-/* An op that is one task for each row. */
-#define ROWWISE(op, Job)                                    \
-    static bool op(const Queue *queue, const Job *job) {    \
-        pool_run(queue->pool, op##_task, job, job->rows);   \
-        return true;                                        \
+/* Define an op that runs one task for each row. */
+#define ROWWISE(op, Job)                                   \
+    static bool op(const Runner *runner, const Job *job) { \
+        pool_run(runner->pool, op##_task, job, job->rows); \
+        return true;                                       \
     }
 
 ROWWISE(norm, Norm)

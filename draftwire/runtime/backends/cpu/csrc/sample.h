@@ -3,107 +3,109 @@
 
 #define GOLDEN 0x9e3779b97f4a7c15ULL
 
-/* Rivals further behind the winner than this many logits are left out of its confidence. */
-#define RIVAL_MARGIN 6.0
+/* Tokens that score this far below the best are left out of the softmax that gives its confidence. */
+#define SOFTMAX_MARGIN 6.0
 
 typedef struct {
     const Sample *job;
-    float *scratch; /* per thread: 2 x width */
-} SamplePass;
+    float *scratch; /* per thread: logits [width] and unnormalised probabilities [width] */
+} SampleContext;
 
-static uint64_t mix(uint64_t z) {
+static uint64_t splitmix64(uint64_t z) {
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ULL;
     z = (z ^ z >> 27) * 0x94d049bb133111ebULL;
     return z ^ z >> 31;
 }
 
-/* An integer that falls as x rises. */
-static uint32_t rank_key(float x) {
-    uint32_t bits = bits_of(x + 0.0f); /* -0 ties with +0 */
+/* Map x to an integer that sorts in descending order of x. */
+static uint32_t sort_key(float x) {
+    uint32_t bits = fp32_to_bits(x + 0.0f); /* -0 ties with +0 */
     return bits >> 31 ? bits : bits ^ 0x7fffffff;
 }
 
-/* Keeps the fewest best logits whose weights (1 each, if NULL) reach `need`, lowest ids first among
- * equals, and sets the rest to -inf. A radix select: three passes and no sort. */
-static void keep_best(float *logits, const float *weights, int64_t n, double need) {
-    uint32_t edge = 0, known = 0;
-    for (int shift = 22; shift >= 0; shift -= 11) {
+/* Apply top-k (with NULL weights, which count 1 each) or top-p to logits[n]. Keep the fewest largest logits whose
+ * weights add up to `need`, lowest ids first among equals, and set the rest to -inf. It is a radix select. */
+static void keep_top(float *logits, const float *weights, int64_t n, double need) {
+    uint32_t cutoff = 0, known_bits = 0;
+    for (int shift = 22; shift >= 0; shift -= 11) { /* find the cutoff key 11 bits at a time */
         double mass[2048] = {0};
-        for (int64_t i = 0; i < n; i++) {
-            uint32_t key = rank_key(logits[i]);
-            if ((key & known) == edge && logits[i] > -INFINITY) mass[key >> shift & 2047] += weights ? weights[i] : 1;
+        for (int64_t i = 0; i < n; i++) { /* histogram of the keys that match the cutoff's known bits */
+            uint32_t key = sort_key(logits[i]);
+            if ((key & known_bits) == cutoff && logits[i] > -INFINITY)
+                mass[key >> shift & 2047] += weights ? weights[i] : 1;
         }
         int last = 2047, digit = 0;
         while (last > 0 && mass[last] == 0) last--;
-        while (digit < last && mass[digit] < need) need -= mass[digit++];
-        edge |= (uint32_t)digit << shift;
-        known |= 2047u << shift;
+        while (digit < last && mass[digit] < need) need -= mass[digit++]; /* the bucket in which `need` is reached */
+        cutoff |= (uint32_t)digit << shift;
+        known_bits |= 2047u << shift;
     }
-    for (int64_t i = 0; i < n; i++) {
-        uint32_t key = rank_key(logits[i]);
-        if (key > edge || (key == edge && need <= 0)) logits[i] = -INFINITY;
-        else if (key == edge) need -= weights ? weights[i] : 1;
+    for (int64_t i = 0; i < n; i++) { /* mask what lies past the cutoff */
+        uint32_t key = sort_key(logits[i]);
+        if (key > cutoff || (key == cutoff && need <= 0)) logits[i] = -INFINITY;
+        else if (key == cutoff) need -= weights ? weights[i] : 1;
     }
 }
 
-static void sample_task(const void *argument, int64_t row, int thread) {
-    const SamplePass *pass = argument;
-    const Sample *job = pass->job;
-    const Pick *pick = &job->picks[row];
+/* Sample one row of logits [width]: ban, truncate, and take the argmax of the noisy scores. */
+static void sample_task(const void *arg, int64_t row, int thread) {
+    const SampleContext *ctx = arg;
+    const Sample *job = ctx->job;
+    const SampleRequest *request = &job->sample_requests[row];
     const int64_t n = job->width;
-    const double temperature = pick->temperature;
-    float *logits = pass->scratch + thread * 2 * n, *weights = logits + n;
+    const double temperature = request->temperature;
+    float *logits = ctx->scratch + thread * 2 * n, *weights = logits + n;
 
     memcpy(logits, job->logits + row * n, n * sizeof(float));
-    if (pick->banned >= 0 && pick->banned < n) logits[pick->banned] = -INFINITY;
-    if (pick->also_banned >= 0 && pick->also_banned < n) logits[pick->also_banned] = -INFINITY;
-    const float top = largest(logits, n);
+    if (request->banned >= 0 && request->banned < n) logits[request->banned] = -INFINITY;
+    if (request->also_banned >= 0 && request->also_banned < n) logits[request->also_banned] = -INFINITY;
+    const float max_value = vec_max(logits, n);
     job->tokens[row] = -1;
     job->confidences[row] = 0;
-    if (!isfinite(top)) return;
+    if (!isfinite(max_value)) return;
 
-    double lowest = -INFINITY;
+    double min_score = -INFINITY;
     if (temperature > 0) {
-        if (pick->top_k > 0 && pick->top_k < n) keep_best(logits, NULL, n, pick->top_k);
-        if (pick->top_p < 1) {
-            exp_sum(logits, weights, n, top, fmin(1 / temperature, 1e30));
+        if (request->top_k > 0 && request->top_k < n) keep_top(logits, NULL, n, request->top_k);
+        if (request->top_p < 1) {
+            vec_exp_sum(logits, weights, n, max_value, fmin(1 / temperature, 1e30));
             double total = 0;
             for (int64_t i = 0; i < n; i++) total += weights[i];
-            keep_best(logits, weights, n, pick->top_p * total);
+            keep_top(logits, weights, n, request->top_p * total);
         }
-        if (pick->min_p > 0) lowest = temperature * log(pick->min_p);
+        if (request->min_p > 0) min_score = temperature * log(request->min_p);
     }
 
-    /* A score is (logit - top) + temperature * noise. */
-    const uint64_t key = mix(mix(pick->seed + GOLDEN) + (pick->position + 1) * GOLDEN);
-    double best = -INFINITY, rivals = 0;
-    double bar = -4 * temperature - RIVAL_MARGIN; /* noise is above -4, so the winner clears this */
+    /* Take the argmax of (logit - max_value) + temperature * noise, with a running softmax denominator. */
+    const uint64_t key = splitmix64(splitmix64(request->seed + GOLDEN) + (request->position + 1) * GOLDEN);
+    double best = -INFINITY, denominator = 0;
+    double threshold = -4 * temperature - SOFTMAX_MARGIN; /* noise is above -4, so the best score exceeds this */
     for (int64_t i = 0; i < n; i++) {
-        double score = (double)logits[i] - top;
-        if (score < lowest || score == -INFINITY) continue;
+        double score = (double)logits[i] - max_value;
+        if (score < min_score || score == -INFINITY) continue;
         int64_t id = job->ids ? job->ids[i] : i;
         if (temperature > 0) {
-            uint64_t bits = mix(key + (uint64_t)(id + 1) * GOLDEN);
-            /* With k leading ones the noise is under (k + 1) ln 2, which spares most logarithms. */
-            if (score + temperature * 0.7 * (__builtin_clzll(~bits | 1) + 1) < bar) continue;
+            uint64_t bits = splitmix64(key + (uint64_t)(id + 1) * GOLDEN);
+            /* With k leading ones in `bits` the noise is under (k + 1) ln 2. This bound skips most logarithms. */
+            if (score + temperature * 0.7 * (__builtin_clzll(~bits | 1) + 1) < threshold) continue;
             score -= temperature * log(-log(((bits >> 12) + 0.5) * 0x1p-52));
         }
-        if (score < bar) continue;
+        if (score < threshold) continue;
         if (score > best) {
-            rivals = rivals * exp(best - score) + 1;
+            denominator = denominator * exp(best - score) + 1;
             best = score;
-            bar = best - RIVAL_MARGIN;
+            threshold = best - SOFTMAX_MARGIN;
             job->tokens[row] = id;
         } else {
-            rivals += exp(score - best);
+            denominator += exp(score - best);
         }
     }
-    job->confidences[row] = 1 / rivals;
+    job->confidences[row] = 1 / denominator;
 }
 
-static bool sample(const Queue *queue, const Sample *job) {
-    SamplePass pass = {job, pool_scratch(queue->pool, pool_threads(queue->pool) * 2 * job->width * sizeof(float))};
-    if (!pass.scratch) return false;
-    pool_run(queue->pool, sample_task, &pass, job->rows);
+static bool sample(const Runner *runner, const Sample *job) {
+    SampleContext ctx = {job, pool_scratch(runner->pool, pool_threads(runner->pool) * 2 * job->width * sizeof(float))};
+    if (!ctx.scratch) return false;
+    pool_run(runner->pool, sample_task, &ctx, job->rows);
     return true;
 }

@@ -1,4 +1,4 @@
-/* Vectors of LANES floats. Each instruction set defines the same few functions. */
+/* Vectors of LANES floats, and the same few functions on them for each instruction set. */
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -51,21 +51,21 @@ INLINE vec load_int8(const void *p) {
 }
 #endif
 
-/* Elements index to index + LANES of an array in a floating-point format. */
+/* Load elements [index, index + LANES) of an F32, F16 or BF16 array as floats. */
 INLINE vec load_as(int format, const char *array, int64_t index) {
     const char *p = array + index * format_bytes(format);
     return format == F32 ? load(p) : format == F16 ? load_f16(p) : load_bf16(p);
 }
 
-/* The next LANES floats if `left` allows, else those that are left followed by `fill`. */
-INLINE vec load_some(const float *from, int64_t left, float fill) {
+/* Load min(left, LANES) floats, and set the remaining lanes to `fill`. */
+INLINE vec load_partial(const float *from, int64_t left, float fill) {
     if (left >= LANES) return load(from);
     vec v = splat(fill);
     memcpy(&v, from, left * sizeof(float));
     return v;
 }
 
-INLINE void store_some(float *to, int64_t left, vec v) {
+INLINE void store_partial(float *to, int64_t left, vec v) {
     if (left >= LANES) store(to, v);
     else memcpy(to, &v, left * sizeof(float));
 }
@@ -76,15 +76,15 @@ INLINE float lane_sum(vec v) {
     return sum;
 }
 
-/* e^x within 2 ulp. It is 0 below -87, where the result would be subnormal, and keeps NaN. */
-INLINE vec exponential(vec x) {
-    ivec vanishes = x < -87.0f;
-    x = blend(x > 88.0f, splat(88.0f), blend(vanishes, splat(0), x));
+/* Return exp(x) within 2 ulp, as 2^n * taylor(r) for x = n ln 2 + r. It is 0 below -87 (subnormal), and keeps NaN. */
+INLINE vec v_expf(vec x) {
+    ivec underflows = x < -87.0f;
+    x = blend(x > 88.0f, splat(88.0f), blend(underflows, splat(0), x));
     vec shifted = madd(x, splat(1.44269504f), splat(0x1.8p23f)); /* rounds x / ln 2 into the low bits */
     vec n = shifted - 0x1.8p23f;
     vec r = madd(n, splat(-0x1.7f7d1cp-20f), madd(n, splat(-0x1.62e4p-1f), x));
     static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     vec sum = splat(1.0f / 5040);
     UNROLL for (int i = 0; i < 7; i++) sum = madd(sum, r, splat(taylor[i]));
-    return blend(vanishes, splat(0), sum * (vec)(((uvec)shifted + 127) << 23));
+    return blend(underflows, splat(0), sum * (vec)(((uvec)shifted + 127) << 23));
 }

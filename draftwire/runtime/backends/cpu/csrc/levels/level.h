@@ -1,5 +1,5 @@
-/* The kernels for the NAME, TARGET and LANES of the file that includes this.
- * A level with DOT_PRODUCTS has only the integer kernels, and takes the rest from the level below it.
+/* Compiles the kernels for one SIMD level: the NAME, TARGET and LANES of the file that includes this.
+ * A level with DOT_PRODUCTS has only the quantised kernels, and takes the rest from the level below it.
  */
 #include "../kernels.h"
 
@@ -21,7 +21,7 @@ PRAGMA(GCC target(TARGET))
 
 #include "../simd.h"
 
-#include "../linear/integers.h"
+#include "../linear/gemm_quant.h"
 
 #if !DOT_PRODUCTS
 #include "../rowwise.h"
@@ -36,7 +36,7 @@ PRAGMA(GCC target(TARGET))
 const Kernels NAME(kernels) = {OPS(LIST_KERNEL)};
 #endif
 
-const IntegerKernels NAME(integers) = {INTEGER_ROWS, round_inputs, sweep};
+const QuantKernels NAME(quant) = {QUANT_TILE_ROWS, quantize_row_q8, gemm_quant};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -1,118 +1,124 @@
-/* x @ weight^T on packed weights, for one matrix or for a stack of experts.
+/* x @ weight^T on packed weights, for one matrix (ggml's mul_mat) or for routed experts (mul_mat_id).
  *
- * Rows are sorted by their matrix and cut into tiles. A task takes all of a matrix's tiles through one group of its
+ * Rows are sorted by expert and cut into tiles. A task multiplies all of an expert's tiles by one group of its
  * outputs, so weights are read from memory once per pass: a few rows cost little more than one.
  */
 
-#include "floats.h"
+#include "gemm_float.h"
 
-#define PIECE 2048 /* inputs of a tile that one task prepares */
+#define INPUTS_PER_TASK 2048 /* inputs of a tile that one task packs */
 #define MAX_TILE_ROWS 12
-#define USUAL_INTEGER_ROWS 8 /* a taller tile saves a short pass one unpacking of the weights, but slows a long one */
+#define PREFILL_TILE_ROWS 8 /* a taller tile saves a short pass one unpacking of the weights, but slows a long one */
 
 typedef struct {
-    int64_t first, rows; /* in the sorted order */
+    int64_t first, rows; /* its rows are order[first, first + rows) */
 } Tile;
 
 typedef struct {
     const char *weight;
     const Tile *tiles;
     int64_t tile_count;
-} Expert;
+} ExpertTiles;
 
 typedef struct {
     const Linear *job;
-    const IntegerKernels *integers; /* NULL for floats */
-    int64_t depth;                  /* inputs, padded as the weights are */
-    int64_t row_bytes, pieces, groups;
-    char *x; /* tile by tile: [depth, rows] of floats, or [depth / BLOCK, rows] of InputBlock */
-    int64_t *order;
+    const QuantKernels *quant; /* NULL for floats */
+    int64_t padded_inputs;                  /* inputs, padded as the weights are */
+    int64_t row_bytes, tasks_per_tile, groups;
+    char *x; /* tile by tile: [padded_inputs, rows] of floats, or [padded_inputs / BLOCK, rows] of BlockQ8 */
+    int64_t *order; /* the rows, sorted by expert */
     Tile *tiles;
-    Expert *experts;
-} LinearPass;
+    ExpertTiles *experts;
+} LinearContext;
 
-static void prepare_task(const void *argument, int64_t index, int thread) {
-    const LinearPass *pass = argument;
-    const Weight *weight = pass->job->weight;
-    const Tile tile = pass->tiles[index / pass->pieces];
-    const int64_t start = index % pass->pieces * PIECE, end = min64(start + PIECE, weight->inputs);
-    char *to = pass->x + tile.first * pass->row_bytes;
+/* Transpose INPUTS_PER_TASK inputs of one tile's rows into ctx->x, and quantise them if the weights are quantised. */
+static void pack_inputs_task(const void *arg, int64_t index, int thread) {
+    const LinearContext *ctx = arg;
+    const Weight *weight = ctx->job->weight;
+    const Tile tile = ctx->tiles[index / ctx->tasks_per_tile];
+    const int64_t start = index % ctx->tasks_per_tile * INPUTS_PER_TASK;
+    const int64_t end = min64(start + INPUTS_PER_TASK, weight->inputs);
+    char *to = ctx->x + tile.first * ctx->row_bytes;
     for (int64_t r = 0; r < tile.rows; r++) {
-        const float *from = pass->job->x + pass->order[tile.first + r] / pass->job->fanout * weight->inputs;
-        if (pass->integers) {
-            InputBlock *blocks = (InputBlock *)to + start / BLOCK * tile.rows + r;
-            pass->integers->round_inputs(weight->layout, from + start, end - start, blocks, tile.rows);
+        const float *from = ctx->job->x + ctx->order[tile.first + r] / ctx->job->rows_per_input * weight->inputs;
+        if (ctx->quant) {
+            BlockQ8 *blocks = (BlockQ8 *)to + start / BLOCK * tile.rows + r;
+            ctx->quant->quantize_row_q8(weight->layout, from + start, end - start, blocks, tile.rows);
         } else {
-            for (int64_t k = start; k < min64(start + PIECE, pass->depth); k++)
+            for (int64_t k = start; k < min64(start + INPUTS_PER_TASK, ctx->padded_inputs); k++)
                 ((float *)to)[k * tile.rows + r] = k < end ? from[k] : 0;
         }
     }
 }
 
-static void write_tile(const LinearPass *pass, Tile tile, int64_t column, float sums[][GROUP]) {
-    const Linear *job = pass->job;
+/* out[the tile's rows, column : column + GROUP] = sums + bias + residual */
+static void write_tile(const LinearContext *ctx, Tile tile, int64_t column, float sums[][GROUP]) {
+    const Linear *job = ctx->job;
     const int64_t width = min64(GROUP, job->weight->outputs - column);
     for (int64_t r = 0; r < tile.rows; r++) {
-        int64_t at = pass->order[tile.first + r] * job->stride + column;
+        int64_t at = ctx->order[tile.first + r] * job->stride + column;
         for (int64_t i = 0; i < width; i += LANES) {
             vec y = load(&sums[r][i]);
-            if (job->bias) y += load_some(job->bias + column + i, width - i, 0);
-            if (job->residual) y += load_some(job->residual + at + i, width - i, 0);
-            store_some(job->out + at + i, width - i, y);
+            if (job->bias) y += load_partial(job->bias + column + i, width - i, 0);
+            if (job->residual) y += load_partial(job->residual + at + i, width - i, 0);
+            store_partial(job->out + at + i, width - i, y);
         }
     }
 }
 
-static void linear_task(const void *argument, int64_t index, int thread) {
-    const LinearPass *pass = argument;
-    const Weight *weight = pass->job->weight;
-    const Expert *expert = &pass->experts[index / pass->groups];
-    const char *group = expert->weight + index % pass->groups * weight->group_bytes;
+/* Multiply each of one expert's tiles by one group of its outputs. */
+static void linear_task(const void *arg, int64_t index, int thread) {
+    const LinearContext *ctx = arg;
+    const Weight *weight = ctx->job->weight;
+    const ExpertTiles *expert = &ctx->experts[index / ctx->groups];
+    const char *group = expert->weight + index % ctx->groups * weight->group_bytes;
     _Alignas(64) float sums[MAX_TILE_ROWS][GROUP];
-    Sweep sweep = {.weight = group, .layout = weight->layout, .blocks = pass->depth / BLOCK, .sums = sums[0],
+    GemmArgs args = {.weight = group, .layout = weight->layout, .blocks = ctx->padded_inputs / BLOCK, .sums = sums[0],
                    .panel_bytes = weight->group_bytes / (GROUP / PANEL), .tiles = expert->tile_count};
-    for (; sweep.tile < sweep.tiles; sweep.tile++) {
-        const Tile tile = expert->tiles[sweep.tile];
-        const void *x = sweep.x = (const InputBlock *)(pass->x + tile.first * pass->row_bytes);
-        if (pass->integers) pass->integers->sweep(&sweep, tile.rows);
-        else float_tiles[weight->format][tile.rows](x, group, pass->depth, sums);
-        write_tile(pass, tile, index % pass->groups * GROUP, sums);
+    for (; args.tile < args.tiles; args.tile++) {
+        const Tile tile = expert->tiles[args.tile];
+        const void *x = args.x = (const BlockQ8 *)(ctx->x + tile.first * ctx->row_bytes);
+        if (ctx->quant) ctx->quant->gemm(&args, tile.rows);
+        else float_tiles[weight->format][tile.rows](x, group, ctx->padded_inputs, sums);
+        write_tile(ctx, tile, index % ctx->groups * GROUP, sums);
     }
 }
 
-static int64_t tiles_for(const LinearPass *pass, int64_t rows) {
-    if (!pass->integers) return ceil_div(rows, TILE_ROWS);
-    const int64_t most = pass->integers->tile_rows;
-    return ceil_div(rows, rows <= 2 * most ? most : min64(most, USUAL_INTEGER_ROWS));
+/* Return how many tiles `rows` rows are cut into. */
+static int64_t count_tiles(const LinearContext *ctx, int64_t rows) {
+    if (!ctx->quant) return ceil_div(rows, TILE_ROWS);
+    const int64_t max_rows = ctx->quant->tile_rows;
+    return ceil_div(rows, rows <= 2 * max_rows ? max_rows : min64(max_rows, PREFILL_TILE_ROWS));
 }
 
-static bool linear(const Queue *queue, const Linear *job) {
+static bool linear(const Runner *runner, const Linear *job) {
     const Weight *weight = job->weight;
-    LinearPass pass = {job, weight->layout ? queue->level.integers : NULL};
-    pass.depth = round_up(weight->inputs, pass.integers ? BLOCK : weight->format == DENSE ? DENSE_INPUTS : 2);
-    pass.row_bytes = pass.integers ? pass.depth / BLOCK * sizeof(InputBlock) : pass.depth * sizeof(float);
-    pass.pieces = ceil_div(weight->inputs, PIECE);
-    pass.groups = ceil_div(weight->outputs, GROUP);
-    const int64_t x_bytes = round_up(job->rows * pass.row_bytes, 64);
-    pass.x = pool_scratch(queue->pool, x_bytes + job->rows * (sizeof *pass.order + sizeof(Tile) + sizeof(Expert)));
-    if (!pass.x) return false;
-    pass.order = (int64_t *)(pass.x + x_bytes);
-    pass.tiles = (Tile *)(pass.order + job->rows);
-    pass.experts = (Expert *)(pass.tiles + job->rows);
+    LinearContext ctx = {job, weight->layout ? runner->level.quant : NULL};
+    ctx.padded_inputs = round_up(weight->inputs, ctx.quant ? BLOCK : weight->format == BF16_COMPRESSED ? COMPRESSED_INPUTS : 2);
+    ctx.row_bytes = ctx.quant ? ctx.padded_inputs / BLOCK * sizeof(BlockQ8) : ctx.padded_inputs * sizeof(float);
+    ctx.tasks_per_tile = ceil_div(weight->inputs, INPUTS_PER_TASK);
+    ctx.groups = ceil_div(weight->outputs, GROUP);
+    const int64_t x_bytes = round_up(job->rows * ctx.row_bytes, 64);
+    ctx.x = pool_scratch(runner->pool, x_bytes + job->rows * (sizeof *ctx.order + sizeof(Tile) + sizeof(ExpertTiles)));
+    if (!ctx.x) return false;
+    ctx.order = (int64_t *)(ctx.x + x_bytes);
+    ctx.tiles = (Tile *)(ctx.order + job->rows);
+    ctx.experts = (ExpertTiles *)(ctx.tiles + job->rows);
 
     int64_t sorted = 0, tile_count = 0, expert_count = 0;
+    /* Gather each expert's rows, and cut them into even tiles. */
     for (int64_t expert = 0; expert < job->experts; expert++) {
         const int64_t first = sorted;
         for (int64_t row = 0; row < job->rows; row++)
-            if (!job->routes || job->routes[row] == expert) pass.order[sorted++] = row;
-        const int64_t rows = sorted - first, tiles = tiles_for(&pass, rows);
+            if (!job->expert_ids || job->expert_ids[row] == expert) ctx.order[sorted++] = row;
+        const int64_t rows = sorted - first, tiles = count_tiles(&ctx, rows);
         if (!rows) continue;
-        const char *data = weight->data + expert * pass.groups * weight->group_bytes;
-        pass.experts[expert_count++] = (Expert){data, pass.tiles + tile_count, tiles};
+        const char *data = weight->data + expert * ctx.groups * weight->group_bytes;
+        ctx.experts[expert_count++] = (ExpertTiles){data, ctx.tiles + tile_count, tiles};
         for (int64_t t = 0; t < tiles; t++)
-            pass.tiles[tile_count++] = (Tile){first + rows * t / tiles, rows * (t + 1) / tiles - rows * t / tiles};
+            ctx.tiles[tile_count++] = (Tile){first + rows * t / tiles, rows * (t + 1) / tiles - rows * t / tiles};
     }
-    pool_run(queue->pool, prepare_task, &pass, tile_count * pass.pieces);
-    pool_run(queue->pool, linear_task, &pass, expert_count * pass.groups);
+    pool_run(runner->pool, pack_inputs_task, &ctx, tile_count * ctx.tasks_per_tile);
+    pool_run(runner->pool, linear_task, &ctx, expert_count * ctx.groups);
     return true;
 }

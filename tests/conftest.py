@@ -60,7 +60,7 @@ def shared(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain(shared, tiny):
     """A verifier with no drafter and no prefix store: the source of every reference answer."""
-    return shared.verifier(tiny, prefix_bytes=0)
+    return shared.verifier(tiny, prefix_budget=0)
 
 
 @pytest.fixture(scope="session")
@@ -70,13 +70,13 @@ def drafter(shared, tiny_draft):
 
 @pytest.fixture(scope="session")
 def pair(shared, tiny, drafter):
-    return shared.verifier(tiny, drafter, depth=8)
+    return shared.verifier(tiny, drafter, max_draft_tokens=8)
 
 
 @pytest.fixture
 def scripted(servers, tiny):
     """A scripted drafter, and a fresh verifier whose counters start at zero."""
-    drafter = servers.own(ScriptedDrafter())
+    drafter = servers.add(ScriptedDrafter())
     return drafter, servers.verifier(tiny, drafter)
 
 

@@ -12,8 +12,7 @@ from typer import Option
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.logs import printable
-from draftwire_cli import options as o
-from draftwire_cli import terminal
+from draftwire_cli import options, terminal
 from draftwire_cli.pair import Pair, reserve_address
 
 if TYPE_CHECKING:
@@ -24,20 +23,20 @@ _HANDSHAKE_SECONDS = 10.0  # the verifier tries four times a second
 
 @dataclass(frozen=True, kw_only=True)
 class Connection:
-    model: Annotated[str | None, Option(help=o.TARGET_NAMES, show_default=o.TARGET)] = None
-    tokenizer: o.Tokenizer = None
-    quantization: o.TargetQuantization = o.Quantization.none
-    chat_template: o.ChatTemplate = None
-    device: o.Device = "cpu"
-    threads: o.Threads = None
-    max_draft_tokens: o.MaxDraftTokens = None
-    fixed_depth: o.FixedDepth = False
+    model: Annotated[str | None, Option(help=options.TARGET_NAMES, show_default=options.TARGET)] = None
+    tokenizer: options.Tokenizer = None
+    quantization: options.TargetQuantization = options.Quantization.none
+    chat_template: options.ChatTemplate = None
+    device: options.Device = "cpu"
+    threads: options.Threads = None
+    max_draft_tokens: options.MaxDraftTokens = None
+    fixed_depth: options.FixedDepth = False
     address: Annotated[str | None, Option(help="HOST:PORT of running verifiers, instead of starting a pair.")] = None
-    token_file: o.TokenFile = None
-    tls: o.UseTLS = False
-    tls_ca: o.CA = None
-    tls_cert: o.Cert = None
-    tls_key: o.Key = None
+    token_file: options.TokenFile = None
+    tls: options.UseTLS = False
+    tls_ca: options.CA = None
+    tls_cert: options.Cert = None
+    tls_key: options.Key = None
 
     def open(
         self, draft_model: str | None = None, plan: str | None = None
@@ -56,8 +55,8 @@ class Connection:
 
         from draftwire import Client
 
-        tls = o.tls(self.tls_ca, self.tls_cert, self.tls_key, self.tls)
-        return Client(self.address, token=o.token(self.token_file, "DRAFTWIRE_TOKEN"), tls=tls)
+        tls = options.tls_config(self.tls_ca, self.tls_cert, self.tls_key, self.tls)
+        return Client(self.address, token=options.read_token(self.token_file, "DRAFTWIRE_TOKEN"), tls=tls)
 
     @contextlib.contextmanager
     def _private_pair(self, draft_model: str | None, plan: str | None) -> "Iterator[Client]":
@@ -66,7 +65,7 @@ class Connection:
         environment = {
             k: v for k, v in os.environ.items() if not k.startswith(("DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"))
         }
-        model, link = self.model or o.TARGET, reserve_address() if draft_model else None
+        model, link = self.model or options.TARGET, reserve_address() if draft_model else None
         both = {"tokenizer": self.tokenizer, "device": self.device, "threads": self.threads}
         both |= {"metrics_listen": "off", "log_level": "error"}
         own = {

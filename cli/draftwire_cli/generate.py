@@ -12,8 +12,7 @@ from draftwire.errors import DraftwireError, require
 from draftwire.inputs.textfile import decode
 from draftwire.sampling import Sampling
 from draftwire.serving.logs import printable
-from draftwire_cli import options as o
-from draftwire_cli import terminal
+from draftwire_cli import options, terminal
 from draftwire_cli.connection import Connection
 
 if TYPE_CHECKING:
@@ -28,46 +27,46 @@ _HELP = "Ctrl-C stops an answer, /clear starts afresh, /retry answers again, and
 class Asking(Connection):
     """The flags that the two commands share."""
 
-    draft_model: o.DraftModel = None
-    plan: o.PlanOption = None
-    temperature: o.Temperature = 0.0
+    draft_model: options.DraftModel = None
+    plan: options.PlanOption = None
+    temperature: options.Temperature = 0.0
     top_k: Annotated[int, Option(help="Sample from this many best tokens; 0 is all.")] = 0
     top_p: Annotated[float, Option(help="Sample from the best tokens with this much probability.")] = 1.0
     seed: Annotated[int | None, Option(help="Makes a sampled answer repeatable.", show_default="random")] = None
-    chat_template_kwargs: o.ChatTemplateKwargs = "{}"
+    chat_template_kwargs: options.ChatTemplateKwargs = "{}"
 
-    def options(self, max_tokens: int | None) -> dict[str, Any]:
+    def fields(self, max_tokens: int | None) -> dict[str, Any]:
         """For a request. They are checked now, before a model is loaded for it."""
         Sampling(self.temperature, self.top_k, self.top_p, seed=self.seed or 0).check()
-        options = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "max_draft_tokens")}
-        if variables := o.template_variables(self.chat_template_kwargs):
-            options["chat_template_kwargs"] = variables
-        return options | {"max_tokens": max_tokens}
+        fields = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "max_draft_tokens")}
+        if variables := options.parse_template_kwargs(self.chat_template_kwargs):
+            fields["chat_template_kwargs"] = variables
+        return fields | {"max_tokens": max_tokens}
 
 
 def _check_text(text: str) -> None:
     require(not any("\ud800" <= char <= "\udfff" for char in text), "the prompt is not UTF-8 text")
 
 
-@o.with_flags(Asking)
+@options.with_flags(Asking)
 def generate(
     prompt: Annotated[
         str, Argument(help="What to say. It goes through the model's chat template; - reads standard input.")
     ],
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
-    as_json: o.Json = False,
+    as_json: options.Json = False,
     **flags: Any,
 ) -> None:
     """Stream one answer. Without --address it starts a drafter and a verifier, and stops them afterwards."""
     asking = Asking(**flags)
-    options = asking.options(max_tokens)
+    fields = asking.fields(max_tokens)
     prompt = decode(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     require(prompt, "the prompt is empty")
     _check_text(prompt)
     with asking.open(asking.draft_model, asking.plan) as client:
         from draftwire import Completion
 
-        pieces = client.stream(prompt, **options)
+        pieces = client.stream(prompt, **fields)
         answer = Completion.join(list(pieces if as_json else terminal.shown(pieces)))
     if as_json:
         fields = {name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason", "seed")}
@@ -83,9 +82,9 @@ def generate(
         terminal.note(terminal.summary(answer, bool(asking.temperature)))
 
 
-@o.with_flags(Asking)
+@options.with_flags(Asking)
 def chat(
-    source: o.Source = None,
+    source: options.Source = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_tokens: Annotated[
         int | None, Option(min=1, help="The most tokens in an answer.", show_default="what the context holds")
@@ -96,7 +95,7 @@ def chat(
     require(source is None or flags["model"] in (None, source), "give the model once: as MODEL or with --model")
     flags["model"] = source or flags["model"]
     asking = Asking(**flags)
-    options = asking.options(max_tokens)
+    fields = asking.fields(max_tokens)
     _check_text(system or "")
     opening = [{"role": "system", "content": system}] if system else []
     with asking.open(asking.draft_model, asking.plan) as client:
@@ -114,7 +113,7 @@ def chat(
                 asked = turns[:-1] if line == "/retry" else [*turns, {"role": "user", "content": line}]
                 try:
                     _check_text(line)
-                    turns = _continued(client, opening, asked, options) or turns
+                    turns = _continued(client, opening, asked, fields) or turns
                 except DraftwireError as error:
                     if not sys.stdin.isatty():
                         raise  # later lines were written to follow this answer
@@ -144,11 +143,11 @@ def _read_line() -> str | None:
         return None
 
 
-def _continued(client: "Client", opening: Chat, turns: Chat, options: dict[str, Any]) -> Chat | None:
+def _continued(client: "Client", opening: Chat, turns: Chat, fields: dict[str, Any]) -> Chat | None:
     """The turns with an answer after them, less the earliest if the context is full. None if no text came."""
     while True:
         try:
-            text = _answer(client, [*opening, *turns], options)
+            text = _answer(client, [*opening, *turns], fields)
             return [*turns, {"role": "assistant", "content": text}] if text else None
         except DraftwireError as error:
             if len(turns) == 1 or "maximum context length" not in error.message:
@@ -157,17 +156,17 @@ def _continued(client: "Client", opening: Chat, turns: Chat, options: dict[str, 
         terminal.note("The context is full, so the earliest turn is forgotten.")
 
 
-def _answer(client: "Client", messages: Chat, options: dict[str, Any]) -> str:
+def _answer(client: "Client", messages: Chat, fields: dict[str, Any]) -> str:
     """The text, or as much as had come when Ctrl-C stopped it."""
     from draftwire import Completion
 
     pieces: list[Completion] = []
     try:
-        with contextlib.closing(client.stream(messages, **options)) as stream:
+        with contextlib.closing(client.stream(messages, **fields)) as stream:
             pieces.extend(terminal.shown(stream))
     except KeyboardInterrupt:
         print()
         terminal.note(f"stopped after {sum(len(piece.token_ids) for piece in pieces)} tokens")
     else:
-        terminal.note(terminal.summary(Completion.join(pieces), bool(options["temperature"])))
+        terminal.note(terminal.summary(Completion.join(pieces), bool(fields["temperature"])))
     return "".join(piece.text for piece in pieces)

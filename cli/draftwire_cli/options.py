@@ -118,7 +118,7 @@ def with_flags(settings: type, *, unset: bool = False, without: Collection[str] 
     return decorate
 
 
-def size(flag: str, text: str) -> int:
+def parse_size(flag: str, text: str) -> int:
     """Bytes from 1024, 512MiB, 512Mi or 2GB."""
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -131,13 +131,13 @@ def size(flag: str, text: str) -> int:
         raise DraftwireError(f"{flag}: {text!r} is not a size; write bytes, or such as 512MiB or 2GB") from None
 
 
-def template_variables(text: str) -> dict[str, Any]:
+def parse_template_kwargs(text: str) -> dict[str, Any]:
     variables = parse_json(text, "--chat-template-kwargs")
     require(isinstance(variables, dict), "--chat-template-kwargs must be a JSON object")
     return dict(variables)
 
 
-def timeout(text: str) -> float | None:
+def parse_draft_timeout(text: str) -> float | None:
     if text == "auto":
         return None
     try:
@@ -152,7 +152,7 @@ def optional_address(text: str) -> str | None:
     return None if text in ("", "off") else text
 
 
-def token(file: Path | None, variable: str) -> str | None:
+def read_token(file: Path | None, variable: str) -> str | None:
     """No flag takes the token itself, since any user can read a process's arguments."""
     if file is None:
         return os.environ.get(variable, "").strip() or None
@@ -161,7 +161,7 @@ def token(file: Path | None, variable: str) -> str | None:
     return secret
 
 
-def tls(ca: Path | None, cert: Path | None, key: Path | None, on: bool = False) -> "TLS | None":
+def tls_config(ca: Path | None, cert: Path | None, key: Path | None, on: bool = False) -> "TLS | None":
     from draftwire.channels import TLS
 
     return TLS(ca, cert, key) if on or ca or cert or key else None

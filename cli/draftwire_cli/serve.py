@@ -12,7 +12,7 @@ from typing import Any
 from draftwire.errors import require
 from draftwire.inputs.address import Address
 from draftwire.serving.logs import printable
-from draftwire_cli import options as o
+from draftwire_cli import options
 from draftwire_cli.pair import News, Pair, reserve_address
 from draftwire_cli.services.config import VerifierConfig
 
@@ -22,19 +22,19 @@ _LAST_WORD_SECONDS = 3.0  # that the URLs wait for a drafter which is still load
 _STOP_SECONDS = 12.0  # a drafter takes up to ten to write its checkpoints
 
 
-@o.with_flags(VerifierConfig, unset=True, without=("model", "drafter", "supervised", "report"))
+@options.with_flags(VerifierConfig, unset=True, without=("model", "drafter", "supervised", "report"))
 def serve(
-    source: o.Source = None,
-    model: o.Model = o.TARGET,
-    draft_model: o.DraftModel = None,
-    checkpoint_dir: o.CheckpointDir = None,
+    source: options.Source = None,
+    model: options.Model = options.TARGET,
+    draft_model: options.DraftModel = None,
+    checkpoint_dir: options.CheckpointDir = None,
     **flags: Any,
 ) -> None:
     """Run both services as two processes. The flags are the verifier's; those of compute and logs reach both.
 
     What no flag sets comes from the DRAFTWIRE_DRAFTER_* and DRAFTWIRE_VERIFIER_* variables.
     """
-    require(source is None or model in (o.TARGET, source), "give the model once: as MODEL or with --model")
+    require(source is None or model in (options.TARGET, source), "give the model once: as MODEL or with --model")
     require(draft_model is None or flags["plan"] is None, "give --draft-model or --plan, not both")
     model = source or model
     drafter = None

@@ -11,17 +11,17 @@ from typer import Argument, Exit, Option
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.inputs.textfile import read_text
 from draftwire.serving.logs import printable
-from draftwire_cli import options as o
+from draftwire_cli import options
 
 Service = Annotated[str, Argument(metavar="HOST:PORT", help="The service's gRPC address.")]
 
 
 def check(
-    model: o.Model = o.TARGET,
-    draft_model: o.DraftModel = None,
-    plan: o.PlanOption = None,
-    device: o.Device = "cpu",
-    tokenizer: o.Tokenizer = None,
+    model: options.Model = options.TARGET,
+    draft_model: options.DraftModel = None,
+    plan: options.PlanOption = None,
+    device: options.Device = "cpu",
+    tokenizer: options.Tokenizer = None,
 ) -> None:
     """Say whether a pair or a plan would be admitted, from configs and tokenizers alone."""
     from draftwire import plan as plans
@@ -53,17 +53,17 @@ def check(
 def health(
     address: Service,
     timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for the answer.")] = 5,
-    tls: o.UseTLS = False,
-    tls_ca: o.CA = None,
-    tls_cert: o.Cert = None,
-    tls_key: o.Key = None,
+    tls: options.UseTLS = False,
+    tls_ca: options.CA = None,
+    tls_cert: options.Cert = None,
+    tls_key: options.Key = None,
 ) -> None:
     """Exit 0 if the service is serving."""
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
     from draftwire.channels import Endpoint
 
-    endpoint = Endpoint(address, tls=o.tls(tls_ca, tls_cert, tls_key, tls))
+    endpoint = Endpoint(address, tls=options.tls_config(tls_ca, tls_cert, tls_key, tls))
     with endpoint.channel() as channel, endpoint.errors():
         stub: Any = health_pb2_grpc.HealthStub(channel)
         status = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout).status
@@ -75,20 +75,22 @@ def health(
 def conform(
     address: Service,
     model: Annotated[str | None, Option(help="The target, which a drafter that taps layers needs.")] = None,
-    tokenizer: o.Tokenizer = None,
+    tokenizer: options.Tokenizer = None,
     timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for each reply.")] = 10,
-    token_file: o.TokenFile = None,
-    tls: o.UseTLS = False,
-    tls_ca: o.CA = None,
-    tls_cert: o.Cert = None,
-    tls_key: o.Key = None,
+    token_file: options.TokenFile = None,
+    tls: options.UseTLS = False,
+    tls_ca: options.CA = None,
+    tls_cert: options.Cert = None,
+    tls_key: options.Key = None,
 ) -> None:
     """Check any drafter server against the protocol, and list what fails."""
     from draftwire.channels import Endpoint
     from draftwire.sources.files import ModelFiles
     from draftwire_cli.conformance import run_checks
 
-    endpoint = Endpoint(address, o.token(token_file, "DRAFTWIRE_TOKEN"), o.tls(tls_ca, tls_cert, tls_key, tls))
+    endpoint = Endpoint(
+        address, options.read_token(token_file, "DRAFTWIRE_TOKEN"), options.tls_config(tls_ca, tls_cert, tls_key, tls)
+    )
     failures = 0
     for rule, failure in run_checks(
         endpoint, ModelFiles.open(model, tokenizer).as_target() if model else None, timeout
@@ -100,9 +102,9 @@ def conform(
 
 def rank_vocabulary(
     corpus: Annotated[list[Path], Argument(help="Text files that are like the answers you expect.")],
-    model: Annotated[str, Option(help="Whose tokenizer to use.")] = o.DRAFTER,
+    model: Annotated[str, Option(help="Whose tokenizer to use.")] = options.DRAFTER,
     size: Annotated[int, Option(min=1, help="How many token ids to keep.")] = 16384,
-    tokenizer: o.Tokenizer = None,
+    tokenizer: options.Tokenizer = None,
 ) -> None:
     """Print the most frequent token ids of a corpus as JSON, for the drafter's --draft-vocabulary."""
     from draftwire.sources.files import ModelFiles

@@ -9,22 +9,22 @@ from typing import Annotated
 from typer import Option
 
 from draftwire.errors import Code, DraftwireError, first_line, require
-from draftwire_cli import options as o
+from draftwire_cli import options
 from draftwire_cli.bench.prompts import read_prompts
 
 
 def train_head(
     prompts: Annotated[Path, Option(help="Plain lines, or JSONL with prompt, messages or turns.")],
     output: Annotated[Path, Option(help="A new folder, for the model with its head.")],
-    model: o.Model = o.TARGET,
+    model: options.Model = options.TARGET,
     samples: Annotated[int, Option(min=1, help="Answers to each prompt: one greedy, the rest sampled.")] = 2,
     max_tokens: Annotated[int, Option(min=2, help="The most tokens in an answer.")] = 160,
     epochs: Annotated[int, Option(min=1, help="Passes over the answers.")] = 6,
     learning_rate: Annotated[float, Option(min=1e-8, max=1, help="The peak of the schedule.")] = 2e-3,
     seed: Annotated[int, Option(min=0, max=2**63, help="For the split, the samples and the first weights.")] = 0,
-    threads: o.Threads = None,
-    device: o.Device = "cpu",
-    as_json: o.Json = False,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
 ) -> None:
     """Train a prediction head on the target's own answers. If it is interrupted, the same command resumes."""
     from draftwire.sources.families import native_config

@@ -11,7 +11,7 @@ from draftwire.sources.files import ModelFiles
 from draftwire_cli.options import DRAFTER
 from draftwire_cli.services import auto, fit, planning
 from support.models import SMOL_135M, decoder_of, write_tokenizer
-from support.servers import run
+from support.servers import run_draftwire
 
 
 def described(model, folder, **changes):
@@ -27,13 +27,15 @@ def test_check_names_the_three_pairings_and_every_problem_with_no_weights(tiny, 
     (near / "tokenizer.json").write_text((near / "tokenizer.json").read_text().replace("<|pad|>", "<|think|>"))
     write_tokenizer(foreign, swap=True)
     for draft, said in ((same, "are the same"), (near, "only in added tokens"), (foreign, "through text")):
-        result = run("check", "--model", target, "--draft-model", draft, environment={"PYTHONPROFILEIMPORTTIME": "1"})
+        result = run_draftwire(
+            "check", "--model", target, "--draft-model", draft, environment={"PYTHONPROFILEIMPORTTIME": "1"}
+        )
         assert result.returncode == 0 and said in result.stdout and "CrossDeviceTransfer" in result.stdout
         assert " torch\n" not in result.stderr and " tokenizers\n" in result.stderr
 
     target = described(tiny, tmp_path / "homemade", model_type="homemade")
     draft = described(tiny, tmp_path / "rounded", quantization_config={"bits": 4})
-    refused = run("check", "--model", target, "--draft-model", draft)
+    refused = run_draftwire("check", "--model", target, "--draft-model", draft)
     assert refused.returncode == 1
     assert [line.count("problem: ") for line in refused.stdout.splitlines()] == [1, 1]
     assert all(reason in refused.stdout for reason in ("'homemade'", "quantised"))

@@ -18,12 +18,12 @@ from draftwire import Client, DraftwireError
 from draftwire_cli.connection import _await_handshake
 from draftwire_cli.pair import reserve_address
 from draftwire_drafter.providers.ngram import NgramProvider
-from support.servers import DRAFTWIRE, eventually, held, one_line_failure, run, tool
+from support.servers import DRAFTWIRE, engine_paused, eventually, one_line_error, require_program, run_draftwire
 
 
 def test_generate_starts_a_pair_and_prints_one_json_object(plain, tiny, tiny_draft):
     sampled = ["--temperature", 0.7, "--seed", 3, "--max-tokens", 40]
-    result = run(
+    result = run_draftwire(
         "generate", "Hello [bold]", "--model", tiny, "--draft-model", tiny_draft, "--fixed-depth", "--json", *sampled
     )
     answer, expected = (
@@ -81,10 +81,12 @@ def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both_though_it_
     served = servers.command(["serve", *flags], variables | {"DRAFTWIRE_DRAFTER_LISTEN": reserve_address()})
 
     def starts(service):
-        return [record for record in served.records() if (record["service"], record["message"]) == (service, "serving")]
+        return [
+            record for record in served.log_records() if (record["service"], record["message"]) == (service, "serving")
+        ]
 
     address = eventually(lambda: starts("verifier") and starts("drafter") and starts("verifier"), 120)[0]["grpc"]
-    assert run("health", address).stdout == "SERVING\n"
+    assert run_draftwire("health", address).stdout == "SERVING\n"
     with Client(address) as client:
         assert client.info().max_context == 99
         assert eventually(lambda: client.info().drafters)[0].model == "ngram"
@@ -126,7 +128,7 @@ def test_chat_keeps_the_conversation(pair):
 
 
 def test_chat_forgets_the_earliest_turn_when_the_context_is_full(plain):
-    result = run(
+    result = run_draftwire(
         "chat", "--address", plain.address, "--max-tokens", 4, input=f"{'A' * 300}\n{'B' * 300}\n{'C' * 600}\n"
     )
     assert result.stderr.count("the first after") == result.stderr.count("the earliest turn is forgotten") == 2
@@ -150,7 +152,7 @@ def test_ctrl_c_in_chat_stops_one_answer(servers, tiny):
                 shown += terminal.read(1)
 
         expect(b"\n> ")
-        with held(server.service.engine):
+        with engine_paused(server.service.engine):
             terminal.write(b"One\n")
             eventually(server.service.busy)
             chat.send_signal(signal.SIGINT)
@@ -161,7 +163,7 @@ def test_ctrl_c_in_chat_stops_one_answer(servers, tiny):
         expect(b"\n> ")
         terminal.write(b"\x04")
         assert chat.wait(30) == 0
-    server.await_no_rows()
+    server.wait_for_no_rows()
 
 
 @pytest.mark.parametrize(("redirect", "said"), [(">&-", "tokens/s"), ("| true", ""), (">/dev/full", "No space left")])
@@ -177,17 +179,17 @@ def test_running_out_of_memory_as_a_model_loads_says_so(tiny, tmp_path):
         "import draftwire_cli.services.build as b\nb.build_verifier = lambda *given: bytearray(1 << 60)"
     )
     path = os.pathsep.join([str(tmp_path), *sys.path])
-    result = run("generate", "x", "--model", tiny, "--draft-model", "none", environment={"PYTHONPATH": path})
-    assert "the verifier ran out of memory" in one_line_failure(result)
+    result = run_draftwire("generate", "x", "--model", tiny, "--draft-model", "none", environment={"PYTHONPATH": path})
+    assert "the verifier ran out of memory" in one_line_error(result)
 
 
 def test_mistakes_get_one_clear_line(pair, tiny, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1"}
-    assert "'nobody/no-such-model'" in one_line_failure(
-        run("generate", "x", "--model", "nobody/no-such-model", environment=offline)
+    assert "'nobody/no-such-model'" in one_line_error(
+        run_draftwire("generate", "x", "--model", "nobody/no-such-model", environment=offline)
     )
-    assert "no config.json" in one_line_failure(
-        run(
+    assert "no config.json" in one_line_error(
+        run_draftwire(
             "verifier",
             "--model",
             tmp_path,
@@ -205,20 +207,20 @@ def test_mistakes_get_one_clear_line(pair, tiny, tmp_path):
             ["--listen", address, "--metrics-listen", "off"],
             ["--listen", "127.0.0.1:0", "--metrics-listen", address],
         ):
-            assert f"cannot listen on {address}: address already in use" in one_line_failure(
-                run("drafter", "--model", tiny, *flags)
+            assert f"cannot listen on {address}: address already in use" in one_line_error(
+                run_draftwire("drafter", "--model", tiny, *flags)
             )
-    assert "already in use" in one_line_failure(
-        run("drafter", "--model", tiny, "--listen", pair.address, "--metrics-listen", "off")
+    assert "already in use" in one_line_error(
+        run_draftwire("drafter", "--model", tiny, "--listen", pair.address, "--metrics-listen", "off")
     )
     for command in (["generate", "x", "--address"], ["health"], ["conform"]):
-        assert f"{address} is unavailable" in one_line_failure(run(*command, address))
-    assert "not an address" in one_line_failure(run("health", "localhost"))
-    assert "context length is 512" in one_line_failure(
-        run("generate", "-", "--address", pair.address, input="word " * 999)
+        assert f"{address} is unavailable" in one_line_error(run_draftwire(*command, address))
+    assert "not an address" in one_line_error(run_draftwire("health", "localhost"))
+    assert "context length is 512" in one_line_error(
+        run_draftwire("generate", "-", "--address", pair.address, input="word " * 999)
     )
-    assert "mode: must be one of" in one_line_failure(
-        run("generate", "x", "--model", tiny, "--plan", '{"mode": "fast"}')
+    assert "mode: must be one of" in one_line_error(
+        run_draftwire("generate", "x", "--model", tiny, "--plan", '{"mode": "fast"}')
     )
 
 
@@ -243,7 +245,7 @@ def test_help_and_the_parent_of_a_pair_import_nothing_slow():
 def test_bench_compares_both_ways_and_reports_three_ways(pair, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("One.\nTwo <b>.\nThree.\n")
     outputs = ["--output", tmp_path / "bench.json", "--plot", tmp_path / "bench.svg"]
-    result = run(
+    result = run_draftwire(
         "bench",
         "--address",
         pair.address,
@@ -270,7 +272,7 @@ def test_bench_compares_both_ways_and_reports_three_ways(pair, tmp_path):
 
 def test_grpcurl_lists_and_calls_by_reflection(pair, drafter):
     def grpcurl(*arguments):
-        return subprocess.check_output([tool("grpcurl"), "-plaintext", *arguments], text=True)
+        return subprocess.check_output([require_program("grpcurl"), "-plaintext", *arguments], text=True)
 
     assert "draftwire.v1.DrafterService" in grpcurl(drafter.address, "list")
     assert "draftwire.v1.VerifierService.Generate" in grpcurl(pair.address, "list", "draftwire.v1.VerifierService")

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from draftwire import AsyncClient, Client, Code, Completion, DraftwireError
 from draftwire_cli.pair import reserve_address
 from support.models import VOCAB, write_model, write_tokenizer
-from support.servers import on_loop
+from support.servers import submit_coroutine
 from support.tool_templates import template
 
 LONG = {"max_tokens": 450, "ignore_eos": True}
@@ -26,7 +26,7 @@ REQUESTS = [
 
 def test_answers_go_on_unchanged_when_their_verifier_is_killed(servers, plain, pair, tiny, drafter):
     flags = ["--model", tiny, "--drafter", drafter.address, "--fixed-depth", "--max-draft-tokens", 1]
-    doomed = servers.process("verifier", *flags).wait().await_drafters()
+    doomed = servers.process("verifier", *flags).wait().wait_for_drafters()
     addresses, before = [doomed.address, pair.address], pair.metric("requests_total")
     begun = threading.Barrier(len(REQUESTS), action=doomed.stop)
 
@@ -61,7 +61,7 @@ def test_the_async_client_moves_on_from_a_verifier_that_shuts_down(servers, plai
                 leaving.service.abort(DraftwireError("the server is shutting down", Code.UNAVAILABLE))
             return Completion.join(pieces)
 
-    answer = on_loop(ask()).result(60)
+    answer = submit_coroutine(ask()).result(60)
     assert answer.text == plain.client.generate("Go on.", **options).text
     assert answer.speculation.accepted > 0 and leaving.metric("generation_tokens_total")
 

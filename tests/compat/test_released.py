@@ -11,7 +11,7 @@ import pytest
 from compat import surface
 from draftwire import plan
 from draftwire.runtime.heads.loading import load_head
-from support.servers import ROOT, one_line_failure, run, tool
+from support.servers import ROOT, one_line_error, require_program, run_draftwire
 
 ROUTES = {
     "http": [
@@ -81,7 +81,7 @@ def test_flags_keep_their_defaults_choices_and_variables():
     ],
 )
 def test_the_variables_that_have_no_flag_are_read(variable, command):
-    assert "printable ASCII" in one_line_failure(run(*command, environment={variable: "two words"}))
+    assert "printable ASCII" in one_line_error(run_draftwire(*command, environment={variable: "two words"}))
 
 
 def test_routes_answer(pair):
@@ -99,7 +99,7 @@ def test_metrics_keep_their_names_types_and_labels(pair, drafter):
 
 
 def test_the_protos_have_only_gained():
-    buf = shutil.which("buf", path=Path(sys.executable).parent) or tool("buf")
+    buf = shutil.which("buf", path=Path(sys.executable).parent) or require_program("buf")
     subprocess.run([buf, "breaking", ROOT / "protos", "--against", surface.RELEASED / "protos.binpb"], check=True)
 
 
@@ -118,7 +118,7 @@ def model(tmp_path_factory):
 def test_a_released_drafters_checkpoints_are_restored(servers, model, tmp_path):
     folder = shutil.copytree(surface.RELEASED / "checkpoints", tmp_path / "checkpoints")
     target = servers.verifier(model).client.info().target
-    restored = surface.visit(servers.drafter(model, folder=folder).address, target)
+    restored = surface.visit(servers.drafter(model, checkpoint_dir=folder).address, target)
     assert restored == (len(surface.PROMPT), released("stored")["draft"])
 
 

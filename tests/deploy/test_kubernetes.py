@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from draftwire_cli.pair import reserve_address
-from support.servers import ROOT, run
+from support.servers import ROOT, run_draftwire
 
 FOLDER = ROOT / "deploy/kubernetes"
 RESOURCES = [
@@ -43,11 +43,11 @@ def test_the_pods_start_as_declared_and_answer_their_probes_and_scrapes(servers,
     for name, pod in PODS.items():
         (container,), service = pod["spec"]["containers"], started[name].wait()
         (port,) = {container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "readiness", "liveness")}
-        assert run("health", addresses[str(port)]).stdout == "SERVING\n"
+        assert run_draftwire("health", addresses[str(port)]).stdout == "SERVING\n"
         assert addresses[pod["metadata"]["annotations"]["prometheus.io/port"]] == service.addresses["metrics"]
-    started["draftwire-verifier"].await_drafters()
+    started["draftwire-verifier"].wait_for_drafters()
 
     spec = PODS["draftwire-verifier"]["spec"]
-    (settings,) = (record for record in started["draftwire-verifier"].records() if record["message"] == "settings")
+    (settings,) = (record for record in started["draftwire-verifier"].log_records() if record["message"] == "settings")
     pause = int(spec["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
     assert spec["terminationGracePeriodSeconds"] > pause + settings["drain_seconds"]

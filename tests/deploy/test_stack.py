@@ -10,7 +10,7 @@ import httpx
 import yaml
 
 from draftwire_cli.pair import reserve_address
-from support.servers import ROOT, eventually, run, tool
+from support.servers import ROOT, eventually, require_program, run_draftwire
 
 COMPOSE = yaml.safe_load((ROOT / "compose.yaml").read_text())
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/draftwire.json").read_text())
@@ -21,7 +21,7 @@ def test_compose_accepts_the_stack_and_it_publishes_only_on_loopback(monkeypatch
     monkeypatch.setenv("DRAFT_MODEL", "some/draft")
     monkeypatch.setenv("HF_TOKEN", "hf_example")
     for override in ([], ["-f", "deploy/compose.gpu.yaml"]):
-        command = [tool("docker-compose"), "-f", "compose.yaml", *override, "config", "--format", "json"]
+        command = [require_program("docker-compose"), "-f", "compose.yaml", *override, "config", "--format", "json"]
         services = json.loads(subprocess.check_output(command, cwd=ROOT))["services"]
         verifier, drafter = services["verifier"], services["drafter"]
         assert verifier["environment"]["DRAFTWIRE_VERIFIER_MODEL"] == "some/target"
@@ -41,12 +41,14 @@ def test_compose_accepts_the_stack_and_it_publishes_only_on_loopback(monkeypatch
 
 
 def test_promtool_accepts_the_config_and_the_alerts_fire_when_they_should():
-    subprocess.run([tool("promtool"), "check", "config", ROOT / "deploy/prometheus/prometheus.yml"], check=True)
-    subprocess.run([tool("promtool"), "test", "rules", ROOT / "tests/deploy/alerts.yml"], check=True)
+    subprocess.run(
+        [require_program("promtool"), "check", "config", ROOT / "deploy/prometheus/prometheus.yml"], check=True
+    )
+    subprocess.run([require_program("promtool"), "test", "rules", ROOT / "tests/deploy/alerts.yml"], check=True)
 
 
 def test_the_services_start_as_composed_and_every_dashboard_query_has_data(servers, tiny, tiny_draft, tmp_path):
-    prometheus, addresses = tool("prometheus"), {}
+    prometheus, addresses = require_program("prometheus"), {}
 
     def local(text):
         """Stands in for the container network, its volumes and the two model variables."""
@@ -66,8 +68,8 @@ def test_the_services_start_as_composed_and_every_dashboard_query_has_data(serve
         started[name] = servers.command(service["command"], environment | {"DRAFTWIRE_VERIFIER_FIXED_DEPTH": "1"})
     for name, process in started.items():
         process.wait()
-        assert run(*map(local, COMPOSE["services"][name]["healthcheck"]["test"][2:])).stdout == "SERVING\n"
-    verifier = started["verifier"].await_drafters()
+        assert run_draftwire(*map(local, COMPOSE["services"][name]["healthcheck"]["test"][2:])).stdout == "SERVING\n"
+    verifier = started["verifier"].wait_for_drafters()
 
     config = local((ROOT / "deploy/prometheus/prometheus.yml").read_text()).replace(" 5s", " 250ms")
     (tmp_path / "prometheus.yml").write_text(config.replace("alerts.yml", str(ROOT / "deploy/prometheus/alerts.yml")))
@@ -107,6 +109,8 @@ def test_the_services_start_as_composed_and_every_dashboard_query_has_data(serve
 
 
 def test_the_metrics_page_lists_every_metric(pair, drafter):
-    served = {re.sub(r"_(bucket|sum|count)$", "", s.name) for server in (pair, drafter) for s in server.samples()}
+    served = {
+        re.sub(r"_(bucket|sum|count)$", "", s.name) for server in (pair, drafter) for s in server.metric_samples()
+    }
     served = {name for name in served if name.startswith("draftwire_") and not name.endswith("_created")}
     assert served == set(re.findall(r"^\| `(draftwire_\w+)", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE))

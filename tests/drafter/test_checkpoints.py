@@ -57,12 +57,16 @@ def test_other_rows_draft_while_a_checkpoint_is_read(servers, headed, tmp_path, 
         taps = [Taps(row, 0, states[: len(tokens) - 1])] if prefix else []
         return Open(row, tokens), *taps, Advance(row, len(tokens), (), 4)
 
-    first = servers.drafter(prefix + headed, folder=tmp_path / "state")
+    first = servers.drafter(prefix + headed, checkpoint_dir=tmp_path / "state")
     with DrafterClient(first.address) as client, client.draft(target) as stream:
         stream.send(*opening(1, LONG))
         _, cold = stream.receive(30), stream.receive(30)
     first.stop()
-    second, read, release = servers.drafter(prefix + headed, folder=tmp_path / "state"), disk._read, threading.Event()
+    second, read, release = (
+        servers.drafter(prefix + headed, checkpoint_dir=tmp_path / "state"),
+        disk._read,
+        threading.Event(),
+    )
     monkeypatch.setattr(disk, "_read", lambda path, whole: release.wait(30) and read(path, whole))
     if torn:
         DAMAGE["torn"](next((tmp_path / "state").iterdir()))
@@ -73,7 +77,7 @@ def test_other_rows_draft_while_a_checkpoint_is_read(servers, headed, tmp_path, 
         ready, path = stream.receive(30), stream.receive(30)
         assert (ready.row, ready.cached_tokens) == (1, 0 if torn else len(LONG) - bool(prefix))
         assert isinstance(path, Path) and path.token_ids == cold.token_ids
-    second.await_no_rows()
+    second.wait_for_no_rows()
 
 
 def rewritten(file, **metadata):
@@ -93,12 +97,12 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_file_is_a_logged_miss(servers, tiny, tmp_path, caplog, damage):
-    first = servers.drafter(tiny, folder=tmp_path / "state")
+    first = servers.drafter(tiny, checkpoint_dir=tmp_path / "state")
     _, cold = visit(first, tiny)
     first.stop()
     (file,) = (tmp_path / "state").iterdir()
     DAMAGE[damage](file)
-    assert visit(servers.drafter(tiny, folder=tmp_path / "state"), tiny) == (0, cold)
+    assert visit(servers.drafter(tiny, checkpoint_dir=tmp_path / "state"), tiny) == (0, cold)
     assert f"ignoring the checkpoint {file}" in caplog.text
 
 
@@ -106,15 +110,15 @@ def test_the_folder_is_bounded_and_holds_namespaces_apart(servers, tiny, tiny_dr
     (folder := tmp_path / "state").mkdir()
     shutil.copy(f"{tiny}/model.safetensors", folder)
     for model in (tiny, tiny_draft):
-        drafter = servers.drafter(model, folder=folder, disk_bytes=200_000)
+        drafter = servers.drafter(model, checkpoint_dir=folder, checkpoint_budget=200_000)
         assert [visit(drafter, tiny, salt=salt)[0] for salt in "abc"[:: 1 if model == tiny else -1]] == [0, 0, 0]
         drafter.stop()
         ours = [file.stat().st_size for file in folder.iterdir() if file.name != "model.safetensors"]
         assert len(ours) == 2 and sum(ours) <= 200_000
     assert (folder / "model.safetensors").exists()
-    assert visit(servers.drafter(tiny_draft, folder=folder), tiny, LONG[:300] + [6] * 9, "a")[0] == 300
+    assert visit(servers.drafter(tiny_draft, checkpoint_dir=folder), tiny, LONG[:300] + [6] * 9, "a")[0] == 300
     with pytest.raises(DraftwireError, match="cannot keep checkpoints"):
-        servers.drafter(tiny, folder=folder / "model.safetensors")
+        servers.drafter(tiny, checkpoint_dir=folder / "model.safetensors")
 
 
 def test_a_second_turn_prefills_only_what_is_new_on_both_services(servers, plain, tiny, tiny_draft):
@@ -122,7 +126,7 @@ def test_a_second_turn_prefills_only_what_is_new_on_both_services(servers, plain
     client = servers.verifier(tiny, drafter).client
     options = {"max_tokens": 30, "ignore_eos": True, "logprobs": 1}
     first = client.generate(LONG, **options)
-    drafter.await_no_rows()
+    drafter.wait_for_no_rows()
     history = LONG + first.token_ids + [11, 12, 13]
     warm, other = client.generate(history, **options), client.generate(history, cache_salt="tenant", **options)
     assert (first.usage.cached_tokens, warm.usage.cached_tokens, other.usage.cached_tokens) == (0, 429, 0)
@@ -158,13 +162,13 @@ def test_the_index_finds_the_longest_usable_prefix_within_its_budget(entries, qu
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
 def test_recurrent_and_windowed_models_draft_and_resume_from_memory_and_disk(servers, tmp_path, family):
     model = write_family(tmp_path / "model", family)
-    first = servers.drafter(model, quantization="none", folder=tmp_path / "state")
+    first = servers.drafter(model, quantization="none", checkpoint_dir=tmp_path / "state")
     client = servers.verifier(model, first, lookahead=True).client
     options = {"max_tokens": 100, "ignore_eos": True, "temperature": 1.0, "seed": 2}
     answer = client.generate(LONG[:200], **options)
     assert answer.token_ids == client.generate(LONG[:200], max_draft_tokens=0, **options).token_ids
     assert answer.speculation.accepted == answer.speculation.drafted > 70
-    first.await_no_rows()
+    first.wait_for_no_rows()
     rewritten = [*LONG[:195], 7, 8]
     cached, draft = visit(first, model, rewritten)
     assert (cached, draft) == (195, visit(first, model, rewritten, salt="cold")[1])
@@ -172,5 +176,5 @@ def test_recurrent_and_windowed_models_draft_and_resume_from_memory_and_disk(ser
     provider = ProviderSpec.find(model).build(threads=1, quantization="none")
     extend, read = provider.model.extend, []
     provider.model.extend = lambda rows: (read.extend(len(row.tokens) for row in rows), extend(rows))[1]
-    assert visit(servers.drafter(provider, folder=tmp_path / "state"), model, rewritten) == (197, draft)
+    assert visit(servers.drafter(provider, checkpoint_dir=tmp_path / "state"), model, rewritten) == (197, draft)
     assert sum(read) == 8  # one token for each guess: nothing of the prompt but its last

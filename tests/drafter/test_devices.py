@@ -75,7 +75,7 @@ def test_unusable_logits_end_a_draft(servers, tiny, tmp_path, request, fed):
 def test_a_checkpoint_is_written_once_its_pages_are_computed(servers, tiny, tmp_path, monkeypatch):
     waiting, computed = threading.Event(), threading.Event()
     monkeypatch.setattr(folder, "record_handoff", lambda: lambda: (waiting.set(), computed.wait(30)))
-    drafts(servers.drafter(tiny, folder=tmp_path / "state"), tiny, False)
+    drafts(servers.drafter(tiny, checkpoint_dir=tmp_path / "state"), tiny, False)
     assert waiting.wait(30) and not list((tmp_path / "state").iterdir())
     computed.set()
     eventually(lambda: list((tmp_path / "state").glob("*.safetensors")))
@@ -85,6 +85,6 @@ def test_a_checkpoint_is_written_once_its_pages_are_computed(servers, tiny, tmp_
 def test_pages_are_reserved_for_the_budgets(servers, headed, monkeypatch, prefix):
     reserved = []
     monkeypatch.setattr(KVLayout, "reserve", lambda layout, pages: reserved.append(pages * layout.page_bytes))
-    servers.drafter(prefix + headed, kv_bytes=3 << 20, prefix_budget="1MiB")
+    servers.drafter(prefix + headed, kv_budget=3 << 20, prefix_budget="1MiB")
     (nbytes,) = reserved
     assert (1 if prefix else 3.9) * 2**20 < nbytes <= 4 << 20  # much of a head's budget is for the states that it reads

@@ -22,7 +22,7 @@ from draftwire_drafter.providers.ngram import lookup
 from draftwire_drafter.providers.spec import ProviderSpec
 from support.models import VOCAB
 from support.scripted import ScriptedDrafter, path
-from support.servers import ROOT, deliver, held, one_line_failure, run
+from support.servers import ROOT, engine_paused, one_line_error, run_draftwire, send_to_paused_engine
 
 PROMPT = [10, 20, 30, 40, 50]
 
@@ -86,7 +86,7 @@ def test_the_target_as_its_own_drafter_is_right_after_any_rejections_pauses_and_
                 truth = plain.client.generate(known + new, max_tokens=4, ignore_eos=True, **sampling).token_ids
                 assert (reply.position, list(reply.token_ids)) == (len(known + new), truth)
                 rows[row] = (known + new, truth)
-    itself.await_no_rows()
+    itself.wait_for_no_rows()
 
 
 @given(
@@ -124,9 +124,9 @@ def test_rows_of_two_verifiers_share_a_pass(servers, tiny, target):
         stream.send(Open(1, PROMPT), Open(2, PROMPT[::-1]))
         assert [type(stream.receive(30)) for _ in range(2)] == [Ready, Ready]
     engine = drafter.service.engine
-    with held(engine):
+    with engine_paused(engine):
         for stream in streams:
-            deliver(engine, stream, Advance(1, 5, (), 3), Advance(2, 5, (), 3))
+            send_to_paused_engine(engine, stream, Advance(1, 5, (), 3), Advance(2, 5, (), 3))
     first, second = ([stream.receive(30).token_ids for _ in range(2)] for stream in streams)
     assert first == second and first[0] != first[1]
     assert (drafter.metric("drafter_group_rows_count"), drafter.metric("drafter_group_rows_sum")) == (1, 4)
@@ -149,7 +149,7 @@ def test_a_row_larger_than_one_grpc_message_is_split(servers, target):
 
 
 def test_the_kv_budget_refuses_a_row_until_there_is_room(servers, tiny, target, tiny_decoder):
-    stream = open_stream(servers, servers.drafter(tiny, kv_bytes=2 * tiny_decoder.footprint.page_bytes), target)
+    stream = open_stream(servers, servers.drafter(tiny, kv_budget=2 * tiny_decoder.footprint.page_bytes), target)
     stream.send(Open(1, [7] * 40), Open(2, [7] * 40), Close(1), Open(2, [7] * 40))
     assert stream.receive(30).error.code is Code.RESOURCE_EXHAUSTED
     assert isinstance(stream.receive(30), Ready)
@@ -240,11 +240,11 @@ def test_a_provider_that_raises_fails_rows_and_not_the_service(servers, target):
 
 def test_a_ranked_vocabulary_limits_drafts_and_not_answers(servers, plain, tiny, target, tmp_path):
     (corpus := tmp_path / "corpus.txt").write_text("zzzz zzzz qq\r\n", encoding="utf-16")
-    ranked = json.loads(run("rank-vocabulary", corpus, "--model", tiny, "--size", 200).stdout)
+    ranked = json.loads(run_draftwire("rank-vocabulary", corpus, "--model", tiny, "--size", 200).stdout)
     assert (len(set(ranked)), ranked[:3]) == (200, [2, 92, 83])  # the end, z, q
     (file := tmp_path / "ids.json").write_text(json.dumps(ranked))
-    drafter = servers.drafter(tiny, vocabulary_file=file, quantization="none")
-    verifier = servers.verifier(tiny, drafter, depth=1)
+    drafter = servers.drafter(tiny, draft_vocabulary=file, quantization="none")
+    verifier = servers.verifier(tiny, drafter, max_draft_tokens=1)
     assert verifier.client.info().drafters[0].draft_vocabulary_size == 200
     options = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 5}
     pieces = list(verifier.client.stream(PROMPT, **options))
@@ -255,21 +255,21 @@ def test_a_ranked_vocabulary_limits_drafts_and_not_answers(servers, plain, tiny,
     for content, message in (("[1, 999]", "id 999"), ('["a"]', "list of token ids"), ("[1,\n]", "ids.json:2")):
         file.write_text(content)
         with pytest.raises(DraftwireError, match=message):
-            servers.drafter(tiny, vocabulary_file=file)
+            servers.drafter(tiny, draft_vocabulary=file)
 
 
 def test_our_drafters_conform(servers, drafter):
     for each in (drafter, servers.drafter("ngram")):
-        result = run("conform", each.address)
+        result = run_draftwire("conform", each.address)
         assert result.returncode == 0, result.stdout
         assert result.stdout.count("ok ") == 18
 
 
 def test_conform_lists_what_a_sloppy_drafter_breaks(servers):
-    sloppy = servers.own(ScriptedDrafter(lambda tokens, depth: [5] * depth))
+    sloppy = servers.add(ScriptedDrafter(lambda tokens, depth: [5] * depth))
     failures = {rule for rule, failure in run_checks(Endpoint(sloppy.address), None, 0.2) if failure}
     assert "an unknown row is NOT_FOUND" in failures and "drafts follow accepted and rejected commits" not in failures
     sloppy.tamper = lambda reply: [path(reply.row, 0, [5])]
-    result = run("conform", sloppy.address, "--timeout", 0.2)
+    result = run_draftwire("conform", sloppy.address, "--timeout", 0.2)
     assert "FAIL  drafts follow accepted and rejected commits: the draft starts at 0" in result.stdout
-    assert "fails" in one_line_failure(result)
+    assert "fails" in one_line_error(result)

@@ -161,7 +161,7 @@ def test_checkpoints_through_text_are_cropped_survive_a_restart_and_stay_with_th
     servers, tiny, spm, tmp_path
 ):
     def start():
-        return servers.drafter(ProviderSpec.find(tiny, spm).build(threads=1), folder=tmp_path / "state")
+        return servers.drafter(ProviderSpec.find(tiny, spm).build(threads=1), checkpoint_dir=tmp_path / "state")
 
     files = ModelFiles.open(spm)
     target, tokens = files.as_target(), files.tokenizer.encode(TEXT * 3).ids

@@ -77,10 +77,10 @@ def test_the_default_prompts_load():
 
 def test_sizes():
     sizes = {"12": 12, "12b": 12, "1.5KiB": 1536, "2 GB": 2 * 10**9, "2g": 2 * 10**9, "512Mi": 512 << 20, " 0 ": 0}
-    assert {text: options.size("--x", text) for text in sizes} == sizes
+    assert {text: options.parse_size("--x", text) for text in sizes} == sizes
 
 
 @pytest.mark.parametrize("text", ["-1", "", "1,5GB", "1 000", "2GB each", "1e9", "4Gbit", "GiB", "9" * 400])
 def test_what_is_not_a_size(text):
     with pytest.raises(DraftwireError, match=r"--x: .* is not a size"):
-        options.size("--x", text)
+        options.parse_size("--x", text)

@@ -48,7 +48,7 @@ def propose(proposer, batch, prefilling=()):
 def test_rows_follow_their_requests_from_slot_to_slot_and_expire(servers, proposer_for, monkeypatch):
     rng = random.Random(0)
     truths = [[5, 6, 7 + number, *rng.choices(range(VOCAB), k=CONTEXT - 3)] for number in range(5)]
-    drafter = servers.own(ScriptedDrafter(oracle(*truths)))
+    drafter = servers.add(ScriptedDrafter(oracle(*truths)))
     proposer, lengths = proposer_for(drafter.address), dict.fromkeys(range(5), 4)
     eventually(lambda: all(propose(proposer, [truth[:4] for truth in truths])))
     while lengths:
@@ -62,17 +62,17 @@ def test_rows_follow_their_requests_from_slot_to_slot_and_expire(servers, propos
 
 
 def test_a_real_drafter_drafts_and_may_come_and_go(servers, plain, tiny, proposer_for):
-    drafter, prompt = servers.drafter(tiny, int8=False), [5, 6, 7]
+    drafter, prompt = servers.drafter(tiny, quantization="none"), [5, 6, 7]
     truth, proposer = prompt + plain.client.generate(prompt, max_tokens=30).token_ids, proposer_for(drafter.address)
     eventually(lambda: propose(proposer, [truth[:4]]) == [truth[4:7]])
     drafter.stop()
     assert propose(proposer, [truth[:8]]) == [[]]
-    servers.drafter(tiny, int8=False, listen=drafter.address)
+    servers.drafter(tiny, quantization="none", listen=drafter.address)
     eventually(lambda: propose(proposer, [truth[:9]]) == [truth[9:12]])
 
 
 def test_a_silent_or_lying_drafter_neither_stalls_nor_fails_a_step(servers, proposer_for):
-    drafter = servers.own(ScriptedDrafter(lambda tokens, depth: [8, VOCAB, 8]))
+    drafter = servers.add(ScriptedDrafter(lambda tokens, depth: [8, VOCAB, 8]))
     proposer = proposer_for(drafter.address, timeout="auto")
     eventually(lambda: propose(proposer, [[5, 6]]) == [[8]])
     drafter.tamper = lambda reply: [path(reply.row, 0, [1] * 50), path(77, 3, [1])]
@@ -85,7 +85,7 @@ def test_a_silent_or_lying_drafter_neither_stalls_nor_fails_a_step(servers, prop
 
 
 def test_only_rank_0_drafts_and_every_rank_gets_its_drafts(servers, proposer_for, monkeypatch):
-    drafter, module, sent = servers.own(ScriptedDrafter(lambda tokens, depth: [8] * depth)), types.ModuleType("m"), []
+    drafter, module, sent = servers.add(ScriptedDrafter(lambda tokens, depth: [8] * depth)), types.ModuleType("m"), []
     monkeypatch.setitem(sys.modules, "vllm.distributed", module)
     proposers = []
     for rank in (0, 1):

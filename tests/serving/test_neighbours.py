@@ -12,7 +12,7 @@ from draftwire import Client, DraftwireError
 from draftwire.inputs.address import Address
 from draftwire.serving import host
 from draftwire.serving.security import Security
-from support.servers import held
+from support.servers import engine_paused
 
 BODY = {"prompt": "x", "max_tokens": 2}
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key, content-type"}
@@ -89,7 +89,7 @@ def door_of_eight(servers, tiny, monkeypatch):
 
 def test_the_longest_silent_connection_is_cut_and_never_one_that_is_being_answered(door_of_eight):
     server = door_of_eight
-    with held(server.service.engine):
+    with engine_paused(server.service.engine):
         waiting = httpx.Client(trust_env=False, base_url=server.url)
         answer = waiting.send(
             waiting.build_request("POST", "/v1/completions", json=BODY | {"stream": True}), stream=True
@@ -138,4 +138,4 @@ def test_every_port_answers_with_more_silent_sockets_than_open_files(servers, ti
             with sockets(server.address, 1100):
                 assert post(server).status_code == 200 and server.metric("requests_total") == 2
                 assert client.generate("x", max_tokens=2).token_ids
-        assert not [record for record in server.records() if record["level"] == "error"]
+        assert not [record for record in server.log_records() if record["level"] == "error"]

@@ -17,7 +17,7 @@ from draftwire.channels import Endpoint
 from draftwire.serving.logs import _Formatter
 from draftwire.serving.security import Security
 from draftwire.sources.files import ModelFiles
-from support.servers import eventually, one_line_failure, run
+from support.servers import eventually, one_line_error, run_draftwire
 
 BODY = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 1}
 
@@ -108,7 +108,7 @@ def test_only_health_answers_without_the_token_and_nothing_without_trust(servers
     trusted = {"plaintext": None, "tls": TLS(ours.ca), "mutual": ours}[mode]
     security, target = Security("open-sesame", served), ModelFiles.open(tiny).as_target()
     drafter = servers.drafter(tiny, security=security)
-    verifier = servers.verifier(tiny, drafter, security=security, link_token="open-sesame", link_tls=trusted)
+    verifier = servers.verifier(tiny, drafter, security=security, drafter_token="open-sesame", drafter_tls=trusted)
     with Client(verifier.address, token="open-sesame", tls=trusted) as client:
         assert client.generate("x", max_tokens=9, ignore_eos=True).speculation.accepted > 0
     assert set(outcomes(verifier, drafter, target, "open-sesame", trusted).values()) == {"ok"}
@@ -159,22 +159,24 @@ def test_secrets_come_from_files_and_variables_and_no_text_reaches_logs_or_label
             with pytest.raises(DraftwireError):
                 client.generate("private", **options)
     asked = ["generate", "private", "--address", verifier.address, "--tls-ca", ours.ca, "--max-tokens", 2]
-    assert run(*asked, environment={"DRAFTWIRE_TOKEN": "front-secret"}).returncode == 0
-    assert "bearer token" in one_line_failure(run(*asked))
-    assert run("health", verifier.address, "--tls-ca", ours.ca).returncode == 0
+    assert run_draftwire(*asked, environment={"DRAFTWIRE_TOKEN": "front-secret"}).returncode == 0
+    assert "bearer token" in one_line_error(run_draftwire(*asked))
+    assert run_draftwire("health", verifier.address, "--tls-ca", ours.ca).returncode == 0
     metrics = verifier.http.get(
         f"https://{verifier.addresses['metrics']}/metrics", headers={"Authorization": "Bearer front-secret"}
     ).text
     assert "draftwire_drafter_info{" in metrics
     for text in (metrics, verifier.log.read_text(), drafter.log.read_text()):
         assert not any(word in text for word in ("private", "front-secret", "link-secret"))
-    (settings,) = (record for record in verifier.records() if record["message"] == "settings")
+    (settings,) = (record for record in verifier.log_records() if record["message"] == "settings")
     assert (settings["token"], settings["exact"], settings["max_draft_tokens"]) == (True, True, 6)
 
 
 def test_a_bad_certificate_stops_start_up_with_one_line(certificates):
-    result = run("drafter", "--model", "ngram", "--tls-cert", certificates[0].cert, "--tls-key", certificates[1].key)
-    assert "cannot use the TLS files" in one_line_failure(result)
+    result = run_draftwire(
+        "drafter", "--model", "ngram", "--tls-cert", certificates[0].cert, "--tls-key", certificates[1].key
+    )
+    assert "cannot use the TLS files" in one_line_error(result)
 
 
 def test_no_code_from_a_model_folder_runs(servers, tiny, tmp_path):

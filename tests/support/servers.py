@@ -1,7 +1,8 @@
-"""Real services on loopback ports: in this process, or as processes of their own."""
+"""Start real Draftwire services on loopback ports, in this process or as subprocesses."""
 
 import asyncio
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -30,19 +31,22 @@ ROOT = Path(__file__).parents[2]
 DRAFTWIRE = str(Path(sys.executable).with_name("draftwire"))
 ANY_PORT = "127.0.0.1:0"
 START_SECONDS = 120  # a real model may have to be downloaded
-CROWDED = Compute.here(threads=1024)  # competes with anything on this machine, however many cores it has
-ONE_THREAD = {"threads": 1, "compute": CROWDED}
+ALL_CORES = Compute.here(threads=1024)  # shares cores with any other service on this machine, however many it has
+ONE_THREAD = {"threads": 1, "compute": ALL_CORES}
+SIZE_FLAGS = ("kv_budget", "prefix_budget", "checkpoint_budget", "tap_buffer")
 
-# grpc.aio wants one event loop in a process.
+# grpc.aio supports one event loop per process.
 LOOP = asyncio.new_event_loop()
 threading.Thread(target=LOOP.run_forever, daemon=True).start()
 
 
-def on_loop(coroutine):
+def submit_coroutine(coroutine):
+    """Run a coroutine on the shared event loop, and return its future."""
     return asyncio.run_coroutine_threadsafe(coroutine, LOOP)
 
 
 def eventually(condition, seconds=30):
+    """Poll `condition` until it returns a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -51,49 +55,51 @@ def eventually(condition, seconds=30):
 
 
 @contextlib.contextmanager
-def held(engine):
-    """Keeps an engine from its mail, so that all that comes meanwhile is read before its next step."""
-    entered, release = threading.Event(), threading.Event()
-    engine.queue.post(lambda: (entered.set(), release.wait(60)))
-    assert entered.wait(30)
+def engine_paused(engine):
+    """Block an engine's compute thread. It reads every message queued meanwhile before its next step."""
+    paused = threading.Event()
+    resume = threading.Event()
+    engine.queue.post(lambda: (paused.set(), resume.wait(60)))
+    assert paused.wait(30)
     try:
         yield
     finally:
-        release.set()
+        resume.set()
 
 
-def deliver(engine, stream, *commands):
-    """Returns once the commands are in a held engine's mail."""
-    before = engine.queue._inbox.qsize()
+def send_to_paused_engine(engine, stream, *commands):
+    """Send commands, and wait until they are in the paused engine's queue."""
+    num_queued = engine.queue._inbox.qsize()
     stream.send(*commands)
-    eventually(lambda: engine.queue._inbox.qsize() > before)
+    eventually(lambda: engine.queue._inbox.qsize() > num_queued)
 
 
-class Running:
-    """A service that is up, by its addresses."""
+class RunningService:
+    """The addresses of a running service, with a gRPC and an HTTP client for it."""
 
     def __init__(self, addresses):
-        self.address, self.addresses = addresses["grpc"], addresses
+        self.addresses = addresses
+        self.address = addresses["grpc"]
         self.url = f"http://{addresses.get('http')}"
         self.client = Client(self.address)
         self.http = httpx.Client(trust_env=False, timeout=60, verify=False)
 
-    def samples(self):
+    def metric_samples(self):
         text = self.http.get(f"http://{self.addresses['metrics']}/metrics").text
         return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def metric(self, name, **labels):
-        values = [
-            s.value for s in self.samples() if s.name == f"draftwire_{name}" and labels.items() <= s.labels.items()
-        ]
+        """Return the sum of the series `draftwire_<name>` that have these labels."""
+        samples = [sample for sample in self.metric_samples() if sample.name == f"draftwire_{name}"]
+        values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
         assert values, f"there is no series {name} {labels}"
         return sum(values)
 
-    def await_drafters(self, count=1):
+    def wait_for_drafters(self, count=1):
         eventually(lambda: len(self.client.info().drafters) == count)
         return self
 
-    def await_no_rows(self):
+    def wait_for_no_rows(self):
         eventually(lambda: self.metric("rows_active") == 0 and self.metric("kv_bytes") == 0)
 
     def disconnect(self):
@@ -101,10 +107,12 @@ class Running:
         self.http.close()
 
 
-class Hosted(Running):
+class InProcessService(RunningService):
+    """A service that runs on this process's event loop."""
+
     def __init__(self, serve, load, settings):
         self.host = Host(settings)
-        self.ended = on_loop(serve(self.host, load))
+        self.ended = submit_coroutine(serve(self.host, load))
         eventually(lambda: self.ended.done() or not self.host._refusal, START_SECONDS)
         if self.ended.done():
             self.ended.result()
@@ -116,8 +124,8 @@ class Hosted(Running):
         self.ended.exception(30)
 
 
-class Process(Running):
-    """A `draftwire` service with JSON logs in a file. `wait` must be called before it is used."""
+class SubprocessService(RunningService):
+    """A `draftwire` process that writes JSON logs to a file. Call `wait` before using it."""
 
     def __init__(self, log, arguments, environment=None, launcher=()):
         self.log = log
@@ -127,15 +135,17 @@ class Process(Running):
                 [*launcher, DRAFTWIRE, *arguments], stderr=file, env=os.environ | variables | (environment or {})
             )
 
-    def records(self):
+    def log_records(self):
         return [json.loads(line) for line in self.log.read_text().splitlines(keepends=True) if line.endswith("}\n")]
 
     def wait(self):
-        def serving():
-            assert self.process.poll() is None, self.log.read_text()
-            return [record for record in self.records() if record["message"] == "serving"]
+        """Wait until the process logs that it is serving, and connect to it."""
 
-        super().__init__(eventually(serving, START_SECONDS)[0])
+        def serving_records():
+            assert self.process.poll() is None, self.log.read_text()
+            return [record for record in self.log_records() if record["message"] == "serving"]
+
+        super().__init__(eventually(serving_records, START_SECONDS)[0])
         return self
 
     def stop(self):
@@ -143,102 +153,118 @@ class Process(Running):
         self.process.wait()
 
 
+def _sizes_as_text(flags):
+    return {name: str(value) if name in SIZE_FLAGS else value for name, value in flags.items()}
+
+
 class Servers(contextlib.ExitStack):
-    """Starts services, and stops them all at the end."""
+    """Starts services, and stops them all on exit. Settings have the names of the flags; a size may be an int."""
 
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.count = folder, 0
+        self._folder = folder
+        self._file_numbers = itertools.count(1)
 
-    def own(self, server):
+    def add(self, server):
+        """Stop this server on exit too."""
         self.callback(server.stop)
         if hasattr(server, "client"):
             self.callback(server.disconnect)
         return server
 
-    def drafter(
-        self, model, *, listen=ANY_PORT, folder=None, kv_bytes=1 << 30, disk_bytes=1 << 30, security=None, **more
-    ):
-        """`model` is a name or a provider. `more` are fields of DrafterConfig."""
-        sizes = {"kv_budget": str(kv_bytes), "prefix_budget": "256MiB", "checkpoint_budget": str(disk_bytes)}
-        more.setdefault("draft_vocabulary", more.pop("vocabulary_file", None))
-        more.setdefault("quantization", "int8" if more.pop("int8", True) else "none")
-        config = DrafterConfig(model=str(model), checkpoint_dir=folder, **{**ONE_THREAD, **sizes, **more})
+    def drafter(self, model, *, listen=ANY_PORT, security=None, **flags):
+        """Start a drafter in this process. `model` is a name or a provider; `flags` are fields of DrafterConfig."""
+        defaults = ONE_THREAD | {"kv_budget": "1GiB", "prefix_budget": "256MiB", "checkpoint_budget": "1GiB"}
+        config = DrafterConfig(model=str(model), **_sizes_as_text(defaults | flags))
         load = load_provider if isinstance(model, str) else lambda config: (config.model, model)
         host = HostSettings(listen, ANY_PORT, None, security or Security(), 0)
-        return self.own(Hosted(drafter_service.serve, lambda: build_drafter(config, load), host))
+        return self.add(InProcessService(drafter_service.serve, lambda: build_drafter(config, load), host))
 
-    def verifier(
-        self, model, drafter=None, *, plan=None, depth=..., fixed=True, timeout=math.inf, lookahead=False, **more
-    ):
-        """By default it drafts at a fixed depth and waits for every draft, so that counts replay.
+    def verifier(self, model, drafter=None, *, decoder=None, security=None, wait_for_drafter=True, **flags):
+        """Start a verifier in this process. It runs `decoder`, if given, instead of loading the model's weights.
 
-        That depth is 4, or 0 with neither a drafter nor a plan; None states no cap.
-        What is not named here in `more` is a field of VerifierConfig.
+        `flags` are fields of VerifierConfig; see `_verifier_config` for their defaults.
         """
-        security, connect, decoder = more.pop("security", None), more.pop("connect", True), more.pop("decoder", None)
-        host = HostSettings(
-            ANY_PORT, ANY_PORT, ANY_PORT, security or Security(), more.pop("drain", 0), more.pop("stall", 120)
-        )
-        for name, flag in (("kv_bytes", "kv_budget"), ("prefix_bytes", "prefix_budget"), ("tap_bytes", "tap_buffer")):
-            if name in more:
-                more[flag] = str(more.pop(name))
-        if token := more.pop("link_token", None):
-            self.count += 1
-            more["drafter_token_file"] = self.folder / f"token-{self.count}"
-            more["drafter_token_file"].write_text(token)
-        if tls := more.pop("link_tls", None):
-            more |= {f"drafter_tls_{part}": path for part, path in vars(tls).items()}
-        limits = more.setdefault("limits", Limits())
-        depth = (4 if drafter or plan else 0) if depth is ... else depth
-        flags = {
+        config = self._verifier_config(model, drafter, **flags)
+        security = security or Security()
+        host = HostSettings(ANY_PORT, ANY_PORT, ANY_PORT, security, config.drain_seconds, config.stall_seconds)
+        load = (lambda files, config: decoder) if decoder else load_target
+        server = self.add(InProcessService(verifier_service.serve, lambda: build_verifier(config, load), host))
+        if wait_for_drafter and server.service.info().plan.mode != "disabled":
+            eventually(lambda: server.service.info().drafters)
+        return server
+
+    def _verifier_config(
+        self,
+        model,
+        drafter,
+        *,
+        plan=None,
+        draft_timeout=math.inf,
+        lookahead=False,
+        adapters=None,
+        drafter_token=None,
+        drafter_tls=None,
+        **flags,
+    ):
+        """Build a config that by default drafts at a fixed depth and waits for every draft, so that counts repeat.
+
+        That depth is 4, or 0 with neither a drafter nor a plan. The named arguments take Python values where the
+        flags take text or files.
+        """
+        limits = flags.setdefault("limits", Limits())
+        defaults = ONE_THREAD | {
             "model": str(model),
             "drafter": getattr(drafter, "address", drafter),
             "plan": plan and json.dumps(plan),
-            "max_draft_tokens": depth,
-            "fixed_depth": fixed,
-            "draft_timeout": "auto" if timeout is None else str(timeout),
+            "max_draft_tokens": 4 if drafter or plan else 0,
+            "fixed_depth": True,
+            "draft_timeout": str(draft_timeout),
             "lookahead": None if plan else lookahead,
-            "adapter": [f"{name}={source}" for name, source in more.pop("adapters", {}).items()],
+            "adapter": [f"{name}={source}" for name, source in (adapters or {}).items()],
+            "drain_seconds": 0,
             "max_rows": limits.max_rows,
             "max_waiting": limits.max_waiting_requests,
             "idle_row_seconds": limits.idle_row_seconds,
         }
-        config = VerifierConfig(**{**ONE_THREAD, **flags, **more})
-        load = (lambda files, config: decoder) if decoder else load_target
-        server = self.own(Hosted(verifier_service.serve, lambda: build_verifier(config, load), host))
-        if connect and server.service.info().plan.mode != "disabled":
-            eventually(lambda: server.service.info().drafters)
-        return server
+        if drafter_token:
+            flags["drafter_token_file"] = self._folder / f"token-{next(self._file_numbers)}"
+            flags["drafter_token_file"].write_text(drafter_token)
+        if drafter_tls:
+            flags |= {f"drafter_tls_{name}": path for name, path in vars(drafter_tls).items()}
+        return VerifierConfig(**_sizes_as_text(defaults | flags))
 
     def process(self, command, *arguments, environment=None):
-        ports = ["--listen", ANY_PORT, "--metrics-listen", ANY_PORT] + ["--http-listen", ANY_PORT] * (
-            command == "verifier"
-        )
+        """Start `draftwire drafter` or `draftwire verifier` on free ports, with one thread."""
+        ports = ["--listen", ANY_PORT, "--metrics-listen", ANY_PORT]
+        if command == "verifier":
+            ports += ["--http-listen", ANY_PORT]
         return self.command([command, *ports, "--threads", "1", *map(str, arguments)], environment)
 
     def command(self, arguments, environment=None, launcher=()):
-        self.count += 1
-        return self.own(Process(self.folder / f"{arguments[0]}-{self.count}.log", arguments, environment, launcher))
+        """Start `draftwire` with exactly these arguments."""
+        log = self._folder / f"{arguments[0]}-{next(self._file_numbers)}.log"
+        return self.add(SubprocessService(log, arguments, environment, launcher))
 
 
-def run(*arguments, environment=None, **options):
-    """The `draftwire` command, run to its end."""
+def run_draftwire(*arguments, environment=None, **options):
+    """Run the `draftwire` command to its end, and capture its output."""
     command = [DRAFTWIRE, *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, timeout=200, env=os.environ | (environment or {}), **options
     )
 
 
-def one_line_failure(result):
+def one_line_error(result):
+    """Assert that a command failed with a single `error:` line, and return that line."""
     assert result.returncode != 0
     assert len(result.stderr.splitlines()) == 1, result.stderr
     assert result.stderr.startswith("error: ")
     return result.stderr
 
 
-def tool(name):
-    """The path of a program that a test drives. A user may lack it; CI may not."""
+def require_program(name):
+    """Return the path of an external program. Skip the test if it is missing, or fail if REQUIRE_TOOLS is set."""
     path = shutil.which(name)
     assert path or not os.environ.get("REQUIRE_TOOLS"), f"{name} is not installed"
     return path or pytest.skip(f"{name} is not installed")

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from typer import Option
 
 from draftwire.errors import Code, DraftwireError, require
-from draftwire_cli import options as o
+from draftwire_cli import options
 from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, read_prompts
 from draftwire_cli.connection import Connection
 
 
-@o.with_flags(Connection)
+@options.with_flags(Connection)
 def bench(
     prompts: Annotated[
         Path, Option(help="Plain lines, or JSONL with prompt, messages or turns.", show_default="built in")
@@ -25,8 +25,8 @@ def bench(
         list[int] | None, Option(min=1, help="Streams at once. May be repeated.", show_default="1")
     ] = None,
     max_tokens: Annotated[int, Option(min=2, help="Tokens for each answer.")] = 64,
-    temperature: o.Temperature = 0.0,
-    as_json: o.Json = False,
+    temperature: options.Temperature = 0.0,
+    as_json: options.Json = False,
     output: Annotated[Path | None, Option(help="Also write the JSON to this file.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the results in this SVG file.")] = None,
     **flags: Any,
@@ -52,7 +52,7 @@ def bench(
         for later in set(draft_model[1:]) - {"auto"}:  # now, and not after the first has been measured
             plan = planning.pair_plan(later)
             planning.review(
-                connection.model or o.TARGET,
+                connection.model or options.TARGET,
                 plan,
                 connection.device,
                 tokenizer=connection.tokenizer,

@@ -15,7 +15,7 @@ from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
 from draftwire.provider import Provider
 from draftwire.sources.files import ModelFiles
-from draftwire_cli import options as o
+from draftwire_cli import options
 from draftwire_cli.services import auto, planning
 from draftwire_cli.services.config import DrafterConfig, ServiceConfig, VerifierConfig
 from draftwire_cli.services.fit import check_fit, memory_of
@@ -70,8 +70,11 @@ def load_provider(
 def build_drafter(
     config: DrafterConfig, load: Callable[[DrafterConfig], tuple[str, Provider]] = load_provider
 ) -> "DraftEngine":
-    kv_bytes, prefix_bytes = o.size("--kv-budget", config.kv_budget), o.size("--prefix-budget", config.prefix_budget)
-    disk_bytes = o.size("--checkpoint-budget", config.checkpoint_budget)
+    kv_bytes, prefix_bytes = (
+        options.parse_size("--kv-budget", config.kv_budget),
+        options.parse_size("--prefix-budget", config.prefix_budget),
+    )
+    disk_bytes = options.parse_size("--checkpoint-budget", config.checkpoint_budget)
     if config.device == "cuda:last":
         import torch
 
@@ -110,8 +113,11 @@ def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
 def build_verifier(
     config: VerifierConfig, load: Callable[[ModelFiles, VerifierConfig], "Model"] = load_target
 ) -> "Verifier":
-    kv_bytes, prefix_bytes = o.size("--kv-budget", config.kv_budget), o.size("--prefix-budget", config.prefix_budget)
-    tap_bytes, timeout = o.size("--tap-buffer", config.tap_buffer), o.timeout(config.draft_timeout)
+    kv_bytes, prefix_bytes = (
+        options.parse_size("--kv-budget", config.kv_budget),
+        options.parse_size("--prefix-budget", config.prefix_budget),
+    )
+    tap_bytes, timeout = options.parse_size("--tap-buffer", config.tap_buffer), options.parse_draft_timeout(config.draft_timeout)
     adapters, chat = _adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens, config.lookahead)
     if memory := memory_of(config.device):
@@ -154,7 +160,7 @@ def build_verifier(
 
 
 def _chat(config: VerifierConfig) -> ChatSettings:
-    variables = o.template_variables(config.chat_template_kwargs)
+    variables = options.parse_template_kwargs(config.chat_template_kwargs)
     template = read_text(config.chat_template) if config.chat_template else None
     require(template is None or template.strip(), f"--chat-template: {config.chat_template} is empty")
     return ChatSettings(template, variables, config.generation_config, config.served_model_name or ())
@@ -173,8 +179,8 @@ def _adapters(config: VerifierConfig) -> dict[str, str]:
 def _remote_link(plan: Plan, target: ModelFiles, config: VerifierConfig) -> Link | None:
     if not (isinstance(plan, External) and isinstance(plan.placement, Remote)):
         return None
-    token = o.token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
-    tls = o.tls(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
+    token = options.read_token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
+    tls = options.tls_config(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
     return RemoteLink(
         [Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model, target.tokenizer_json
     )

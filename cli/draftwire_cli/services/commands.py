@@ -4,7 +4,7 @@ import signal
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from draftwire_cli import options as o
+from draftwire_cli import options
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
 
 
-@o.with_flags(DrafterConfig)
+@options.with_flags(DrafterConfig)
 def drafter(**flags: Any) -> None:
     """Serve drafts. A bearer token can also come from DRAFTWIRE_DRAFTER_TOKEN."""
     from draftwire_cli.services.build import build_drafter, load_provider
@@ -33,7 +33,7 @@ def drafter(**flags: Any) -> None:
         process.run(service.serve, load)
 
 
-@o.with_flags(VerifierConfig)
+@options.with_flags(VerifierConfig)
 def verifier(**flags: Any) -> None:
     """Serve the target.
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from draftwire_cli import options as o
+from draftwire_cli import options
 
 if TYPE_CHECKING:
     from draftwire.compute import Compute
@@ -20,16 +20,18 @@ PrefixBudget = Annotated[str, Option(help="Memory for finished rows' state, kept
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceConfig:
-    threads: o.Threads = None
-    device: o.Device = "cpu"
-    tokenizer: o.Tokenizer = None
+    threads: options.Threads = None
+    device: options.Device = "cpu"
+    tokenizer: options.Tokenizer = None
     stall_seconds: Annotated[float, Option(min=0.1, help="Exit if one step of the engine takes longer.")] = 120
-    log_format: Annotated[o.LogFormat, Option(help="How log lines are written.")] = o.LogFormat.text
-    log_level: Annotated[o.LogLevel, Option(help="The least severe level that is logged.")] = o.LogLevel.info
-    token_file: o.TokenFile = None
-    tls_cert: o.Cert = None
-    tls_key: o.Key = None
-    tls_client_ca: o.CA = None
+    log_format: Annotated[options.LogFormat, Option(help="How log lines are written.")] = options.LogFormat.text
+    log_level: Annotated[options.LogLevel, Option(help="The least severe level that is logged.")] = (
+        options.LogLevel.info
+    )
+    token_file: options.TokenFile = None
+    tls_cert: options.Cert = None
+    tls_key: options.Key = None
+    tls_client_ca: options.CA = None
     supervised: Annotated[bool, Option("--supervised", hidden=True)] = False  # ends when its input closes
     report: Annotated[bool, Option("--report", hidden=True)] = False  # tells its parent, not the user, how it fares
     compute: "Compute | None" = None  # where it says that it runs, if not on `device` with `threads`
@@ -38,33 +40,33 @@ class ServiceConfig:
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig(ServiceConfig):
     device: Annotated[str, Option(help="A torch device, or cuda:last.")] = "cpu"
-    model: Annotated[str, Option(help=f"{o.DRAFTER_NAMES} With --target, auto chooses one.")]
+    model: Annotated[str, Option(help=f"{options.DRAFTER_NAMES} With --target, auto chooses one.")]
     target: Annotated[str | None, Option(help="The model that it drafts for. auto and EAGLE-3 heads need it.")] = None
     listen: Listen = "127.0.0.1:50052"
     metrics_listen: MetricsListen = "127.0.0.1:9465"
-    checkpoint_dir: o.CheckpointDir = None
+    checkpoint_dir: options.CheckpointDir = None
     checkpoint_budget: Annotated[str, Option(help="Disk for the checkpoints.")] = "4GiB"
     kv_budget: KVBudget = "2GiB"
     prefix_budget: PrefixBudget = "512MiB"
-    quantization: Annotated[o.DraftQuantization, Option(help="How the draft model's weights are held.")] = (
-        o.DraftQuantization.int8
+    quantization: Annotated[options.DraftQuantization, Option(help="How the draft model's weights are held.")] = (
+        options.DraftQuantization.int8
     )
     draft_vocabulary: Annotated[Path | None, Option(help="A JSON list of the only token ids to draft.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifierConfig(ServiceConfig):
-    model: o.Model
+    model: options.Model
     drafter: Annotated[
         str | None, Option(help="HOST:PORT of drafters, with commas between. A name stands for all its addresses.")
     ] = None
-    plan: o.PlanOption = None
+    plan: options.PlanOption = None
     listen: Listen = "127.0.0.1:50051"
     http_listen: Annotated[str, Option(help="HOST:PORT for the HTTP APIs and the page, or off.")] = "127.0.0.1:8000"
     metrics_listen: MetricsListen = "127.0.0.1:9464"
-    quantization: o.TargetQuantization = o.Quantization.none
-    max_draft_tokens: o.MaxDraftTokens = None
-    fixed_depth: o.FixedDepth = False
+    quantization: options.TargetQuantization = options.Quantization.none
+    max_draft_tokens: options.MaxDraftTokens = None
+    fixed_depth: options.FixedDepth = False
     draft_timeout: Annotated[str, Option(help="How long a round waits for its draft: auto, SECONDS or inf.")] = "auto"
     lookahead: Annotated[
         bool | None,
@@ -74,12 +76,12 @@ class VerifierConfig(ServiceConfig):
     served_model_name: Annotated[
         list[str] | None, Option(help="A name for the model over HTTP, beside its own. May be repeated.")
     ] = None
-    chat_template: o.ChatTemplate = None
-    chat_template_kwargs: o.ChatTemplateKwargs = "{}"
+    chat_template: options.ChatTemplate = None
+    chat_template_kwargs: options.ChatTemplateKwargs = "{}"
     generation_config: Annotated[
         bool, Option(help="Use the publisher's sampling settings where a request states none.")
     ] = False
-    kv_dtype: Annotated[o.KVDtype, Option(help="The precision of the KV cache.")] = o.KVDtype.float16
+    kv_dtype: Annotated[options.KVDtype, Option(help="The precision of the KV cache.")] = options.KVDtype.float16
     kv_budget: KVBudget = "4GiB"
     prefix_budget: PrefixBudget = "1GiB"
     tap_buffer: Annotated[str, Option(help="Hidden states that a row keeps for a tapped drafter.")] = "64MiB"
@@ -90,10 +92,13 @@ class VerifierConfig(ServiceConfig):
     drain_seconds: Annotated[float, Option(min=0, help="How long SIGTERM lets running requests finish.")] = 30
     cors_origin: Annotated[
         list[str] | None,
-        Option(help="An origin whose pages may call the HTTP port, or *. May be repeated.", rich_help_panel=o.SECURITY),
+        Option(
+            help="An origin whose pages may call the HTTP port, or *. May be repeated.",
+            rich_help_panel=options.SECURITY,
+        ),
     ] = None
-    drafter_token_file: o.TokenFile = None
-    drafter_tls_ca: o.CA = None
-    drafter_tls_cert: o.Cert = None
-    drafter_tls_key: o.Key = None
+    drafter_token_file: options.TokenFile = None
+    drafter_tls_ca: options.CA = None
+    drafter_tls_cert: options.Cert = None
+    drafter_tls_key: options.Key = None
     limits: "Limits | None" = None  # the limits that have no flag

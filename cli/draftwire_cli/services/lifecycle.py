@@ -18,7 +18,7 @@ from draftwire.runtime.compute_queue import out_of_memory
 from draftwire.serving.host import Host, HostSettings
 from draftwire.serving.logs import configure_logs, printable
 from draftwire.serving.security import Security
-from draftwire_cli import options as o
+from draftwire_cli import options
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class ServiceProcess:
 
     def loaded(self, **effective: object) -> None:
         """Logs the settings in force. No flag holds a secret."""
-        flags = {name: getattr(self._config, name) for name in o.flags_of(type(self._config))}
+        flags = {name: getattr(self._config, name) for name in options.flags_of(type(self._config))}
         shown = {name: value for name, value in flags.items() if name not in ("supervised", "report")}
         watched = self._config.report and sys.stderr.isatty()  # by someone who has just typed them
         fields = shown | effective | {"token": self._has_token}
@@ -110,12 +110,12 @@ class ServiceProcess:
 
     def _host_settings(self) -> HostSettings:
         config = self._config
-        token = o.token(config.token_file, f"DRAFTWIRE_{self._name.upper()}_TOKEN")
-        tls = o.tls(config.tls_client_ca, config.tls_cert, config.tls_key)
-        metrics, self._has_token = o.optional_address(config.metrics_listen), token is not None
+        token = options.read_token(config.token_file, f"DRAFTWIRE_{self._name.upper()}_TOKEN")
+        tls = options.tls_config(config.tls_client_ca, config.tls_cert, config.tls_key)
+        metrics, self._has_token = options.optional_address(config.metrics_listen), token is not None
         if isinstance(config, DrafterConfig):
             return HostSettings(config.listen, metrics, None, Security(token, tls), 0, config.stall_seconds)
-        http, security = o.optional_address(config.http_listen), Security(token, tls, config.cors_origin or ())
+        http, security = options.optional_address(config.http_listen), Security(token, tls, config.cors_origin or ())
         return HostSettings(config.listen, metrics, http, security, config.drain_seconds, config.stall_seconds)
 
     def run(self, serve: Callable[[Host[Any], Callable[[], T]], Awaitable[None]], load: Callable[[], T]) -> None:

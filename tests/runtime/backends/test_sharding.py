@@ -16,7 +16,7 @@ from draftwire.verify import Open, Readback, Step
 from draftwire_cli.pair import reserve_address
 from support.families import write_family
 from support.models import decoder_of, edited_copy, write_model
-from support.servers import ANY_PORT, DRAFTWIRE, eventually, run
+from support.servers import ANY_PORT, DRAFTWIRE, eventually, run_draftwire
 
 TOKENS = list(range(5, 45))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -44,7 +44,7 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
     sharded = servers.command(["verifier", *flags, *ports], LOOPBACK, launcher)
     servers.callback(sharded.process.wait, 60)
     servers.callback(sharded.process.terminate)  # killing torchrun would orphan its ranks
-    sharded.wait().await_drafters()
+    sharded.wait().wait_for_drafters()
 
     assert np.array_equal(logits_of(sharded), logits_of(whole))
     options = {"max_tokens": 60, "ignore_eos": True, "temperature": 0.8, "seed": 1}
@@ -55,7 +55,7 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
     total = sum(
         m.data.nbytes for m in (decoder.tables.lm_head, *(m for each in decoder.blocks for m in each.matrices.values()))
     )
-    held = [record["linear_bytes"] / total for record in sharded.records() if record["message"] == "sharded"]
+    held = [record["linear_bytes"] / total for record in sharded.log_records() if record["message"] == "sharded"]
     assert len(held) == 2 and all(0.5 <= share < 0.56 for share in held)
 
     ranks, stream = psutil.Process(sharded.process.pid).children(), sharded.client.stream(TOKENS, **options)
@@ -64,7 +64,7 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
     assert [token for piece in (*pieces, *stream) for token in piece.token_ids] == answer.token_ids  # it drains
     sharded.process.wait(60)
     assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
-    assert not [record for record in sharded.records() if record["level"] == "error"]
+    assert not [record for record in sharded.log_records() if record["level"] == "error"]
 
 
 @pytest.mark.parametrize("busy", [False, True])
@@ -80,11 +80,11 @@ def test_a_lost_rank_ends_the_verifier_with_a_clear_error(servers, tiny, busy):
         with pytest.raises(DraftwireError, match="of the sharded target is lost"):
             list(stream)
     assert eventually(leader.process.poll) == 1
-    assert "of the sharded target is lost" in leader.records()[-1]["message"]
+    assert "of the sharded target is lost" in leader.log_records()[-1]["message"]
     assert "Traceback" not in leader.log.read_text()
 
 
 def test_a_target_that_transformers_runs_cannot_be_sharded(tmp_path):
     arguments = ["check", "--model", write_family(tmp_path, "phi3"), "--plan", json.dumps({"mode": "disabled"})]
-    refused = run(*arguments, environment={"WORLD_SIZE": "2"})
+    refused = run_draftwire(*arguments, environment={"WORLD_SIZE": "2"})
     assert refused.returncode == 1 and "lacks Communication" in refused.stdout

@@ -34,7 +34,7 @@ from support.families import (
     write_with_head,
 )
 from support.models import VOCAB, decoder_of, write_model
-from support.servers import LOOP, eventually, run
+from support.servers import LOOP, eventually, run_draftwire
 
 TOKENS = random.Random(0).choices(range(3, VOCAB), k=12)
 EMBEDDED = {"mode": "embedded"}
@@ -137,8 +137,8 @@ def test_the_state_log_holds_the_latest_positions_within_its_budget(steps):
 
 def test_a_head_gives_the_same_ids_and_the_same_drafts_embedded_and_remote(servers, any_headed):
     prompts = [TOKENS, TOKENS[:1], TOKENS[::-1] * 3]
-    embedded = servers.verifier(any_headed, plan=EMBEDDED, depth=3).client
-    remote = servers.verifier(any_headed, servers.drafter(f"mtp+{any_headed}"), depth=3).client
+    embedded = servers.verifier(any_headed, plan=EMBEDDED, max_draft_tokens=3).client
+    remote = servers.verifier(any_headed, servers.drafter(f"mtp+{any_headed}"), max_draft_tokens=3).client
     for prompt in prompts:
         expected = embedded.generate(prompt, max_draft_tokens=0, **HOT).token_ids
         here, there = ([piece.token_ids for piece in client.stream(prompt, **HOT)] for client in (embedded, remote))
@@ -147,7 +147,7 @@ def test_a_head_gives_the_same_ids_and_the_same_drafts_embedded_and_remote(serve
 
 
 def test_many_rows_share_the_passes_of_an_embedded_head(servers, headed):
-    verifier = servers.verifier(headed, plan=EMBEDDED, prefix_bytes=0)
+    verifier = servers.verifier(headed, plan=EMBEDDED, prefix_budget=0)
     prompts = [TOKENS[: 2 + i] for i in range(8)]
     alone = [verifier.client.generate(prompt, **HOT) for prompt in prompts]
     with ThreadPoolExecutor(8) as pool:
@@ -157,7 +157,7 @@ def test_many_rows_share_the_passes_of_an_embedded_head(servers, headed):
     registry = verifier.service._link._engine.metrics.registry
     rows, passes = (registry.get_sample_value(f"draftwire_drafter_group_rows_{part}") for part in ("sum", "count"))
     assert rows > passes
-    verifier.await_no_rows()
+    verifier.wait_for_no_rows()
 
 
 def test_an_eagle3_head_drafts_in_either_layout_and_placement(servers, plain, tiny, tmp_path):
@@ -181,15 +181,15 @@ def test_a_drafter_needs_only_the_head_and_the_tables_of_its_target(servers, hea
 
 
 def test_admission_says_what_to_do_without_a_head_and_refuses_another_target(tiny, headed, tmp_path):
-    refused = run("check", "--model", tiny, "--plan", json.dumps(EMBEDDED))
+    refused = run_draftwire("check", "--model", tiny, "--plan", json.dumps(EMBEDDED))
     assert refused.returncode == 1 and "draftwire train-head" in refused.stdout
-    assert "Observation" in run("check", "--model", headed, "--plan", json.dumps(EMBEDDED)).stdout
+    assert "Observation" in run_draftwire("check", "--model", headed, "--plan", json.dumps(EMBEDDED)).stdout
     deeper = write_model(tmp_path / "deeper", num_hidden_layers=3)
-    assert "is for 2 layers" in run("check", "--model", deeper, "--draft-model", f"mtp+{headed}").stdout
+    assert "is for 2 layers" in run_draftwire("check", "--model", deeper, "--draft-model", f"mtp+{headed}").stdout
 
 
 def test_a_tapped_row_reuses_a_checkpoint_only_under_its_own_target(servers, headed, tmp_path):
-    drafter = servers.drafter(f"mtp+{headed}", folder=tmp_path / "kept")
+    drafter = servers.drafter(f"mtp+{headed}", checkpoint_dir=tmp_path / "kept")
     verifier, prompt = servers.verifier(headed, drafter), TOKENS * 4
     cold, warm = (verifier.client.generate(prompt, **HOT) for _ in range(2))
     assert (warm.token_ids, warm.speculation) == (cold.token_ids, cold.speculation) and warm.usage.cached_tokens
@@ -198,7 +198,7 @@ def test_a_tapped_row_reuses_a_checkpoint_only_under_its_own_target(servers, hea
     assert drafter.metric("checkpoint_restores_total", result="miss") == 2
 
     drafter.stop()
-    restarted = servers.drafter(f"mtp+{headed}", folder=tmp_path / "kept", listen=drafter.address)
+    restarted = servers.drafter(f"mtp+{headed}", checkpoint_dir=tmp_path / "kept", listen=drafter.address)
     eventually(lambda: restarted.metric("drafter_streams") == 2 and verifier.client.info().drafters)
     assert verifier.client.generate(prompt, **HOT).speculation == cold.speculation
     assert restarted.metric("checkpoint_restores_total", result="hit") == 1
@@ -207,7 +207,7 @@ def test_a_tapped_row_reuses_a_checkpoint_only_under_its_own_target(servers, hea
 @pytest.mark.parametrize(("tap_bytes", "resumes"), [(1 << 20, True), (2000, False)])
 def test_a_row_that_loses_its_drafter_resumes_from_its_buffer_or_stays_plain(servers, headed, tap_bytes, resumes):
     first, spare = (servers.drafter(f"mtp+{headed}") for _ in range(2))
-    verifier = servers.verifier(headed, f"{first.address},{spare.address}", tap_bytes=tap_bytes).await_drafters(2)
+    verifier = servers.verifier(headed, f"{first.address},{spare.address}", tap_buffer=tap_bytes).wait_for_drafters(2)
     options = HOT | {"max_tokens": 400}
     expected, received = verifier.client.generate(TOKENS, max_draft_tokens=0, **options).token_ids, []
     stream = verifier.client.stream(TOKENS, **options)

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from draftwire import DraftwireError, mtp
 from draftwire.mtp import MtpSpeculative
 from support.models import VOCAB, edited_copy, reference_logits, write_model
-from support.servers import DRAFTWIRE, eventually, one_line_failure, run
+from support.servers import DRAFTWIRE, eventually, one_line_error, run_draftwire
 
 PROMPTS = {0: [5, 6, 7, 8], 7: [9], 3: list(range(20, 50))}
 
@@ -40,7 +40,7 @@ def training(tame, tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(training, tmp_path_factory):
     output = tmp_path_factory.mktemp("trained") / "model"
-    result = run(*training, "--output", output, "--json")
+    result = run_draftwire(*training, "--output", output, "--json")
     assert result.returncode == 0, result.stderr
     return str(output), json.loads(result.stdout)
 
@@ -151,8 +151,8 @@ def test_a_trained_head_has_learned_and_its_folder_opens_everywhere(servers, tam
     assert outcome["held_out_prompts"] == 20 and outcome["held_out_acceptance"] > 0.15  # chance is 0.003
     assert torch.equal(reference_logits(folder, [5, 6, 7]), reference_logits(tame, [5, 6, 7]))
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template
-    embedded = servers.verifier(folder, plan={"mode": "embedded"}, depth=1).client
-    remote = servers.verifier(tame, servers.drafter(f"mtp+{folder}"), depth=1).client
+    embedded = servers.verifier(folder, plan={"mode": "embedded"}, max_draft_tokens=1).client
+    remote = servers.verifier(tame, servers.drafter(f"mtp+{folder}"), max_draft_tokens=1).client
     drafted = accepted = 0
     for prompt in ("a new one", "and another", "nor this", "the last"):
         here, there, expected = (each.generate(prompt, max_tokens=24) for each in (embedded, remote, plain.client))
@@ -168,8 +168,8 @@ def test_a_killed_training_resumes_to_the_same_head(training, trained, tmp_path)
         first.send_signal(signal.SIGKILL)
     assert not (output / "config.json").exists()
     next(output.glob("*/answers-0.safetensors")).write_bytes(b"torn")
-    assert "differs in seed" in one_line_failure(run(*training, "--output", output, "--seed", 1))
-    resumed = run(*training, "--output", output)
+    assert "differs in seed" in one_line_error(run_draftwire(*training, "--output", output, "--seed", 1))
+    resumed = run_draftwire(*training, "--output", output)
     assert "resuming" in resumed.stderr and "epoch 1 of" not in resumed.stderr and "epoch 8 of" in resumed.stderr
     expected = load_file(f"{trained[0]}/model-mtp.safetensors")
     head = load_file(output / "model-mtp.safetensors")
@@ -186,7 +186,7 @@ def test_a_killed_training_resumes_to_the_same_head(training, trained, tmp_path)
 
 def test_training_overwrites_nothing(training, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    assert "not an empty folder" in one_line_failure(run(*training, "--output", tmp_path))
+    assert "not an empty folder" in one_line_error(run_draftwire(*training, "--output", tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 

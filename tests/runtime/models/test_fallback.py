@@ -22,9 +22,9 @@ FAMILIES = ["phi3", "lfm2", "deepseek_v4"]
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_gives_transformers_answer_under_rejections_at_every_offset(servers, tmp_path, family):
     model = write_family(tmp_path / "m", family, tie_word_embeddings=False)
-    expected, drafter = greedy_reference(model, PROMPT, 20), servers.own(ScriptedDrafter())
+    expected, drafter = greedy_reference(model, PROMPT, 20), servers.add(ScriptedDrafter())
     assert len(set(expected)) > 5
-    client = servers.verifier(model, drafter, depth=3).client
+    client = servers.verifier(model, drafter, max_draft_tokens=3).client
     assert client.generate(PROMPT, max_tokens=20, ignore_eos=True, max_draft_tokens=0).token_ids == expected
     for wrong_at in (0, 1, 2, None):
         drafter.script = oracle(PROMPT + expected, wrong_at=wrong_at)
@@ -39,7 +39,7 @@ def test_a_family_gives_transformers_answer_under_rejections_at_every_offset(ser
 def test_a_family_drafts_for_another(servers, plain, tiny, tmp_path, family):
     """At this temperature the shared noise decides most picks, so unrelated models both agree and differ."""
     options = {"max_tokens": 20, "ignore_eos": True, "temperature": 4.0, "seed": 1}
-    verifier = servers.verifier(tiny, servers.drafter(write_family(tmp_path / "m", family)), depth=3)
+    verifier = servers.verifier(tiny, servers.drafter(write_family(tmp_path / "m", family)), max_draft_tokens=3)
     answer = verifier.client.generate(PROMPT, **options)
     assert answer.token_ids == plain.client.generate(PROMPT, **options).token_ids
     assert 0 < answer.speculation.accepted < answer.speculation.drafted

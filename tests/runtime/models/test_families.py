@@ -168,7 +168,7 @@ def test_a_drafters_checkpoint_survives_a_restart(servers, folder, tmp_path, nam
     target = ModelFiles.open(folder(name)).as_target()
 
     def visit():
-        drafter = servers.drafter(folder(name), folder=tmp_path / "state")
+        drafter = servers.drafter(folder(name), checkpoint_dir=tmp_path / "state")
         with (
             DrafterClient(drafter.address) as client,
             client.draft(target) as stream,
@@ -204,8 +204,8 @@ def test_a_family_is_served_exactly_under_rejections_and_reuses_a_rewritten_turn
             tokens.append(int(straight(load(name), tokens)[-1].argmax()))
         return tokens[-count:]
 
-    prompt, drafter = TOKENS[:90], servers.own(ScriptedDrafter())
-    client, expected = servers.verifier(folder(name), drafter, depth=3).client, greedy(prompt, 40)
+    prompt, drafter = TOKENS[:90], servers.add(ScriptedDrafter())
+    client, expected = servers.verifier(folder(name), drafter, max_draft_tokens=3).client, greedy(prompt, 40)
     assert client.info().exact
     for wrong_at in (0, 1, 2, None):
         drafter.script = oracle(prompt + expected, wrong_at=wrong_at)
@@ -231,7 +231,9 @@ def test_conversations_share_a_system_prompt_once_two_have_shown_where_it_ends(s
 def test_a_family_drafts_for_another(servers, plain, tiny, folder, name):
     """At this temperature the shared noise decides most picks, so unrelated models both agree and differ."""
     options = {"max_tokens": 20, "ignore_eos": True, "temperature": 4.0, "seed": 1}
-    answer = servers.verifier(tiny, servers.drafter(folder(name)), depth=3).client.generate(TOKENS[:60], **options)
+    answer = servers.verifier(tiny, servers.drafter(folder(name)), max_draft_tokens=3).client.generate(
+        TOKENS[:60], **options
+    )
     assert answer.token_ids == plain.client.generate(TOKENS[:60], **options).token_ids
     assert 0 < answer.speculation.accepted < answer.speculation.drafted
 

@@ -211,7 +211,7 @@ def test_the_default_model_calls_a_tool_once_and_then_answers(servers):
     city = {"additionalProperties": False, "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tool = {"name": "get_temperature", "description": "The current temperature in a city."}
     options = {"tools": [tool | {"parameters": city | {"type": "object"}}], "max_tokens": 50}
-    client = servers.verifier(TARGET, depth=None, fixed=False, threads=2).client
+    client = servers.verifier(TARGET, max_draft_tokens=None, fixed_depth=False, threads=2).client
     chat = [{"role": "user", "content": "What is the temperature in Oslo? Use the tool."}]
     first = client.generate(chat, **options)
     (call,) = first.tool_calls

@@ -237,7 +237,7 @@ def test_a_failure_in_mid_stream_is_an_error_event(held, tiny):
 def test_a_disconnect_cancels_the_request(held, stream):
     with sent(held, {"prompt": "x", "n": 2, "stream": stream, "temperature": 0}):
         eventually(lambda: held.metric("rows_active") == 2)
-    held.await_no_rows()
+    held.wait_for_no_rows()
     assert held.metric("requests_total", outcome="cancelled") == 2
 
 
@@ -379,5 +379,5 @@ def test_a_client_that_stops_reading_loses_its_place(servers, tiny):
     with sent(verifier, body | {"stream": True}):
         eventually(lambda: verifier.metric("generation_tokens_total"))
         eventually(lambda: verifier.service.generations.admitted == 0, 60)
-        verifier.await_no_rows()
+        verifier.wait_for_no_rows()
     assert "stream it" in verifier.http.post(f"{verifier.url}/v1/completions", json=body).json()["error"]["message"]

@@ -5,7 +5,7 @@ from selenium import webdriver
 from selenium.webdriver import Keys
 
 from draftwire.serving.security import Security
-from support.servers import eventually, tool
+from support.servers import eventually, require_program
 
 TOKEN = "a-token-of-some-length"
 MARKUP = '<img src=x onerror="document.title=1"><b>🎉</b>'
@@ -19,12 +19,12 @@ def server(shared, tiny, drafter):
 @pytest.fixture(scope="module")
 def browser():
     options = webdriver.ChromeOptions()
-    options.binary_location = tool("chromium")
+    options.binary_location = require_program("chromium")
     for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu", "--no-proxy-server"):
         options.add_argument(flag)
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(tool("chromedriver"))) as driver:
+    with webdriver.Chrome(options, webdriver.ChromeService(require_program("chromedriver"))) as driver:
         yield driver
 
 

@@ -79,9 +79,9 @@ class Gate:
 def test_sixteen_mixed_requests_each_equal_the_same_request_alone(
     servers, tiny, drafter, adapters, tiny_decoder, pages
 ):
-    alone = servers.verifier(tiny, adapters=adapters[0], prefix_bytes=0).client
+    alone = servers.verifier(tiny, adapters=adapters[0], prefix_budget=0).client
     budget = pages * tiny_decoder.footprint.page_bytes
-    verifier = servers.verifier(tiny, drafter, adapters=adapters[0], kv_bytes=budget, prefix_bytes=budget)
+    verifier = servers.verifier(tiny, drafter, adapters=adapters[0], kv_budget=budget, prefix_budget=budget)
     requests, peak = mixed_requests(16), 0
     expected = [alone.generate(prompt, **options) for prompt, options in requests]
     for warm in (False, True):
@@ -104,7 +104,7 @@ def test_sixteen_mixed_requests_each_equal_the_same_request_alone(
     assert peak <= budget
     assert (verifier.metric("preemptions_total") > 0) == (pages < 100)
     assert verifier.metric("pass_rows_sum") > 2 * verifier.metric("pass_rows_count")
-    verifier.await_no_rows()
+    verifier.wait_for_no_rows()
 
 
 def test_adapter_logits_agree_with_peft_in_one_mixed_pass(servers, tiny, adapters):
@@ -127,7 +127,7 @@ def test_adapter_logits_agree_with_peft_in_one_mixed_pass(servers, tiny, adapter
 
 
 def test_adapters_share_no_prefix_and_need_the_drafters_consent(servers, tiny, adapters):
-    drafter = servers.own(ScriptedDrafter(lambda tokens, depth: [5] * depth, supports_target_adapters=False))
+    drafter = servers.add(ScriptedDrafter(lambda tokens, depth: [5] * depth, supports_target_adapters=False))
     verifier = servers.verifier(tiny, drafter, adapters=adapters[0])
     base, adapted = (verifier.client.generate(PROMPT * 9, max_tokens=9, adapter=name) for name in ("", "everywhere"))
     assert (adapted.usage.cached_tokens, adapted.speculation.drafted) == (0, 0) and base.speculation.drafted > 0
@@ -187,9 +187,9 @@ def test_cancelling_in_any_phase_frees_both_services(servers, tiny, tiny_draft, 
             call.cancel()
         eventually(lambda: verifier.metric("requests_total", outcome="cancelled") == len(calls))
     release.set()
-    verifier.await_no_rows()
+    verifier.wait_for_no_rows()
     eventually(lambda: drafter.metric("checkpoint_restores_total") >= 1)
-    drafter.await_no_rows()
+    drafter.wait_for_no_rows()
     assert verifier.metric("generation_tokens_total") < 400
 
 
@@ -215,23 +215,23 @@ def test_a_reader_that_stalls_is_cut_off_and_stalls_nobody(servers, tiny):
         stalled = VerifierServiceStub(channel).Generate(request)
         next(stalled)
         assert len(verifier.client.generate(PROMPT, max_tokens=50, ignore_eos=True).token_ids) == 50
-        verifier.await_no_rows()
+        verifier.wait_for_no_rows()
         with pytest.raises(grpc.RpcError) as failure:
             list(stalled)
     assert failure.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_a_small_budget_caps_the_context_so_that_every_request_fits(servers, tiny, tiny_decoder):
-    client = servers.verifier(tiny, kv_bytes=2 * tiny_decoder.footprint.page_bytes).client
+    client = servers.verifier(tiny, kv_budget=2 * tiny_decoder.footprint.page_bytes).client
     assert client.info().max_context == 64
     assert len(client.generate(PROMPT, **ENDLESS).token_ids) == 59
     with pytest.raises(DraftwireError, match="too small"):
-        servers.verifier(tiny, kv_bytes=100)
+        servers.verifier(tiny, kv_budget=100)
 
 
 def test_a_chat_over_the_prefix_budget_still_reuses_its_start(servers, plain, tiny, tiny_decoder):
     budget, prompt = 5 * tiny_decoder.footprint.page_bytes, [5 + at % 290 for at in range(300)]
-    verifier = servers.verifier(tiny, prefix_bytes=budget)
+    verifier = servers.verifier(tiny, prefix_budget=budget)
     first, again = (verifier.client.generate(prompt, max_tokens=8) for _ in range(2))
     assert first.token_ids == again.token_ids == plain.client.generate(prompt, max_tokens=8).token_ids
     assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, 4 * 32)

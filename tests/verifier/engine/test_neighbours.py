@@ -13,7 +13,7 @@ from draftwire.verify import Commit, Open, Readback, Step
 from draftwire_verifier.limits import Limits
 from support.models import VOCAB, decoder_of
 from support.scripted import ScriptedDrafter
-from support.servers import deliver, eventually, held
+from support.servers import engine_paused, eventually, send_to_paused_engine
 
 PROMPT = [10, 20, 30, 40, 50]
 LONG = [5 + at % 290 for at in range(400)]
@@ -46,7 +46,7 @@ class Watched:
     def together(self, *calls):
         """Their results. The engine finds them all in its mail, in this order."""
         with ThreadPoolExecutor(len(calls)) as pool:
-            with held(self.engine):
+            with engine_paused(self.engine):
                 futures = []
                 for call in calls:
                     before = self.engine.queue._inbox.qsize()
@@ -92,7 +92,7 @@ def test_verify_streams_share_their_limits_and_idle_rows_are_in_no_step(servers,
         assert "600 rows" in no_row.error.message and "3010 tokens" in no_tokens.error.message
         eventually(lambda: not scheduler._active)
         assert (verifier.metric("rows_active"), verifier.metric("verify_streams")) == (600, 4)
-    verifier.await_no_rows()
+    verifier.wait_for_no_rows()
     with verifier.client.verify() as stream:
         assert not exchange(stream, Open(1, LONG))[0].error
     assert verifier.metric("verify_commands_total", result="refused") == 2
@@ -105,7 +105,7 @@ def test_streams_that_do_not_read_their_logits_share_one_bound(servers, tiny):
         streams = [stack.enter_context(verifier.client.verify()) for _ in range(8)]
         for stream in streams:
             exchange(stream, Open(1))
-        with held(verifier.service.engine):
+        with engine_paused(verifier.service.engine):
             for stream in streams:
                 before = verifier.service.verify_bytes
                 stream.send(Step(1, LONG, Readback.HOST_LOGITS))
@@ -139,9 +139,9 @@ def test_a_newcomer_waits_for_one_row_of_each_client_and_not_for_their_backlogs(
 
         watched.before_pass = ask_once
         streams = [stack.enter_context(watched.client.verify()) for _ in range(6)]
-        with held(watched.engine):
+        with engine_paused(watched.engine):
             for stream in streams:
-                deliver(watched.engine, stream, *commands)
+                send_to_paused_engine(watched.engine, stream, *commands)
         assert not any(stream.receive(30).error for stream in streams for _ in commands)
         assert asked[0].result().token_ids
     assert len(watched.passes) > 24 and any((0, 7, 1) in each for each in watched.passes[:5])
@@ -149,7 +149,7 @@ def test_a_newcomer_waits_for_one_row_of_each_client_and_not_for_their_backlogs(
 
 @pytest.mark.parametrize("prefix_bytes", [0, 1 << 26])
 def test_the_choices_of_a_request_read_their_prompt_once(servers, plain, tiny, prefix_bytes):
-    watched = Watched(servers, tiny, prefix_bytes=prefix_bytes, limits=Limits(max_rows=3 if prefix_bytes else 64))
+    watched = Watched(servers, tiny, prefix_budget=prefix_bytes, limits=Limits(max_rows=3 if prefix_bytes else 64))
     texts = [choice["text"] for choice in watched.choices(LONG, 5, max_tokens=8)]
     options = {"max_tokens": 8, "temperature": 1, "ignore_eos": True}
     assert texts == [plain.client.generate(LONG, seed=1 + index, **options).text for index in range(5)]
@@ -201,9 +201,9 @@ def test_running_out_of_memory_preempts_or_fails_rows_and_never_the_process(serv
 
 @pytest.mark.parametrize(("taps", "observable"), [([1] * 100_000, True), ([1], False)])
 def test_a_drafter_whose_taps_cannot_be_given_is_refused(servers, tiny, caplog, taps, observable):
-    drafter, decoder = servers.own(ScriptedDrafter(target_tap_layers=taps)), decoder_of(tiny)
+    drafter, decoder = servers.add(ScriptedDrafter(target_tap_layers=taps)), decoder_of(tiny)
     decoder.observable = observable
-    verifier = servers.verifier(tiny, drafter, decoder=decoder, connect=False)
+    verifier = servers.verifier(tiny, drafter, decoder=decoder, wait_for_drafter=False)
     eventually(lambda: f"no drafts from {drafter.address}" in caplog.text)
     assert len(verifier.client.generate(PROMPT, max_tokens=5, ignore_eos=True).token_ids) == 5
     assert not verifier.client.info().drafters and not drafter.opened

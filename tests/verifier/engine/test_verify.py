@@ -18,7 +18,7 @@ from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire.verify import Close, Commit, Open, Readback, Step
 from draftwire_verifier.limits import Limits
 from support.models import VOCAB, decoder_of, edited_copy, write_model
-from support.servers import ROOT, on_loop
+from support.servers import ROOT, submit_coroutine
 
 PROMPT = [10, 20, 30, 40, 50]
 MASKED, LOGITS = Readback.ARGMAX_MASKED, Readback.HOST_LOGITS
@@ -98,11 +98,11 @@ def test_idle_rows_expire_and_a_closed_stream_frees_its_rows(servers, tiny):
         }
         assert exchange(stream, Step(1, [5]))[0].error.code is Code.NOT_FOUND
         assert exchange(stream, Open(1, PROMPT), Step(1, [5]))[1].token_ids
-    verifier.await_no_rows()
+    verifier.wait_for_no_rows()
 
 
 def test_rows_that_lose_their_memory_give_the_same_picks(servers, plain, tiny):
-    verifier = servers.verifier(tiny, kv_bytes=4 * decoder_of(tiny).footprint.page_bytes, prefix_bytes=0)
+    verifier = servers.verifier(tiny, kv_budget=4 * decoder_of(tiny).footprint.page_bytes, prefix_budget=0)
     opens = [Open(row, [row + 5] * 70) for row in range(4)]
     steps = [command for row in range(4) for command in (Step(row, [7, 8, 9]), Commit(row, 2))]
     results = []
@@ -201,7 +201,7 @@ def test_the_async_client_streams_and_verifies(plain):
             replies = [await stream.receive(), await stream.receive()]
             return await client.info(), await client.generate(PROMPT, max_tokens=8), replies[1].logits
 
-    info, answer, logits = on_loop(use()).result(30)
+    info, answer, logits = submit_coroutine(use()).result(30)
     assert info == plain.client.info()
     assert answer.token_ids == plain.client.generate(PROMPT, max_tokens=8).token_ids
     assert logits.argmax() == answer.token_ids[0]

@@ -7,7 +7,7 @@ from draftwire.compute import Compute
 from draftwire.draft import Advance, Open
 from proxy import Proxy
 from support.scripted import ScriptedDrafter
-from support.servers import CROWDED
+from support.servers import ALL_CORES
 
 ELSEWHERE = Compute("another machine", (0,), 1)
 PROMPT = [10, 20, 30, 40, 50]
@@ -16,12 +16,12 @@ PROMPT = [10, 20, 30, 40, 50]
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_p": 0.9, "seed": 4}])
 def test_branches_hit_more_rounds_and_change_neither_ids_nor_drafts(servers, plain, tiny, drafter, sampling):
     options = {"max_tokens": 150, "ignore_eos": True, **sampling}
-    slow = servers.own(Proxy(drafter.address, delay=0.003))
+    slow = servers.add(Proxy(drafter.address, delay=0.003))
     none, one, many, far = answers = [
         servers.verifier(tiny, link, lookahead=lookahead, compute=compute).client.generate(PROMPT, **options)
         for link, lookahead, compute in (
             (drafter, False, ELSEWHERE),
-            (drafter, True, CROWDED),
+            (drafter, True, ALL_CORES),
             (drafter, True, ELSEWHERE),
             (slow, True, ELSEWHERE),
         )
@@ -67,11 +67,11 @@ def test_who_competes_with_a_target_on_two_of_four_cores(drafter, competes):
 
 def test_lookahead_is_on_by_default_only_for_a_drafter_with_compute_of_its_own(servers, tiny):
     crowding = servers.process("drafter", "--model", "ngram", "--threads", 1024)
-    elsewhere = servers.own(ScriptedDrafter(lambda tokens, depth: [5] * depth))
+    elsewhere = servers.add(ScriptedDrafter(lambda tokens, depth: [5] * depth))
     flags = ["--model", tiny, "--fixed-depth", "--draft-timeout", "inf", "--drafter"]
     verifiers = [servers.process("verifier", *flags, each.address) for each in (elsewhere, crowding.wait())]
     for verifier, free in zip(verifiers, (True, False), strict=True):
-        client = verifier.wait().await_drafters().client
+        client = verifier.wait().wait_for_drafters().client
         assert (client.generate(PROMPT, max_tokens=30).speculation.lookahead_drafted > 0) == free
         assert client.info().plan.lookahead == free
     assert elsewhere.asks[0].branches > 1

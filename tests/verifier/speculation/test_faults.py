@@ -15,7 +15,7 @@ from proxy import Proxy
 from support.models import decoder_of, write_model
 from support.paced import Paced
 from support.scripted import ScriptedDrafter, oracle
-from support.servers import eventually, run
+from support.servers import eventually, run_draftwire
 
 PROMPT = [10, 20, 30, 40, 50]
 LONG = {"max_tokens": 60, "ignore_eos": True}
@@ -72,21 +72,21 @@ def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_d
         > 0
         < verifier.metric("plain_rounds_total", reason="drafter_late")
     )
-    verifier.await_no_rows()
-    drafter.await_no_rows()
+    verifier.wait_for_no_rows()
+    drafter.wait_for_no_rows()
 
 
 @pytest.mark.parametrize("fault", ["replaced", "cut off"])
 def test_a_request_in_flight_rejoins_a_drafter_that_comes_back(servers, plain, tiny, tiny_draft, fault):
     first = servers.drafter(tiny_draft)
-    proxy, ops = servers.own(Proxy(first.address)), Paced(0.02)
-    verifier = servers.verifier(tiny, proxy, timeout=0.2, decoder=decoder_of(tiny, ops))
+    proxy, ops = servers.add(Proxy(first.address)), Paced(0.02)
+    verifier = servers.verifier(tiny, proxy, draft_timeout=0.2, decoder=decoder_of(tiny, ops))
     stream = verifier.client.stream(PROMPT, max_tokens=500, ignore_eos=True)
     pieces = [next(stream) for _ in range(5)]
     if fault == "replaced":
         first.stop()
     proxy.cut = fault == "cut off"
-    verifier.await_drafters(0)
+    verifier.wait_for_drafters(0)
     accepted = verifier.metric("spec_decode_num_accepted_tokens_total")
     if fault == "replaced":
         servers.drafter(tiny, listen=first.address)
@@ -112,8 +112,8 @@ def test_the_first_token_does_not_wait_for_the_drafter(servers, tiny):
 def test_a_drafter_that_keeps_missing_is_no_longer_waited_for(servers, plain, tiny):
     reference, release = plain.client.generate(PROMPT, **LONG).token_ids, threading.Event()
     script = oracle(PROMPT + reference)
-    drafter = servers.own(ScriptedDrafter(lambda tokens, depth: release.wait(60) and script(tokens, depth)))
-    verifier = servers.verifier(tiny, drafter, timeout=0.5)
+    drafter = servers.add(ScriptedDrafter(lambda tokens, depth: release.wait(60) and script(tokens, depth)))
+    verifier = servers.verifier(tiny, drafter, draft_timeout=0.5)
     (state,) = verifier.service.engine.drafting.drafters.connected.values()
     assert [verifier.client.generate(PROMPT, **LONG).token_ids for _ in range(6)] == [reference] * 6
     assert state.misses == 2  # of six requests and 354 rounds
@@ -125,8 +125,10 @@ def test_a_drafter_that_keeps_missing_is_no_longer_waited_for(servers, plain, ti
 
 def test_a_late_draft_is_used_for_what_is_left_of_it(servers, plain, tiny):
     reference = plain.client.generate(PROMPT, **LONG).token_ids
-    drafter = servers.own(ScriptedDrafter(oracle(PROMPT + reference)))
-    verifier = servers.verifier(tiny, drafter, timeout=0, depth=8, decoder=decoder_of(tiny, Paced(0.03)))
+    drafter = servers.add(ScriptedDrafter(oracle(PROMPT + reference)))
+    verifier = servers.verifier(
+        tiny, drafter, draft_timeout=0, max_draft_tokens=8, decoder=decoder_of(tiny, Paced(0.03))
+    )
     answer = verifier.client.generate(PROMPT, **LONG)
     assert answer.token_ids == reference
     assert 0 < answer.speculation.accepted == answer.speculation.drafted <= 7 * answer.speculation.rounds
@@ -135,8 +137,10 @@ def test_a_late_draft_is_used_for_what_is_left_of_it(servers, plain, tiny):
 
 def test_depth_follows_acceptance_and_a_row_that_will_not_draft_is_never_opened(servers, plain, tiny):
     reference = plain.client.generate(PROMPT, max_tokens=150, ignore_eos=True).token_ids
-    drafter = servers.own(ScriptedDrafter(oracle(PROMPT + reference)))
-    verifier = servers.verifier(tiny, drafter, fixed=False, depth=8, decoder=decoder_of(tiny, Paced(0.01)))
+    drafter = servers.add(ScriptedDrafter(oracle(PROMPT + reference)))
+    verifier = servers.verifier(
+        tiny, drafter, fixed_depth=False, max_draft_tokens=8, decoder=decoder_of(tiny, Paced(0.01))
+    )
     good = verifier.client.generate(PROMPT, max_tokens=150, ignore_eos=True)
     assert good.token_ids == reference and good.speculation.accepted_length > 6
 
@@ -154,7 +158,7 @@ def test_depth_follows_acceptance_and_a_row_that_will_not_draft_is_never_opened(
 @pytest.mark.parametrize("stage", ["transit", "drafter_queue"])
 def test_a_delay_shows_in_its_own_stage(servers, tiny, stage):
     drafter = servers.drafter("ngram")
-    proxy = servers.own(Proxy(drafter.address, delay=0.1 * (stage == "transit")))
+    proxy = servers.add(Proxy(drafter.address, delay=0.1 * (stage == "transit")))
     verifier = servers.verifier(tiny, proxy)
     if stage == "drafter_queue":
         engine = drafter.service.engine
@@ -178,12 +182,12 @@ def test_rows_spread_over_drafters_stay_with_their_checkpoints_and_move_when_one
     servers, plain, tiny, tiny_draft
 ):
     drafters = [servers.drafter(tiny_draft) for _ in range(2)]
-    verifier = servers.verifier(tiny, ",".join(each.address for each in drafters)).await_drafters(2)
+    verifier = servers.verifier(tiny, ",".join(each.address for each in drafters)).wait_for_drafters(2)
     for first in (5, 6, 5, 5, 6, 6):
         assert verifier.client.generate([first] * 40, **LONG).speculation.accepted > 0
     assert [each.metric("checkpoint_restores_total", result="hit") for each in drafters] == [2, 2]
     drafters[0].stop()
-    verifier.await_drafters(1)
+    verifier.wait_for_drafters(1)
     for first in (5, 6):
         answer = verifier.client.generate([first] * 40, **LONG)
         assert (
@@ -194,17 +198,17 @@ def test_rows_spread_over_drafters_stay_with_their_checkpoints_and_move_when_one
 
 def test_sigterm_turns_health_off_drains_and_exits_0(servers, plain, tiny):
     release = threading.Event()
-    drafter = servers.own(ScriptedDrafter(lambda tokens, depth: release.wait(60) and [5]))
+    drafter = servers.add(ScriptedDrafter(lambda tokens, depth: release.wait(60) and [5]))
     verifier = (
         servers.process("verifier", "--model", tiny, "--drafter", drafter.address, "--draft-timeout", "inf")
         .wait()
-        .await_drafters()
+        .wait_for_drafters()
     )
     stream = verifier.client.stream(PROMPT, **LONG)
     first = next(stream)
     verifier.process.terminate()
     eventually(lambda: verifier.http.get(f"{verifier.url}/health").status_code == 503)
-    assert "NOT_SERVING" in run("health", verifier.address).stderr
+    assert "NOT_SERVING" in run_draftwire("health", verifier.address).stderr
     with pytest.raises(DraftwireError, match="shutting down") as refusal:
         verifier.client.generate(PROMPT)
     assert refusal.value.code is Code.UNAVAILABLE
@@ -216,7 +220,7 @@ def test_sigterm_turns_health_off_drains_and_exits_0(servers, plain, tiny):
 @pytest.mark.parametrize("fault", ["hangs", "raises"])
 def test_a_broken_engine_ends_its_streams_in_an_error(servers, tiny, fault):
     ops, release = Paced(), threading.Event()
-    verifier = servers.verifier(tiny, stall=0.5, decoder=decoder_of(tiny, ops))
+    verifier = servers.verifier(tiny, stall_seconds=0.5, decoder=decoder_of(tiny, ops))
     ops.before_pass = lambda: release.wait(60) if fault == "hangs" else 1 / 0
     with pytest.raises(DraftwireError, match="engine") as failure:
         verifier.client.generate(PROMPT, timeout=30)
@@ -238,4 +242,4 @@ def test_a_hung_engine_ends_its_process_non_zero(servers, plain, tiny, tmp_path)
     answer = servers.verifier(tiny, drafter).client.generate(PROMPT, **LONG)
     assert dataclasses.astuple(answer)[:2] == dataclasses.astuple(plain.client.generate(PROMPT, **LONG))[:2]
     assert drafter.process.wait(30) == 1
-    assert "in one step for over 0.5 s" in drafter.records()[-1]["message"]
+    assert "in one step for over 0.5 s" in drafter.log_records()[-1]["message"]

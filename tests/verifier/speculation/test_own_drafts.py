@@ -84,7 +84,7 @@ def test_an_unlikely_draft_is_kept_where_there_is_no_other():
 @pytest.fixture(scope="module")
 def alone(shared, tiny):
     """No drafter and no stated cap, on a target whose passes cost as a real one's do."""
-    return shared.verifier(tiny, depth=None, fixed=False, decoder=decoder_of(tiny, Paced(0.01)))
+    return shared.verifier(tiny, max_draft_tokens=None, fixed_depth=False, decoder=decoder_of(tiny, Paced(0.01)))
 
 
 def test_a_prediction_is_drafted_deep_with_no_drafter_and_counted(plain, alone):
@@ -116,8 +116,10 @@ def test_forced_tokens_are_drafted_with_no_drafter(plain, alone):
 def test_a_grammar_cuts_a_drafters_guess_and_adds_what_it_forces(servers, plain, tiny):
     options = {"regex": "[0-9]{3}<<<<####====>>>>[0-9]"}
     reference = plain.client.generate(PROMPT, **options).token_ids
-    drafter = servers.own(ScriptedDrafter(oracle(PROMPT + reference, wrong_at=2)))
-    verifier = servers.verifier(tiny, drafter, depth=None, fixed=False, decoder=decoder_of(tiny, Paced(0.01)))
+    drafter = servers.add(ScriptedDrafter(oracle(PROMPT + reference, wrong_at=2)))
+    verifier = servers.verifier(
+        tiny, drafter, max_draft_tokens=None, fixed_depth=False, decoder=decoder_of(tiny, Paced(0.01))
+    )
     first, second, *_ = pieces = list(verifier.client.stream(PROMPT, **options))
     assert [token for piece in pieces for token in piece.token_ids] == reference
     assert (len(first.token_ids), second.accepted_tokens) == (1, 2 + 16)
@@ -126,12 +128,12 @@ def test_a_grammar_cuts_a_drafters_guess_and_adds_what_it_forces(servers, plain,
 @pytest.mark.parametrize(
     ("server", "request_cap", "deepest"),
     [
-        ({"depth": None, "fixed": False}, None, 32),
-        ({"depth": None, "fixed": False}, 3, 3),
-        ({"depth": None, "fixed": False}, 0, 0),
-        ({"depth": 5, "fixed": False}, None, 5),
-        ({"depth": None, "fixed": True}, None, 6),
-        ({"depth": None, "plan": {"mode": "disabled"}}, None, 0),
+        ({"max_draft_tokens": None, "fixed_depth": False}, None, 32),
+        ({"max_draft_tokens": None, "fixed_depth": False}, 3, 3),
+        ({"max_draft_tokens": None, "fixed_depth": False}, 0, 0),
+        ({"max_draft_tokens": 5, "fixed_depth": False}, None, 5),
+        ({"max_draft_tokens": None, "fixed_depth": True}, None, 6),
+        ({"max_draft_tokens": None, "plan": {"mode": "disabled"}}, None, 0),
     ],
 )
 def test_a_copy_drafts_as_deep_as_pays_unless_a_cap_is_stated(servers, plain, tiny, server, request_cap, deepest):
@@ -139,13 +141,13 @@ def test_a_copy_drafts_as_deep_as_pays_unless_a_cap_is_stated(servers, plain, ti
     options = {"max_tokens": 80, "ignore_eos": True, "temperature": 1e6, "seed": 3}
     text = plain.client.generate([5] * 90, **options).token_ids
     prompt = [5] * 10 + text
-    drafter = None if "plan" in server else servers.own(ScriptedDrafter(lambda tokens, depth: [0] * depth))
+    drafter = None if "plan" in server else servers.add(ScriptedDrafter(lambda tokens, depth: [0] * depth))
     verifier = servers.verifier(tiny, drafter, decoder=decoder_of(tiny, Paced(0.005)), **server)
     cost = verifier.service.engine.drafting.cost
     cost.floor, cost.per_position, cost.observe = 0.1, 0.001, lambda *_: None
     pieces = list(verifier.client.stream(prompt, max_draft_tokens=request_cap, **options))
     assert [token for piece in pieces for token in piece.token_ids] == text
-    if server.get("fixed"):  # the drafter alone drafts, so that counts replay
+    if server.get("fixed_depth"):  # the drafter alone drafts, so that counts replay
         assert {each.depth for each in drafter.asks[:-6]} == {deepest} and pieces[-1].speculation.accepted == 0
     else:
         assert max(piece.accepted_tokens for piece in pieces) == deepest

@@ -113,7 +113,7 @@ def test_every_placement_provider_and_lookahead_gives_the_same_ids(
     for lookahead in LOOKAHEADS:
         counts = []
         for placement in (ON_TARGET, ON_DEVICE, remote):
-            verifier = servers.verifier(tiny, plan=external(placement, name, **lookahead), depth=2)
+            verifier = servers.verifier(tiny, plan=external(placement, name, **lookahead), max_draft_tokens=2)
             answer = verifier.client.generate("Again.", **options)
             assert answer.token_ids == reference.token_ids
             counts.append(each := answer.speculation)
@@ -133,14 +133,14 @@ def test_every_placement_provider_and_lookahead_gives_the_same_ids(
 
 
 def test_a_reused_block_is_verified_without_waiting_for_an_answer(servers, tiny):
-    verifier = servers.verifier(tiny, servers.drafter(tiny, int8=False), lookahead=True)
+    verifier = servers.verifier(tiny, servers.drafter(tiny, quantization="none"), lookahead=True)
     counts = verifier.client.generate("Go on.", max_tokens=101, ignore_eos=True).speculation
     assert (counts.rounds, counts.accepted, counts.lookahead_reused, counts.lookahead_discarded) == (20, 80, 19, 0)
     assert verifier.metric("queue_handoff_stage_seconds_count", stage="transit") == 1
 
 
 def test_adaptive_lookahead_pauses_for_a_drafter_that_is_never_right(servers, tiny):
-    drafter = servers.own(ScriptedDrafter(lambda tokens, depth: [0] * depth))
+    drafter = servers.add(ScriptedDrafter(lambda tokens, depth: [0] * depth))
     remote = {"mode": "remote", "addresses": [drafter.address]}
     drafted = [
         servers.verifier(tiny, plan=external(remote, None, **lookahead))
@@ -162,7 +162,7 @@ def test_adaptive_lookahead_backs_off_and_recovers():
 
 def test_a_remote_drafter_must_be_the_model_that_the_plan_names(servers, tiny, drafter, caplog):
     verifier = servers.verifier(
-        tiny, plan=external({"mode": "remote", "addresses": [drafter.address]}, "other"), connect=False
+        tiny, plan=external({"mode": "remote", "addresses": [drafter.address]}, "other"), wait_for_drafter=False
     )
     eventually(lambda: "the plan names the draft model 'other'" in caplog.text)
     assert not verifier.client.info().drafters

@@ -14,7 +14,7 @@ from draftwire.serving.security import Security
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.pair import reserve_address
 from draftwire_drafter.fairness import MAX_GROUP_ROWS
-from support.servers import deliver, eventually, held
+from support.servers import engine_paused, eventually, send_to_paused_engine
 
 NAME = "drafters.test"
 
@@ -36,7 +36,9 @@ def dns(monkeypatch):
 
 
 def connected(verifier):
-    return {s.labels["drafter"].partition(":")[0] for s in verifier.samples() if s.name == "draftwire_drafter_info"}
+    return {
+        s.labels["drafter"].partition(":")[0] for s in verifier.metric_samples() if s.name == "draftwire_drafter_info"
+    }
 
 
 def test_three_verifiers_lose_nothing_while_both_drafters_are_replaced(servers, plain, tiny, tiny_draft, dns):
@@ -48,7 +50,7 @@ def test_three_verifiers_lose_nothing_while_both_drafters_are_replaced(servers, 
         return drafter
 
     drafters = {host: start(host) for host in ("127.0.0.2", "127.0.0.3")}
-    verifiers = [servers.verifier(tiny, f"{NAME}:{port}").await_drafters(2) for _ in range(3)]
+    verifiers = [servers.verifier(tiny, f"{NAME}:{port}").wait_for_drafters(2) for _ in range(3)]
     requests = [
         {"max_tokens": 60, "ignore_eos": True, "temperature": seed % 2 * 0.8, "seed": seed} for seed in range(8)
     ]
@@ -82,7 +84,7 @@ def test_three_verifiers_lose_nothing_while_both_drafters_are_replaced(servers, 
             done.set()
         assert min(worker.result() for worker in workers) > 1
     for service in (*verifiers, *drafters.values()):
-        service.await_no_rows()
+        service.wait_for_no_rows()
 
 
 def test_a_name_is_followed_and_certificates_are_checked_against_it(servers, tiny, tiny_draft, dns, tmp_path, caplog):
@@ -92,7 +94,7 @@ def test_a_name_is_followed_and_certificates_are_checked_against_it(servers, tin
     security = Security(None, TLS(None, tmp_path / "leaf", tmp_path / "leaf"))
     for host in ("127.0.0.2", "127.0.0.3"):
         servers.drafter(tiny_draft, listen=f"{host}:{port}", security=security)
-    verifier = servers.verifier(tiny, f"{NAME}:{port}", link_tls=TLS(tmp_path / "ca"), connect=False)
+    verifier = servers.verifier(tiny, f"{NAME}:{port}", drafter_tls=TLS(tmp_path / "ca"), wait_for_drafter=False)
     eventually(lambda: "cannot resolve" in caplog.text)
     for hosts in (["127.0.0.2", "127.0.0.3"], ["127.0.0.3"]):  # the one that leaves is still running
         dns[:] = hosts
@@ -104,7 +106,7 @@ def test_a_name_is_followed_and_certificates_are_checked_against_it(servers, tin
 
 def test_rows_stick_conversations_return_and_each_drafter_has_its_own_counts(servers, tiny, tiny_draft):
     old, new = servers.drafter(tiny_draft), servers.drafter(tiny)
-    verifier = servers.verifier(tiny, f"{old.address},{new.address}").await_drafters(2)
+    verifier = servers.verifier(tiny, f"{old.address},{new.address}").wait_for_drafters(2)
     chats, accepted = [[10 + number] * 40 for number in range(4)], 0
     for order in (range(4), (0, 2, 3, 1)):
         for number in order:
@@ -128,7 +130,7 @@ def two_streams(servers, drafter, tiny):
 
 
 def test_a_verifier_that_holds_all_the_memory_gives_up_half(servers, tiny, tiny_decoder):
-    drafter = servers.drafter(tiny, kv_bytes=80 * tiny_decoder.footprint.token_bytes)
+    drafter = servers.drafter(tiny, kv_budget=80 * tiny_decoder.footprint.token_bytes)
     greedy, modest = two_streams(servers, drafter, tiny)
     greedy.send(*(Open(row, [5] * 10) for row in range(8)))
     assert [type(greedy.receive(30)) for _ in range(8)] == [Ready] * 8
@@ -152,8 +154,8 @@ def test_a_verifier_with_many_rows_holds_another_up_for_one_pass_at_most(servers
     engine, order = drafter.service.engine, []
     for peer in engine._peers:
         peer.deliver = lambda replies, peer=peer, send=peer.deliver: (order.append(len(replies)), send(replies))
-    with held(engine):
+    with engine_paused(engine):
         for stream, rows in ((crowded, many), (lone, 1)):
-            deliver(engine, stream, *(Advance(row, 4, (), 2) for row in range(rows)))
+            send_to_paused_engine(engine, stream, *(Advance(row, 4, (), 2) for row in range(rows)))
     assert all(isinstance(reply, Path) for reply in [lone.receive(30), *(crowded.receive(30) for _ in range(many))])
     assert sorted(order[:2]) == [1, MAX_GROUP_ROWS - 1]

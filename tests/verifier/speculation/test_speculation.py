@@ -99,7 +99,7 @@ def test_max_tokens_is_exact_wherever_it_falls_in_a_block(plain, scripted):
 
 def test_every_eos_id_ends_an_accepted_block_at_once(servers, plain, tiny, tmp_path):
     reference = plain.client.generate(PROMPT, **LONG).token_ids
-    drafter = servers.own(ScriptedDrafter(oracle(PROMPT + reference)))
+    drafter = servers.add(ScriptedDrafter(oracle(PROMPT + reference)))
     for at in range(1, 6):
         assert reference[at] not in reference[:at]
         folder = shutil.copytree(tiny, tmp_path / str(at))
@@ -142,16 +142,16 @@ def test_rubbish_is_counted_and_changes_nothing(plain, scripted, fault):
 
 def test_absurd_confidences_and_timings_poison_no_metric(servers, plain, tiny):
     reference = plain.client.generate(PROMPT, **LONG)
-    drafter = servers.own(ScriptedDrafter(oracle(PROMPT + reference.token_ids)))
+    drafter = servers.add(ScriptedDrafter(oracle(PROMPT + reference.token_ids)))
     timings = pb.DraftTimings(queue_seconds=float("nan"), compute_seconds=float("inf"))
     drafter.tamper = lambda r: [
         path(r.row, r.draft.position, r.draft.token_ids, confidences=[float("nan")] * 4, timings=timings)
     ]
-    verifier = servers.verifier(tiny, drafter, fixed=False)
+    verifier = servers.verifier(tiny, drafter, fixed_depth=False)
     answer = verifier.client.generate(PROMPT, **LONG)
     assert same(answer, reference)
     assert answer.speculation.accepted > 0
-    assert all(0 <= sample.value < float("inf") for sample in verifier.samples())
+    assert all(0 <= sample.value < float("inf") for sample in verifier.metric_samples())
 
 
 def test_a_refused_row_goes_plain_and_tries_again(plain, scripted):
@@ -266,7 +266,7 @@ def test_nan_fails_its_own_request_alone(servers, plain, tiny, drafter, tmp_path
 
 def test_rejections_inside_a_sliding_window(servers, tmp_path):
     model = write_model(tmp_path / "m", "mistral", sliding_window=4)
-    drafter = servers.own(ScriptedDrafter())
+    drafter = servers.add(ScriptedDrafter())
     client = servers.verifier(model, drafter).client
     reference = client.generate(PROMPT, max_draft_tokens=0, **LONG)
     for offset in range(4):

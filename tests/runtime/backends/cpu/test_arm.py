@@ -12,7 +12,7 @@ from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.weights.formats import Stored
 from draftwire.runtime.weights.layouts import IQ4_VALUES, LAYOUTS
 from support.quantised import randn, random_stored
-from support.servers import tool
+from support.servers import require_program
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ def program(tmp_path_factory):
     sources, built = Path(jobs.__file__).with_name("csrc"), tmp_path_factory.mktemp("arm") / "run_calls"
     files = [file for file in sources.rglob("*.c") if file.name != "module.c"]
     flags = ["-std=gnu11", "-O2", "-ffp-contract=off", "-static", "-pthread", "-Wall", "-Werror", f"-I{sources}"]
-    command = [tool("aarch64-linux-gnu-gcc"), *flags, Path(__file__).with_name("run_calls.c"), *files, "-lm"]
+    command = [require_program("aarch64-linux-gnu-gcc"), *flags, Path(__file__).with_name("run_calls.c"), *files, "-lm"]
     subprocess.run([*command, "-o", built], check=True)
     return built
 
@@ -55,7 +55,7 @@ def multiply_on_arm(program, cpu, level, file, stored, x):
     calls += b"".join(jobs.linear(weight=weight, out=out, rows=n, stride=OUTPUTS, **rest) for n, out in outs.items())
     image[: len(calls)] = calls
     file.write_bytes(image)
-    subprocess.run([tool("qemu-aarch64"), "-cpu", cpu, program, level, file, str(len(calls))], check=True)
+    subprocess.run([require_program("qemu-aarch64"), "-cpu", cpu, program, level, file, str(len(calls))], check=True)
     after = bytearray(file.read_bytes())
     return [
         torch.frombuffer(after, dtype=torch.float32, count=count * OUTPUTS, offset=out - BASE).view(count, -1)

@@ -51,5 +51,7 @@ def test_a_speculative_request_gives_the_cpus_plain_answer(new_ops, servers, tmp
     expected = servers.verifier(model, kv_dtype="float32").client.generate([5, 6, 7], **options)
     plan = {"mode": "external", "model": model, "placement": {"mode": "target"}}
     target = decoder_of(model, new_ops(), kv_dtype="float32")
-    answer = servers.verifier(model, plan=plan, depth=3, decoder=target).client.generate([5, 6, 7], **options)
+    answer = servers.verifier(model, plan=plan, max_draft_tokens=3, decoder=target).client.generate(
+        [5, 6, 7], **options
+    )
     assert answer.token_ids == expected.token_ids and answer.speculation.accepted >= 3

@@ -12,7 +12,7 @@ from torch import Tensor
 from draftwire.compute import usable_cores
 from draftwire.runtime.backends.devices import open_ops
 from draftwire.runtime.models.loading import load_model
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.runtime.weights.formats import FORMATS
 from draftwire.sources.files import ModelFiles
 
@@ -52,7 +52,7 @@ def main(
         files = ModelFiles.open(name)
         tokens = files.tokenizer.encode(text.read_text(encoding="utf-8")).ids[:positions]
         model = load_model(files, open_ops(), quantization=FORMATS[quantization.upper()] if quantization else None)
-        logits = model.extend([Extension(model.new_cache(), tokens, len(tokens))])
+        logits = model.extend([RowInput(model.new_cache(), tokens, len(tokens))])
         del model
         expected = reference(name, tokens)
         ours = divergence(expected, logits)

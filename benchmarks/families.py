@@ -18,7 +18,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from draftwire.compute import usable_cores
 from draftwire.runtime.backends.devices import open_ops
 from draftwire.runtime.models.loading import load_model
-from draftwire.runtime.models.model import Extension, Model
+from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.gguf.header import read_header
 from draftwire.sources.gguf.tokenizer import GgufTokenizer
@@ -119,7 +119,7 @@ def ours(model: Model, prefill: int, steps: int) -> dict[str, float]:
         started = time.perf_counter()
         for tokens in RANDOM.integers(model.vocab_size, size=(passes, positions)).tolist():
             kept = cache.length + positions - rejected
-            model.extend([Extension(cache, tokens, logits)])
+            model.extend([RowInput(cache, tokens, logits)])
             cache.truncate(kept)
             assert cache.length == kept
         return (time.perf_counter() - started) / passes

@@ -19,12 +19,12 @@ from draftwire.runtime.backends.mixers import AttentionBatch
 from draftwire.runtime.backends.ops import Matrix, Ops, Pick
 from draftwire.runtime.cache.paged import Pages
 from draftwire.runtime.models.decoder import Decoder
-from draftwire.runtime.models.model import Extension
-from draftwire.runtime.models.reader import Reader
-from draftwire.runtime.models.self_check import same_bits
-from draftwire.runtime.weights.containers import Raw
-from draftwire.runtime.weights.formats import FORMATS, Stored
-from draftwire.runtime.weights.reading import Weights
+from draftwire.runtime.models.model import RowInput
+from draftwire.runtime.models.self_check import check_batch_invariance
+from draftwire.runtime.models.weight_loader import WeightLoader
+from draftwire.runtime.weights.containers import StoredTensor
+from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
+from draftwire.runtime.weights.reading import WeightFiles
 from draftwire.sampling import Sampling
 from draftwire.sources.blocks import AttentionSpec
 from draftwire.sources.config import DecoderConfig
@@ -39,18 +39,20 @@ LLAMA_8B = {
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 
 
-class RandomWeights(Weights):
-    def _weight(self, name: str, *shape: int | None) -> Raw:
+class RandomWeights(WeightFiles):
+    def _load_checked(self, name: str, *shape: int | None) -> StoredTensor:
         sizes = tuple(size or 0 for size in shape)
         values = 0.02 * torch.randn(sizes, dtype=torch.bfloat16, device="cuda")
-        return Raw(values + 1 if len(sizes) == 1 else values)
+        return StoredTensor(values + 1 if len(sizes) == 1 else values)
 
 
 def random_model(ops: Ops, layers: int) -> Decoder:
     config, weights = DecoderConfig.parse(LLAMA_8B | {"num_hidden_layers": layers}), RandomWeights([])
-    reader = Reader(weights, ops)
-    tables = reader.tables(weights.matrix("embeddings", VOCAB, HIDDEN), weights.matrix("head", VOCAB, HIDDEN))
-    return Decoder(reader.layers(config, [""] * layers, "float16"), tables, reader.vector("norm", HIDDEN), VOCAB)
+    loader = WeightLoader(weights, ops)
+    tables = loader.tables(
+        weights.matrix("embeddings", VOCAB, HIDDEN), weights.matrix("head", VOCAB, HIDDEN), config.scales
+    )
+    return Decoder(loader.layers(config, [""] * layers, "float16"), tables, loader.vector("norm", HIDDEN), VOCAB)
 
 
 def medians(*actions: Callable[[], object], repeats: int = 30) -> list[float]:
@@ -81,12 +83,12 @@ def memory_limit() -> float:
 
 def bits(model: Decoder) -> bool:
     tokens = random.Random(0).choices(range(VOCAB), k=2048)
-    whole, differing = model.extend([Extension(model.new_cache(), tokens, len(tokens))]), []
+    whole, differing = model.extend([RowInput(model.new_cache(), tokens, len(tokens))]), []
     sizes = (1, 2, 3, 8, 13, 16, 33, 64, 100, 128, 256, 500, 1024, 2047)
     for size in sizes:
         cache = model.new_cache()
         parts = [tokens[start : start + size] for start in range(0, len(tokens), size)]
-        if not torch.equal(torch.cat([model.extend([Extension(cache, part, len(part))]) for part in parts]), whole):
+        if not torch.equal(torch.cat([model.extend([RowInput(cache, part, len(part))]) for part in parts]), whole):
             differing.append(size)
     print(f"2,048 positions in passes of {sizes}: {f'other bits in {differing}' if differing else 'the same bits'}")
     return not differing and bool(whole.isfinite().all())
@@ -95,10 +97,10 @@ def bits(model: Decoder) -> bool:
 def step(model: Decoder, rows: int, positions: int, context: int, sampling: Sampling) -> Callable[[], None]:
     """A pass from token ids on the host to its picks on the host."""
     tokens = random.Random(0).choices(range(VOCAB), k=context + positions)
-    extensions = [Extension(model.new_cache(), tokens[context:], positions) for _ in range(rows)]
+    extensions = [RowInput(model.new_cache(), tokens[context:], positions) for _ in range(rows)]
     for row in extensions:
         for start in range(0, context, 512):
-            model.extend([Extension(row.cache, tokens[start : min(context, start + 512)], 0)])
+            model.extend([RowInput(row.cache, tokens[start : min(context, start + 512)], 0)])
 
     def run() -> None:
         model.ops.sample(model.extend(extensions), [Pick(sampling, context)] * (rows * positions))
@@ -127,7 +129,7 @@ def products(model: Decoder) -> None:
     ops, stored = model.ops, [matrix for block in model.blocks[:4] for matrix in block.matrices.values()]
     layers, kinds = len(stored) // 4, {"bf16": stored}
     for name in ("Q8_0", "Q4_0"):
-        kinds[name] = [ops.pack([Stored.of(each.data[0].cpu())], quantization=FORMATS[name]) for each in stored]
+        kinds[name] = [ops.pack([StoredMatrix.of(each.data[0].cpu())], quantization=FORMATS[name]) for each in stored]
     print("\none layer's products, in µs\npositions  torch" + "".join(f"{name:>8}" for name in kinds))
 
     def row(tokens: int) -> list[float]:
@@ -177,7 +179,7 @@ def main(layers: int = 32, check_bits: bool = True) -> None:
     limit = memory_limit()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, memory limit {limit / 1e12:.2f} TB/s")
     model = random_model(ops, layers)
-    exact = same_bits(model)
+    exact = check_batch_invariance(model)
     print(f"the self-check {'passes' if exact else 'fails'}")
     exact &= not check_bits or bits(model)
     steps(model, limit)

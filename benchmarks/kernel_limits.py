@@ -14,7 +14,7 @@ from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.memory import host_empty
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.loading import load_model
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.options import DRAFTER, TARGET
 from draftwire_cli.services.build import load_provider
@@ -55,7 +55,7 @@ def passes(decoder: Decoder) -> None:
         cache = decoder.load_cache({"keys": state, "values": state})
 
         def step(cache: Cache = cache, context: int = context, positions: int = positions) -> None:
-            decoder.extend([Extension(cache, range(positions), positions)])
+            decoder.extend([RowInput(cache, range(positions), positions)])
             cache.truncate(context)
 
         seconds, *reading = side_by_side(step, *limits)

@@ -21,7 +21,7 @@ from draftwire.runtime.heads import drafting
 from draftwire.runtime.heads.head import Head
 from draftwire.runtime.heads.loading import load_head
 from draftwire.runtime.models.loading import load_model
-from draftwire.runtime.models.model import Extension, Model
+from draftwire.runtime.models.model import Model, RowInput
 from draftwire.runtime.weights.formats import FORMATS
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.heads import find_mtp
@@ -178,10 +178,10 @@ class MtpSpeculative:
                 raise DraftPending(f"the draft of sequence {seq} is verified; call accept")
             if ids != (state.pending or left[: len(ids)] or ids):
                 raise OutOfOrder(f"sequence {seq} goes on with {'id_last and its draft' if not left else 'its prompt'}")
-            rows[seq] = Extension(state.target, ids, 1 if left else len(ids))
+            rows[seq] = RowInput(state.target, ids, 1 if left else len(ids))
         if not rows:
             raise InvalidParameters("the batch is empty")
-        logits = target.extend(list(rows.values())).split([row.logits for row in rows.values()])
+        logits = target.extend(list(rows.values())).split([row.num_logits for row in rows.values()])
         batch = Batch(dict(zip(rows, logits, strict=True)))
         for seq, row in rows.items():
             state = self._sequences[seq]

@@ -23,7 +23,7 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _models(request):
-    """Downloads come first, so that a slow network runs out no wait for a service."""
+    """Download a test's models first, so that a slow network cannot exhaust its wait for a service."""
     for marker in request.node.iter_markers("models"):
         for name in marker.args:
             ModelFiles.open(name).weight_files()

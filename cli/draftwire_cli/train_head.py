@@ -27,8 +27,8 @@ def train_head(
     as_json: options.Json = False,
 ) -> None:
     """Train a prediction head on the target's own answers. If it is interrupted, the same command resumes."""
-    from draftwire.sources.families import native_config
     from draftwire.sources.files import ModelFiles
+    from draftwire.sources.implementation import native_config
 
     asked, files = read_prompts(prompts), ModelFiles.open(model)
     files.pretrained_folder()  # the head is written beside safetensors, so a GGUF is refused now and not at the end
@@ -41,7 +41,7 @@ def train_head(
     from safetensors import SafetensorError
 
     from draftwire.runtime.backends.devices import open_ops
-    from draftwire_drafter.training.distil import Recipe, distil
+    from draftwire_drafter.training.distil import TrainingOptions, distil
     from draftwire_verifier.output.text import TargetTokenizer
 
     tokenizer = TargetTokenizer(files)
@@ -51,7 +51,7 @@ def train_head(
     for number, tokens in enumerate(encoded, start=1):
         fits = 0 < len(tokens) < config.max_context - 1
         require(fits, f"{prompts}: prompt {number} has {len(tokens)} tokens; the context holds {config.max_context}")
-    recipe = Recipe(samples, max_tokens, epochs, learning_rate, seed)
+    recipe = TrainingOptions(samples, max_tokens, epochs, learning_rate, seed)
     console = Console(stderr=True, highlight=False)
     with Progress(console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal) as progress:
         try:

@@ -1,4 +1,4 @@
-"""Text files as people save them."""
+"""Reads text and JSON files in the encodings that editors save them in."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ _MAX_BYTES = 1 << 30
 
 
 def decode(data: bytes, source: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
         text = data.decode(json.detect_encoding(data))
         if "\0" not in text:
@@ -22,7 +22,7 @@ def decode(data: bytes, source: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """With every kind of line end made a newline."""
+    """Read a text file, and turn every kind of line end into a newline."""
     try:
         require(path.stat().st_size <= _MAX_BYTES, f"{path} is over 1 GiB, the most for a text file")
         data = path.read_bytes()
@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_json(text: str, source: str, first_line: int = 1) -> Any:
-    """JSON whose errors name the source and line. A repeated key is an error, not a silent override."""
+    """Parse JSON, naming the source and line in an error. A repeated key is an error, not a silent override."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}

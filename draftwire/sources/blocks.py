@@ -1,8 +1,15 @@
-"""What the native decoder is made of, as data. A block is a mixer, a feed-forward and their norms."""
+"""Descriptions of the native decoder's blocks. A block is a mixer (attention or DeltaNet), an MLP and their norms."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
+
+from draftwire.errors import Code, require
+
+
+def unsupported_if(condition: object, feature: str) -> None:
+    """Raise UNIMPLEMENTED for a feature that the blocks cannot describe. transformers then runs the model."""
+    require(not condition, f"the native decoder lacks {feature}", Code.UNIMPLEMENTED)
 
 
 class Activation(IntEnum):
@@ -13,16 +20,16 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Causal attention with rotary positions. Layers with equal specs share their pages."""
+    """Causal attention with rotary positions (RoPE). Layers with equal specs share a page table."""
 
     heads: int
     kv_heads: int
     head_dim: int
-    scale: float  # of the scores
+    scale: float  # multiplies the attention scores
     eps: float  # of the norms of queries, keys and values
-    frequencies: tuple[float, ...]  # radians per position; column i turns with column i + len(frequencies)
-    amplitude: float = 1.0  # of the cosines and sines
-    context: int = 0  # the positions that the rope was stretched to, if it was
+    frequencies: tuple[float, ...]  # radians per position; column i rotates with column i + len(frequencies)
+    amplitude: float = 1.0  # multiplies the cosines and sines
+    scaled_context: int = 0  # the context length that YaRN extends the model to, or 0
     window: int = 0  # a query sees this many positions, its own among them; 0 sees the whole row
     soft_cap: float = 0.0  # if set, a scaled score s becomes soft_cap * tanh(s / soft_cap)
     value_norm: bool = False  # values are RMS-normed, with no weight
@@ -41,63 +48,92 @@ class DeltaNetSpec:
 
     @property
     def channels(self) -> int:
-        """Queries, keys and values side by side, which is what is convolved."""
+        """The width of the convolution's input: queries, keys and values side by side."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
     def width(self) -> int:
-        """A token's inputs: the channels, then a write strength for each value head, then a time step for each."""
+        """The width of a token's input: the channels, then each value head's beta, then each one's time step."""
         return self.channels + 2 * self.value_heads
 
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """Gated feed-forwards, of which each token takes the `top_k` that its router scores highest."""
+    """A mixture of experts: gated MLPs, of which each token takes the `top_k` that the router scores highest."""
 
-    count: int
+    num_experts: int
     top_k: int
-    inner: int
+    intermediate_size: int
     activation: Activation
-    normalised: bool = True  # the softmax is over the chosen experts, not over all
+    renormalize: bool = True  # the softmax is over the chosen experts, not over all
 
 
-class Norms(NamedTuple):
-    """The tensor of each norm in a block, below its prefix. A block lacks the norms that have no name."""
+class PerLayerInputSpec(NamedTuple):
+    """A second token embedding, of which each block gets its own slice, and the names of its modules."""
+
+    size: int
+    embeddings: str  # these three are outside the blocks
+    input_projection: str
+    input_norm: str
+    gate: str  # these two are in each block
+    out: str
+
+
+class NormNames(NamedTuple):
+    """The tensor name of each norm in a block, without the block's prefix. An empty name means no such norm."""
 
     mixer: str = "input_layernorm.weight"
     queries: str = ""
     keys: str = ""
     feed_forward: str = "post_attention_layernorm.weight"
-    router: str = ""  # with these two, the router and the experts norm the block's state for themselves
+    router: str = ""  # if set, these two replace `feed_forward` for the router and for the experts
     experts: str = ""
-    # The rest norm an output before it is added.
+    # The rest norm an output before it is added to the residual stream.
     after_mixer: str = ""
-    after_dense: str = ""
+    after_mlp: str = ""
     after_experts: str = ""
     after_feed_forward: str = ""
-    after_layer_input: str = ""
+    after_per_layer_input: str = ""
 
 
-class Modules(NamedTuple):
-    """Where the rest of a block is, below its prefix."""
+class ModuleNames(NamedTuple):
+    """The names of a block's other modules, without the block's prefix.
 
-    dense: str = "mlp"
-    dense_gate: str = ""  # one output, whose sigmoid weighs the dense part
+    `qkv` and `gate_up` name one module for each part, or one fused module whose rows are the parts in order.
+    """
+
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    out: str = "self_attn.o_proj"
+    deltanet: str = ""  # holds conv1d, A_log, dt_bias and norm
+    deltanet_gate: str = ""
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    mlp_gate: str = ""  # has one output, whose sigmoid multiplies the MLP's
     router: str = "mlp.gate"
     experts: str = "mlp.experts"
+    experts_gate_up: str = "gate_up_proj"  # these two are below `experts`, where all experts share one tensor
+    experts_down: str = "down_proj"
     expert_scales: str = ""
-    scale: str = ""  # one number, which multiplies the block's result; it needs `Norms.after_feed_forward`
+    output_scale: str = ""  # one number that multiplies the block's output; it needs `NormNames.after_feed_forward`
 
 
 @dataclass(frozen=True)
 class BlockSpec:
     mixer: AttentionSpec | DeltaNetSpec
-    inner: int  # the width of the dense feed-forward, or 0 if there are only experts
+    intermediate_size: int  # of the MLP, or 0 if there are only experts
     activation: Activation
     experts: ExpertsSpec | None = None
-    norms: Norms = field(default_factory=Norms)
-    modules: Modules = field(default_factory=Modules)
-    output_gate: bool = False  # the query projection holds a gate for each head's output too
-    keys_as_values: bool = False  # one projection gives both
-    keys_from: int | None = None  # the earlier block whose keys and values it reads, having none of its own
-    layer_input: int = 0  # the width of a second embedding, which each block has its own of
+    norms: NormNames = field(default_factory=NormNames)
+    modules: ModuleNames = field(default_factory=ModuleNames)
+    gated_queries: bool = False  # each head's rows of the query projection are followed by its output gate's
+    kv_source_layer: int | None = None  # the earlier block whose KV cache it reads, having none of its own
+    per_layer_input: PerLayerInputSpec | None = None
+
+
+class Scales(NamedTuple):
+    """The constants that a model applies to its activations."""
+
+    embedding: float = 1.0  # multiplies the token embeddings
+    residual: float = 1.0  # multiplies what each mixer and MLP adds to the residual stream
+    logit_divisor: float = 1.0
+    logit_cap: float = 0.0  # if set, a logit x becomes logit_cap * tanh(x / logit_cap)

@@ -1,39 +1,37 @@
-"""The shape of a native decoder, read from a config as transformers' classes read it, but without importing them."""
+"""Reads a config.json into the description of a native decoder, as transformers reads it but without importing it."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from draftwire.errors import DraftwireError, require
-from draftwire.sources.blocks import AttentionSpec, BlockSpec, DeltaNetSpec
-from draftwire.sources.native import FAMILIES, NESTED
-from draftwire.sources.native.family import lacking, size
+from draftwire.sources.blocks import AttentionSpec, BlockSpec, DeltaNetSpec, Scales, unsupported_if
+from draftwire.sources.families import BY_MODEL_TYPE, BY_MULTIMODAL_TYPE
+from draftwire.sources.family import HfConfig
 
-ROOTS = ("model.", "model.language_model.", "language_model.model.", "")
-"""Where a checkpoint may keep its text model."""
-TOWERS = r"(^|\.)(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
-"""Finds the names of the tensors for images and sound."""
+TEXT_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "")
+MULTIMODAL_TENSORS = r"(^|\.)(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
 
 _MAX_LAYERS = 1024
 
 
-class Part(NamedTuple):
-    """A checkpoint's linear module, or some of its outputs."""
+class LinearModule(NamedTuple):
+    """A linear module of a checkpoint."""
 
-    module: str
+    name: str
     outputs: int
-    rows: list[int] | None = None
+    rows: list[int] | None = None  # if only some of its outputs are used
 
 
 class Projection(NamedTuple):
-    """Modules with the same input, stacked to run as one."""
+    """Linear modules with the same input, whose rows are concatenated so that they run as one matrix."""
 
     inputs: int
-    parts: list[Part]
+    modules: list[LinearModule]
 
     @property
     def outputs(self) -> int:
-        return sum(len(part.rows) if part.rows else part.outputs for part in self.parts)
+        return sum(len(module.rows) if module.rows else module.outputs for module in self.modules)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,37 +42,39 @@ class DecoderConfig:
     norm_offset: float
     max_context: int
     tied_embeddings: bool
-    embedding_scale: float
-    logit_cap: float
+    scales: Scales
 
     @property
-    def layers(self) -> int:
+    def num_layers(self) -> int:
         return len(self.blocks)
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> "DecoderConfig":
-        """Raises UNIMPLEMENTED for what the blocks cannot do."""
-        kind = str(stored.get("model_type"))
-        lacking(kind not in FAMILIES and kind not in NESTED, f"the model type {kind!r}")
-        family = FAMILIES[NESTED.get(kind, kind)]
+        """Read a config.json. Raise UNIMPLEMENTED if it needs a feature that the native decoder lacks."""
+        model_type = str(stored.get("model_type"))
+        is_nested = model_type in BY_MULTIMODAL_TYPE
+        unsupported_if(not is_nested and model_type not in BY_MODEL_TYPE, f"the model type {model_type!r}")
+        family = BY_MULTIMODAL_TYPE[model_type] if is_nested else BY_MODEL_TYPE[model_type]
         try:
-            settings = {**family.defaults, **((stored.get("text_config") or {}) if kind in NESTED else stored)}
-            lacking(settings.get("is_causal") is False, "attention that looks ahead")
-            width, layers = size(settings, "hidden_size"), size(settings, "num_hidden_layers", _MAX_LAYERS)
-            blocks = tuple(family.block(settings, layer) for layer in range(layers))
-            stretched = [block.mixer.context for block in blocks if isinstance(block.mixer, AttentionSpec)]
-            lacking(not stretched, "models with no attention")
-            shared = (block.mixer == blocks[block.keys_from].mixer for block in blocks if block.keys_from is not None)
-            require(all(shared), "config.json: layers that share keys and values differ in their attention")
+            text_config = (stored.get("text_config") or {}) if is_nested else stored
+            config = HfConfig({**family.defaults, **text_config})
+            unsupported_if(config.get("is_causal") is False, "bidirectional attention")
+            hidden_size = config.size("hidden_size")
+            num_layers = config.size("num_hidden_layers", _MAX_LAYERS)
+            blocks = tuple(family.read_block(config, layer) for layer in range(num_layers))
+            scaled_contexts = [block.mixer.scaled_context for block in blocks if isinstance(block.mixer, AttentionSpec)]
+            unsupported_if(not scaled_contexts, "models with no attention")
+            for block in blocks:
+                matches = block.kv_source_layer is None or block.mixer == blocks[block.kv_source_layer].mixer
+                require(matches, "config.json: layers that share keys and values differ in their attention")
             return cls(
-                hidden_size=width,
+                hidden_size=hidden_size,
                 blocks=blocks,
-                norm_eps=float(settings["rms_norm_eps"]),
+                norm_eps=float(config["rms_norm_eps"]),
                 norm_offset=family.norm_offset,
-                max_context=max(size(settings, "max_position_embeddings", 1 << 30), *stretched),
-                tied_embeddings=bool(settings["tie_word_embeddings"] or stored.get("tie_word_embeddings")),
-                embedding_scale=math.sqrt(width) if family.scaled_embeddings else 1.0,
-                logit_cap=float(settings.get(family.logit_cap) or 0),
+                max_context=max(config.size("max_position_embeddings", 1 << 30), *scaled_contexts),
+                tied_embeddings=bool(config["tie_word_embeddings"] or stored.get("tie_word_embeddings")),
+                scales=family.read_scales(config),
             )
         except KeyError as error:
             raise DraftwireError(f"config.json has no {error}") from None
@@ -82,62 +82,63 @@ class DecoderConfig:
             raise DraftwireError(f"config.json has a value of the wrong kind: {error}") from None
 
     def head_layer(self, window: int = 0) -> "DecoderConfig":
-        """A model of only the last attention block, which is what a prediction head is."""
+        """Return the config of a prediction head, which is a model of only the last attention block."""
         block, mixer = [(each, each.mixer) for each in self.blocks if isinstance(each.mixer, AttentionSpec)][-1]
-        lacking(block.layer_input or block.keys_from is not None, "a head for blocks that depend on other blocks")
+        depends_on_others = block.per_layer_input or block.kv_source_layer is not None
+        unsupported_if(depends_on_others, "a head for blocks that depend on other blocks")
         return replace(self, blocks=(replace(block, mixer=replace(mixer, window=window)),))
 
     def projections(self, block: BlockSpec) -> dict[str, Projection]:
-        """How a checkpoint's linear modules are joined into those that the block runs. Experts are apart."""
-        hidden, names = self.hidden_size, block.modules
-
-        def one(module: str, outputs: int, inputs: int = hidden) -> Projection:
-            return Projection(inputs, [Part(module, outputs)])
-
-        mixer = block.mixer
-        found = _deltanet(hidden, mixer) if isinstance(mixer, DeltaNetSpec) else _attention(hidden, block, mixer)
-        if block.inner:
-            found["up"] = Projection(hidden, [Part(f"{names.dense}.{x}_proj", block.inner) for x in ("gate", "up")])
-            found["down"] = one(f"{names.dense}.down_proj", hidden, block.inner)
-        if names.dense_gate:
-            found["dense_gate"] = one(names.dense_gate, 1)
+        """Return the matrices that a block runs, by their role. The experts are not among them."""
+        hidden, names, mixer = self.hidden_size, block.modules, block.mixer
+        found = _deltanet(hidden, block, mixer) if isinstance(mixer, DeltaNetSpec) else _attention(hidden, block, mixer)
+        if mlp_size := block.intermediate_size:
+            found["gate_up"] = _projection(hidden, names.gate_up, [mlp_size, mlp_size])
+            found["down"] = _projection(mlp_size, [names.down], [hidden])
+        if names.mlp_gate:
+            found["mlp_gate"] = _projection(hidden, [names.mlp_gate], [1])
         if block.experts:
-            found["router"] = one(names.router, block.experts.count)
-        if block.layer_input:
-            found["input_gate"] = one("per_layer_input_gate", block.layer_input)
-            found["input_out"] = one("per_layer_projection", hidden, block.layer_input)
+            found["router"] = _projection(hidden, [names.router], [block.experts.num_experts])
+        if per_layer := block.per_layer_input:
+            found["per_layer_gate"] = _projection(hidden, [per_layer.gate], [per_layer.size])
+            found["per_layer_out"] = _projection(per_layer.size, [per_layer.out], [hidden])
         return found
 
     def active_weights(self, positions: int) -> float:
-        """The blocks' weights that a pass reads, if each position chose its experts at random."""
+        """Count the blocks' weights that a pass is expected to read, if each position chose its experts at random."""
         total = 0.0
         for block in self.blocks:
             total += sum(each.inputs * each.outputs for each in self.projections(block).values())
             if experts := block.experts:
-                chosen = experts.count * (1 - (1 - experts.top_k / experts.count) ** positions)
-                total += chosen * 3 * experts.inner * self.hidden_size
+                chosen = experts.num_experts * (1 - (1 - experts.top_k / experts.num_experts) ** positions)
+                total += chosen * 3 * experts.intermediate_size * self.hidden_size
         return total
 
 
+def _projection(inputs: int, names: Sequence[str], sizes: Sequence[int]) -> Projection:
+    """Describe outputs of these sizes, which are stored as one module each or as one fused module."""
+    if len(names) == 1:
+        return Projection(inputs, [LinearModule(names[0], sum(sizes))])
+    return Projection(inputs, [LinearModule(name, size) for name, size in zip(names, sizes, strict=False)])
+
+
 def _attention(hidden: int, block: BlockSpec, spec: AttentionSpec) -> dict[str, Projection]:
-    width, found = spec.heads * spec.head_dim, {}
-    queries = Part("self_attn.q_proj", width)
-    if block.output_gate:  # each head's queries are followed by its gate
-        rows = [row for row in range(2 * width) if row // spec.head_dim % 2 == 0]
-        queries = Part(queries.module, 2 * width, rows)
-        found["gate"] = Projection(hidden, [queries._replace(rows=[row + spec.head_dim for row in rows])])
-    stored = "" if block.keys_from is not None else "kk" if block.keys_as_values else "kv"
-    parts = [queries, *(Part(f"self_attn.{x}_proj", spec.kv_heads * spec.head_dim) for x in stored)]
-    return found | {"qkv": Projection(hidden, parts), "out": Projection(width, [Part("self_attn.o_proj", hidden)])}
+    query_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    sizes = [query_size, kv_size, kv_size] if block.kv_source_layer is None else [query_size]
+    found = {"qkv": _projection(hidden, block.modules.qkv, sizes)}
+    if block.gated_queries:
+        name = block.modules.qkv[0]
+        query_rows = [row for row in range(2 * query_size) if row // spec.head_dim % 2 == 0]
+        gate_rows = [row + spec.head_dim for row in query_rows]
+        found["qkv"].modules[0] = LinearModule(name, 2 * query_size, query_rows)
+        found["gate"] = Projection(hidden, [LinearModule(name, 2 * query_size, gate_rows)])
+    return found | {"out": _projection(query_size, [block.modules.out], [hidden])}
 
 
-def _deltanet(hidden: int, spec: DeltaNetSpec) -> dict[str, Projection]:
-    width, sizes = (
-        spec.value_heads * spec.value_dim,
-        {"qkv": spec.channels, "b": spec.value_heads, "a": spec.value_heads},
-    )
+def _deltanet(hidden: int, block: BlockSpec, spec: DeltaNetSpec) -> dict[str, Projection]:
+    value_size = spec.value_heads * spec.value_dim
     return {
-        "qkv": Projection(hidden, [Part(f"linear_attn.in_proj_{name}", n) for name, n in sizes.items()]),
-        "gate": Projection(hidden, [Part("linear_attn.in_proj_z", width)]),
-        "out": Projection(width, [Part("linear_attn.out_proj", hidden)]),
+        "qkv": _projection(hidden, block.modules.qkv, [spec.channels, spec.value_heads, spec.value_heads]),
+        "gate": _projection(hidden, [block.modules.deltanet_gate], [value_size]),
+        "out": _projection(value_size, [block.modules.out], [hidden]),
     }

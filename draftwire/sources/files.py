@@ -1,4 +1,4 @@
-"""What can be known of a model without its weights, wherever it is and however it is stored."""
+"""A model's config and tokenizer, wherever it is and however it is stored. Its weights are not read here."""
 
 import functools
 import hashlib
@@ -15,30 +15,22 @@ from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.inputs.textfile import read_json
 from draftwire.provider import TargetView
 from draftwire.sources import locating
-from draftwire.sources.gguf.checkpoint import open_gguf
+from draftwire.sources.file_version import FileVersion, file_version
 from draftwire.sources.gguf.header import read_header
 from draftwire.sources.gguf.tokenizer import GgufTokenizer
-from draftwire.sources.locating import INDEX, find_file, find_folder, smaller_choices, weight_bytes, weight_files
-from draftwire.sources.stamps import Stamp, stamp
+from draftwire.sources.gguf_model import open_gguf
+from draftwire.sources.locating import (
+    find_file,
+    find_folder,
+    weight_files,
+)
 from draftwire.sources.tokenizer import FolderTokenizer, JsonTokenizer, TokenizerSource
 
-__all__ = [
-    "DESCRIPTIONS",
-    "INDEX",
-    "ModelFiles",
-    "digest_files",
-    "find_folder",
-    "read_config",
-    "smaller_choices",
-    "weight_bytes",
-    "weight_files",
-]
-
-DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
+METADATA_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
 
 
 def _read_object(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Read a JSON object, or return an empty one if there is no such file."""
     found = read_json(path) if path.is_file() else {}
     if not isinstance(found, dict):
         raise DraftwireError(f"{path} must hold a JSON object")
@@ -49,7 +41,7 @@ def read_config(name: str) -> dict[str, Any]:
     if file := find_file(name):
         return dict(open_gguf(file).config)
     if not (path := find_folder(name, ["config.json"]) / "config.json").is_file():
-        raise locating.missing(name, path.name)
+        raise locating.missing_file_error(name, path.name)
     return _read_object(path)
 
 
@@ -63,14 +55,14 @@ def digest_files(files: Sequence[Path]) -> str:
 
 def _open_tokenizer(name: str) -> TokenizerSource:
     if file := find_file(name):
-        return _parse_tokenizer(file, stamp(file))
-    if not ((folder := find_folder(name, DESCRIPTIONS)) / "tokenizer.json").is_file():
-        raise locating.missing(name, "tokenizer.json")
-    return _parse_tokenizer(folder, *(stamp(path) for each in DESCRIPTIONS for path in folder.glob(each)))
+        return _parse_tokenizer(file, file_version(file))
+    if not ((folder := find_folder(name, METADATA_FILES)) / "tokenizer.json").is_file():
+        raise locating.missing_file_error(name, "tokenizer.json")
+    return _parse_tokenizer(folder, *(file_version(path) for each in METADATA_FILES for path in folder.glob(each)))
 
 
 @functools.lru_cache(maxsize=4)
-def _parse_tokenizer(path: Path, *_: Stamp) -> TokenizerSource:
+def _parse_tokenizer(path: Path, *_: FileVersion) -> TokenizerSource:
     if path.is_dir():
         return FolderTokenizer(path / "tokenizer.json")
     return JsonTokenizer(path) if path.suffix == ".json" else GgufTokenizer(read_header(path))
@@ -83,16 +75,16 @@ class ModelFiles:
     name: str
     config: dict[str, Any]
     _path: Path  # its folder, or its first GGUF file
-    _text: TokenizerSource
+    _tokenizer_source: TokenizerSource
 
     @classmethod
     def open(cls, model: str | Path, tokenizer: str | Path | None = None) -> "ModelFiles":
-        """`tokenizer` names a model or a tokenizer.json whose tokenizer is used instead of the model's own."""
+        """Find a model by name or path. `tokenizer` names a model or a tokenizer.json to take the tokenizer from."""
         name = str(model)
         if file := find_file(name):
             stored = open_gguf(file)
             return cls(name, dict(stored.config), stored.files[0], _open_tokenizer(str(tokenizer or stored.files[0])))
-        folder = find_folder(name, DESCRIPTIONS)
+        folder = find_folder(name, METADATA_FILES)
         return cls(name, read_config(name), folder, _open_tokenizer(str(tokenizer or name)))
 
     @property
@@ -108,7 +100,7 @@ class ModelFiles:
 
     @property
     def config_digest(self) -> str:
-        """Leaves out the entries that only record where and by what the config was saved."""
+        """A hash of the config, without the entries that only record where and by what it was saved."""
         kept = {
             key: value for key, value in self.config.items() if key not in ("_name_or_path", "transformers_version")
         }
@@ -127,50 +119,50 @@ class ModelFiles:
 
     @property
     def vocabulary(self) -> dict[str, int]:
-        return self._text.vocabulary
+        return self._tokenizer_source.vocabulary
 
     @property
     def token_count(self) -> int:
-        return self._text.token_count
+        return self._tokenizer_source.token_count
 
     @property
     def vocab_size(self) -> int:
-        """The ids that have both a token and an embedding. Padding rows are never served."""
+        """The number of ids that have both a token and an embedding. Padding rows are never served."""
         return min(self.token_count, int(self.text_config.get("vocab_size", self.token_count)))
 
     @property
     def tokenizer_fingerprint(self) -> str:
-        return self._text.fingerprint
+        return self._tokenizer_source.fingerprint
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """Built on first use and then shared, so not to be changed."""
-        return self._text.tokenizer
+        """The tokenizer, built on first use. It is shared, so callers must not change it."""
+        return self._tokenizer_source.tokenizer
 
     def tokenizer_json(self) -> str:
-        """As stored, with exactly `vocabulary`. It needs no transformers, which may set a folder's up otherwise."""
-        return self._text.as_json()
+        """Return the tokenizer as stored, with exactly `vocabulary`. This does not import transformers."""
+        return self._tokenizer_source.as_json()
 
     def check_tokenizer(self) -> None:
-        """Refuses, without building it, a tokenizer that we cannot reproduce. A drafter may never need its own."""
-        self._text.check()
+        """Refuse a tokenizer that we cannot reproduce, without building it. A drafter may never need its own."""
+        self._tokenizer_source.check()
 
     @property
     def chat_templates(self) -> dict[str, str]:
-        """By name; "default" is the usual one."""
-        return self._text.chat_templates or self._own_text().chat_templates
+        """The chat templates by name; "default" is the usual one."""
+        return self._tokenizer_source.chat_templates or self._own_tokenizer_source().chat_templates
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        """By the names that templates know them under, such as bos_token."""
-        return self._text.special_tokens or self._own_text().special_tokens
+        """The special tokens by the names that templates use, such as bos_token."""
+        return self._tokenizer_source.special_tokens or self._own_tokenizer_source().special_tokens
 
-    def _own_text(self) -> TokenizerSource:
-        """For what a tokenizer that was given in its place lacks."""
+    def _own_tokenizer_source(self) -> TokenizerSource:
+        """Return the model's own tokenizer, which supplies the template and special tokens that an override lacks."""
         try:
             return _open_tokenizer(str(self._path))
         except DraftwireError:
-            return self._text
+            return self._tokenizer_source
 
     def eos_token_ids(self) -> frozenset[int]:
         found = {self.vocabulary.get(self.special_tokens.get("eos_token", ""), -1)}
@@ -183,14 +175,14 @@ class ModelFiles:
         return weight_files(self.name if self._path.is_dir() else str(self._path))
 
     def pretrained_folder(self) -> Path:
-        """For transformers: the folder that holds the config and the weights."""
+        """Return the folder with the config and the weights, as `from_pretrained` takes it."""
         problem = f"{self.name!r} is GGUF, and this needs the model's safetensors"
         require(self._path.is_dir(), problem, Code.UNIMPLEMENTED)
         self.weight_files()
         return self._path
 
     def tensor_names(self) -> set[str]:
-        """From an index or the head of a file. Safetensors are downloaded only if the Hub will not send a part."""
+        """List the tensors from an index or a header. Weights are downloaded only if the Hub will not send a header."""
         if not self._path.is_dir():
             return set(open_gguf(self._path).tensors)
         if names := locating.weight_map(self.name) or locating.undownloaded_tensor_names(self.name):

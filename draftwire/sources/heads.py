@@ -1,4 +1,4 @@
-"""Finds a prediction head and names its layout, without reading its weights. No torch."""
+"""Finds a prediction head and identifies its layout, without reading its weights or importing torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,18 +9,18 @@ from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
 from draftwire.sources.blocks import AttentionSpec
 from draftwire.sources.config import DecoderConfig
-from draftwire.sources.families import context_of, native_config
 from draftwire.sources.files import ModelFiles
+from draftwire.sources.implementation import fallback_max_context, native_config
 
 FORMAT, VERSION = "draftwire-head", "1"
-"""In the metadata of a shard that `train-head` wrote."""
+"""The format and its version, as `train-head` writes them in the metadata of a head's shard."""
 
-_QWEN = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-_EXTRA_LAYER = ("deepseek_v3", "glm4_moe")
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_QWEN_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+_EXTRA_LAYER_TYPES = ("deepseek_v3", "glm4_moe")
+_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
-class Layout(Enum):
+class HeadLayout(Enum):
     NATIVE = "the mtp.* tensors of a model that runs natively"
     QWEN = "the mtp.* tensors of a Qwen3.5 that transformers runs"
     EXTRA_LAYER = "one more layer after the last, as in DeepSeek-V3 and GLM-4-MoE"
@@ -31,7 +31,7 @@ class Layout(Enum):
 class HeadSource:
     name: str  # of the checkpoint that holds the head
     target: ModelFiles
-    layout: Layout
+    layout: HeadLayout
     config: dict[str, Any]
     tap_layers: tuple[int, ...]
     layer: DecoderConfig | None  # if it runs natively
@@ -50,13 +50,15 @@ class HeadSource:
 
 
 def find_mtp(files: ModelFiles) -> HeadSource:
-    """The multi-token-prediction head in a target's own checkpoint."""
-    names, family, depth = files.tensor_names(), files.config.get("model_type"), files.as_target().num_layers
+    """Find the multi-token-prediction head in a target's own checkpoint."""
+    names = files.tensor_names()
+    family = files.config.get("model_type")
+    depth = files.as_target().num_layers
     native = native_config(files.config)
-    if "mtp.fc.weight" in names and (native or family in _QWEN):
-        layout = Layout.NATIVE if native else Layout.QWEN
-    elif f"model.layers.{depth}.eh_proj.weight" in names and family in _EXTRA_LAYER:
-        layout = Layout.EXTRA_LAYER
+    if "mtp.fc.weight" in names and (native or family in _QWEN_TYPES):
+        layout = HeadLayout.NATIVE if native else HeadLayout.QWEN
+    elif f"model.layers.{depth}.eh_proj.weight" in names and family in _EXTRA_LAYER_TYPES:
+        layout = HeadLayout.EXTRA_LAYER
     else:
         train = "train one with `draftwire train-head` and serve the folder that it writes, or " * bool(native)
         raise DraftwireError(
@@ -72,18 +74,20 @@ def is_eagle3(config: dict[str, Any]) -> bool:
 
 
 def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | None) -> HeadSource:
-    """Reads both published configs: the flat one of the EAGLE authors and SpecForge, and that of `speculators`."""
+    """Describe an EAGLE-3 head from either published config: the flat one (EAGLE, SpecForge) or `speculators`'."""
     named = ((config.get("speculators_config") or {}).get("verifier") or {}).get("name_or_path")
     require(served or named, f"the EAGLE-3 head {name!r} does not name its target; give it with --target")
     target = served if isinstance(served, ModelFiles) else ModelFiles.open(str(served or named))
     nested = dict(config.get("eagle_config") or {})
-    if isinstance(outputs := nested.get(_TAPS), list):  # SpecForge counts layer outputs, each the next layer's input
-        nested[_TAPS] = [layer + 1 if type(layer) is int else layer for layer in outputs]
+    if isinstance(
+        outputs := nested.get(_TAPS_KEY), list
+    ):  # SpecForge counts layer outputs, each the next layer's input
+        nested[_TAPS_KEY] = [layer + 1 if type(layer) is int else layer for layer in outputs]
     flat = {**nested, **config, **(config.get("transformer_layer_config") or {})}
     layer, view = DecoderConfig.parse(flat), target.as_target()
-    require(layer.layers == 1, f"the EAGLE-3 head {name!r} has {layer.layers} layers, not one", Code.UNIMPLEMENTED)
+    require(layer.num_layers == 1, f"the EAGLE-3 head {name!r} has more than one layer", Code.UNIMPLEMENTED)
     depth, width = view.num_layers, flat.get("target_hidden_size") or layer.hidden_size
-    taps = tuple(flat.get(_TAPS) or (2, depth // 2, depth - 3))
+    taps = tuple(flat.get(_TAPS_KEY) or (2, depth // 2, depth - 3))
     require(
         width == view.hidden_size and all(type(tap) is int and 0 <= tap <= depth for tap in taps),
         f"{name!r} reads the layers {list(taps)} at a width of {width}, "
@@ -91,13 +95,15 @@ def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | No
         Code.FAILED_PRECONDITION,
     )
     # Its own max_position_embeddings is only the length that it was trained at.
-    context = native.max_context if (native := native_config(target.config)) else context_of(target.text_config)
+    context = (
+        native.max_context if (native := native_config(target.config)) else fallback_max_context(target.text_config)
+    )
     layer = replace(layer.head_layer(_window(name, flat, layer)), max_context=context)
-    return HeadSource(name, target, Layout.EAGLE3, flat | {"target_hidden_size": width}, taps, layer)
+    return HeadSource(name, target, HeadLayout.EAGLE3, flat | {"target_hidden_size": width}, taps, layer)
 
 
 def _window(name: str, config: dict[str, Any], layer: DecoderConfig) -> int:
-    """Trainers give a head a window even under a family that has none."""
+    """Return the head's sliding window, or 0. Trainers set one even for a family that has none."""
     mixer, kinds = layer.blocks[0].mixer, config.get("layer_types")
     used = kinds == ["sliding_attention"] if kinds else config.get("use_sliding_window", True)
     window = (used and config.get("sliding_window")) or (mixer.window if isinstance(mixer, AttentionSpec) else 0)

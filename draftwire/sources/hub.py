@@ -1,4 +1,4 @@
-"""Repositories on the Hugging Face Hub. A process reads each at one commit, however the branch moves meanwhile."""
+"""Downloads from the Hugging Face Hub. A process reads each repository at one commit, even if its branch moves."""
 
 import contextlib
 import functools
@@ -15,8 +15,8 @@ from huggingface_hub.utils.tqdm import tqdm
 from draftwire.errors import Code, DraftwireError, first_line
 
 
-class _BytesBar(tqdm):
-    """Of the Hub client's bars, the one that has a total in bytes. It waits a moment, so a cached model shows none."""
+class _DownloadBar(tqdm):
+    """Shows only the Hub client's bar that counts bytes. It starts after a second, so a cached model shows none."""
 
     label = ""
 
@@ -27,28 +27,29 @@ class _BytesBar(tqdm):
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def set_description(self, *_: Any, **__: Any) -> None:
-        """The client's are about its own stages."""
+        """Ignore the Hub client's descriptions, which name its own stages."""
 
     set_description_str = set_postfix_str = set_description
 
 
 class Repository:
     def __init__(self, name: str) -> None:
-        self._name, (self._id, _, revision) = name, name.partition("@")
+        self._name = name
+        self._id, _, revision = name.partition("@")
         self._revision = revision or None  # the commit, after the first download
 
     def fetch(self, patterns: Sequence[str]) -> Path:
-        """The folder that holds the matching files, downloaded with progress if need be."""
-        bar = type("Bar", (_BytesBar,), {"label": f"Downloading {self._id}"})
-        with self._explained():
+        """Download the matching files if need be, and return their folder."""
+        bar = type("Bar", (_DownloadBar,), {"label": f"Downloading {self._id}"})
+        with self._translate_errors():
             found = snapshot_download(self._id, revision=self._revision, allow_patterns=[*patterns], tqdm_class=bar)
         self._revision = Path(found).name
         return Path(found)
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        """Of its files, or of those in the cache if the Hub does not answer."""
-        with self._explained():
+        """The size of each file in the repository, or of those in the cache if the Hub does not answer."""
+        with self._translate_errors():
             try:
                 entries = HfApi().list_repo_tree(self._id, recursive=True, revision=self._revision)
                 return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
@@ -62,13 +63,13 @@ class Repository:
                 raise
 
     def tensor_names(self, file: str) -> set[str] | None:
-        """From the head of a safetensors file, if the Hub will send a part."""
+        """Read the tensor names from a safetensors header, or return None if the Hub will not send part of a file."""
         with contextlib.suppress(Exception):
             return set(HfApi().parse_safetensors_file_metadata(self._id, file, revision=self._revision).tensors)
         return None
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except HFValidationError:

@@ -1,4 +1,4 @@
-"""From a model's name to its files: a folder, a GGUF file, ORG/REPO[@REVISION][:QUANTISATION] or ollama:NAME:TAG."""
+"""Finds a model's files from its name: a folder, a GGUF file, ORG/REPO[@REVISION][:QUANTISATION] or ollama:NAME:TAG."""
 
 import glob
 import os
@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.inputs.textfile import read_json
 from draftwire.sources import ollama
-from draftwire.sources.gguf.checkpoint import SPLIT, open_gguf
+from draftwire.sources.gguf_model import SPLIT_SUFFIX, open_gguf
 
 if TYPE_CHECKING:
     from draftwire.sources.hub import Repository
 
-SINGLE, INDEX, PICKLED = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
+SINGLE_FILE, INDEX_FILE, TORCH_FILE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
 _HUB_GGUF = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+(?:@[^:]+)?):([^@]+)(@.+)?")
 _NOT_A_MODEL = re.compile(r"(?i)mmproj|(^|/)mtp-|imatrix\.gguf$")
 
@@ -26,84 +26,86 @@ def _repository(name: str) -> "Repository":
     return repository(name)
 
 
-def _local(name: str) -> Path | None:
+def _local_path(name: str) -> Path | None:
     return Path(path) if os.path.exists(path := os.path.expanduser(name)) else None
 
 
-def _on_hub(name: str) -> tuple[str, str] | None:
-    """The repository and the quantisation, if the name has one."""
-    found = None if _local(name) or name.startswith(ollama.PREFIX) else _HUB_GGUF.fullmatch(name)
+def _parse_hub_gguf(name: str) -> tuple[str, str] | None:
+    """Split a name into its repository and quantisation, or return None if it has not that form."""
+    found = None if _local_path(name) or name.startswith(ollama.PREFIX) else _HUB_GGUF.fullmatch(name)
     return (found[1] + (found[3] or ""), found[2]) if found else None
 
 
 def find_folder(name: str, patterns: Sequence[str]) -> Path:
-    """A folder as it is, or the matching files of a Hub repository, downloaded with progress if need be."""
-    return path if (path := _local(name)) and path.is_dir() else _repository(name).fetch(patterns)
+    """Return a local folder, or download the matching files of a Hub repository and return their folder."""
+    return path if (path := _local_path(name)) and path.is_dir() else _repository(name).fetch(patterns)
 
 
 def find_file(name: str) -> Path | None:
-    """The file that a name stands for, downloaded if need be, or None if it stands for a folder or a repository."""
-    if path := _local(name):
+    """Return the file that a name means, downloaded if need be, or None if it means a folder or a repository."""
+    if path := _local_path(name):
         require(path.is_dir() or path.is_file(), f"{name!r} is neither a folder nor a plain file")
         return path if path.is_file() else None
     if name.startswith(ollama.PREFIX):
         return ollama.find_in_ollama(name)
-    if chosen := _on_hub(name):
-        files = sorted(_choose(*chosen))
+    if chosen := _parse_hub_gguf(name):
+        files = sorted(_choose_gguf(*chosen))
         return _repository(chosen[0]).fetch([*map(glob.escape, files)]) / files[0]
     require(not name.lower().endswith(".gguf"), f"there is no file {name!r}", Code.NOT_FOUND)
     return None
 
 
-def _sizes(name: str) -> Mapping[str, int]:
-    if folder := _local(name):
+def _file_sizes(name: str) -> Mapping[str, int]:
+    if folder := _local_path(name):
         return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
     return _repository(name).sizes
 
 
 def _gguf_models(name: str) -> dict[str, dict[str, int]]:
-    """The sizes of each model's files, by its name without a suffix."""
+    """Return the size of each GGUF model's files, by the model's name without a suffix."""
     found: dict[str, dict[str, int]] = {}
-    for file, size in sorted(_sizes(name).items()):
+    for file, size in sorted(_file_sizes(name).items()):
         if file.endswith(".gguf") and not _NOT_A_MODEL.search(file):
-            found.setdefault(SPLIT.sub("", file).removesuffix(".gguf"), {})[file] = size
+            found.setdefault(SPLIT_SUFFIX.sub("", file).removesuffix(".gguf"), {})[file] = size
     return found
 
 
-def _matching(models: Sequence[str], tag: str) -> list[str]:
-    """Of X-Q4_K_M and X-UD-Q4_K_M, Q4_K_M means the first: the other's name only adds to it."""
-    tag = re.escape(SPLIT.sub("", tag).removesuffix(".gguf"))
+def _models_with_tag(models: Sequence[str], tag: str) -> list[str]:
+    """Return the models whose names end in the tag. Of X-Q4_K_M and X-UD-Q4_K_M, Q4_K_M means only the first."""
+    tag = re.escape(SPLIT_SUFFIX.sub("", tag).removesuffix(".gguf"))
     found = {model: match for model in models if (match := re.search(rf"(?i)(^|[-./]|(?<!\d)_){tag}$", model))}
     stems = {model: model[: match.start()] for model, match in found.items()}
     return [model for model in stems if not any(stems[model].startswith(f"{stem}-") for stem in stems.values())]
 
 
-def _tags(models: Sequence[str]) -> dict[str, str]:
-    """The shortest ending that picks each model."""
+def _shortest_tags(models: Sequence[str]) -> dict[str, str]:
+    """Return the shortest ending of its name that selects each model."""
     tags = {}
     for model in models:
         endings = [model[mark.end() :] for mark in re.finditer(r"^|[-./]", model)]
-        tags[model] = next((tag for tag in reversed(endings) if _matching(models, tag) == [model]), model)
+        tags[model] = next((tag for tag in reversed(endings) if _models_with_tag(models, tag) == [model]), model)
     return tags
 
 
-def _choose(name: str, tag: str) -> dict[str, int]:
+def _choose_gguf(name: str, tag: str) -> dict[str, int]:
     models = _gguf_models(name)
     require(models, f"{name!r} has no GGUF file", Code.NOT_FOUND)
-    if len(found := _matching(list(models), tag)) != 1:
-        tags = _tags(list(models))
+    if len(found := _models_with_tag(list(models), tag)) != 1:
+        tags = _shortest_tags(list(models))
         choices = ", ".join(tags[model] for model in found or models)
         problem = "several GGUF files" if found else "no GGUF file"
         raise DraftwireError(f"{name!r} has {problem} for {tag!r}; choose one of {choices}", Code.NOT_FOUND)
     return models[found[0]]
 
 
-def missing(name: str, file: str) -> DraftwireError:
-    """A folder or repository that lacks a checkpoint's file often has GGUF files instead."""
+def missing_file_error(name: str, file: str) -> DraftwireError:
+    """Return the error for a missing file. It lists the GGUF files, which such a model often has instead."""
     advice = ""
     if models := _gguf_models(name):
         files = [min(files) for files in models.values()]
-        form, choices = (f"{name}/FILE", files) if _local(name) else (f"{name}:TYPE", _tags(list(models)).values())
+        form, choices = (
+            (f"{name}/FILE", files) if _local_path(name) else (f"{name}:TYPE", _shortest_tags(list(models)).values())
+        )
         advice = f"; for a GGUF file give {form}, with one of {', '.join(choices)}"
     elif file.endswith(".safetensors"):
         advice = "; only safetensors and GGUF load"
@@ -111,53 +113,53 @@ def missing(name: str, file: str) -> DraftwireError:
 
 
 def weight_map(name: str) -> dict[str, str]:
-    """From tensors to shards. Empty if the checkpoint is one file."""
-    index = find_folder(name, [INDEX, "config.json"]) / INDEX  # the Hub client warns if nothing matches
+    """Return the shard of each tensor, or nothing if the checkpoint is one file."""
+    index = find_folder(name, [INDEX_FILE, "config.json"]) / INDEX_FILE  # the Hub client warns if nothing matches
     stored = read_json(index) if index.is_file() else {"weight_map": {}}
     shards = stored.get("weight_map") if isinstance(stored, dict) else None
     if not (isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())):
         raise DraftwireError(f"{index} has no weight_map from tensors to files", Code.DATA_LOSS)
     # Saving a sharded folder whole leaves its index behind, and transformers then reads the one file.
-    return {} if shards and SINGLE not in shards.values() and SINGLE in _sizes(name) else shards
+    return {} if shards and SINGLE_FILE not in shards.values() and SINGLE_FILE in _file_sizes(name) else shards
 
 
 def weight_files(name: str, wanted: Callable[[str], bool] = bool, *, pickled: bool = False) -> list[Path]:
-    """The files that hold the wanted tensors, downloaded if need be. `pickled` allows torch's format."""
+    """Return the files that hold the wanted tensors, downloaded if need be. `pickled` allows torch's format."""
     if file := find_file(name):
         return open_gguf(file).files
-    names = sorted({file for tensor, file in weight_map(name).items() if wanted(tensor)}) or [SINGLE]
-    if pickled and names == [SINGLE] and SINGLE not in _sizes(name) and PICKLED in _sizes(name):
-        names = [PICKLED]
+    names = sorted({file for tensor, file in weight_map(name).items() if wanted(tensor)}) or [SINGLE_FILE]
+    if pickled and names == [SINGLE_FILE] and SINGLE_FILE not in _file_sizes(name) and TORCH_FILE in _file_sizes(name):
+        names = [TORCH_FILE]
     folder = find_folder(name, [*map(glob.escape, names), "config.json"])
     if absent := [file for file in names if not (folder / file).is_file()]:
-        raise missing(name, absent[0])
+        raise missing_file_error(name, absent[0])
     return [folder / file for file in names]
 
 
 def undownloaded_tensor_names(name: str) -> set[str] | None:
-    """Of a Hub checkpoint in one file that is not here yet."""
-    here = _local(name) or (find_folder(name, ["config.json"]) / SINGLE).is_file()
-    return None if here else _repository(name).tensor_names(SINGLE)
+    """List the tensors of a one-file Hub checkpoint that is not downloaded yet. Return None for any other."""
+    here = _local_path(name) or (find_folder(name, ["config.json"]) / SINGLE_FILE).is_file()
+    return None if here else _repository(name).tensor_names(SINGLE_FILE)
 
 
 def weight_bytes(name: str) -> int | None:
-    """The size of a model's weights, found without downloading them. None if that cannot be told."""
+    """Return the size of a model's weights without downloading them, or None if it is unknown."""
     try:
-        if chosen := _on_hub(name):
-            return sum(_choose(*chosen).values())
+        if chosen := _parse_hub_gguf(name):
+            return sum(_choose_gguf(*chosen).values())
         if file := find_file(name):
             return sum(part.stat().st_size for part in open_gguf(file).files)
-        sizes = _sizes(name)
+        sizes = _file_sizes(name)
     except DraftwireError:
         return None
     shards = (size for file, size in sizes.items() if re.fullmatch(r"model[^/]*\.safetensors", file))
-    return sizes.get(SINGLE) or sum(shards) or None
+    return sizes.get(SINGLE_FILE) or sum(shards) or None
 
 
-def smaller_choices(name: str, most_bytes: int) -> list[str]:
-    """The other quantisations in the same repository that fit, largest first."""
-    if not (chosen := _on_hub(name)):
+def smaller_quantizations(name: str, max_bytes: int) -> list[str]:
+    """Return the quantisations in the same repository that fit in `max_bytes`, largest first."""
+    if not (chosen := _parse_hub_gguf(name)):
         return []
     sizes = {model: sum(files.values()) for model, files in _gguf_models(chosen[0]).items()}
-    tags, fitting = _tags(list(sizes)), [model for model in sizes if sizes[model] <= most_bytes]
+    tags, fitting = _shortest_tags(list(sizes)), [model for model in sizes if sizes[model] <= max_bytes]
     return [f"{chosen[0]}:{tags[model]}" for model in sorted(fitting, key=sizes.__getitem__, reverse=True)]

@@ -1,4 +1,4 @@
-"""A tokenizer as it is stored, and the fingerprint by which two are compared."""
+"""Loads a model's tokenizer, and computes the fingerprint by which two vocabularies are compared."""
 
 import functools
 import hashlib
@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 from draftwire.errors import DraftwireError, first_line
 from draftwire.inputs.textfile import read_text
@@ -24,7 +24,7 @@ def tokenizer_fingerprint(vocabulary: dict[str, int]) -> str:
 
 
 class TokenizerSource(ABC):
-    """The vocabulary is at hand. The rest costs time, and is made when it is first asked for."""
+    """A stored tokenizer. Its vocabulary is read at once; the rest is slow, and is built on first use."""
 
     vocabulary: dict[str, int]
 
@@ -52,14 +52,15 @@ class TokenizerSource(ABC):
         return str(self.tokenizer.to_str())
 
     def check(self) -> None:
-        """Raises if it is already clear that `tokenizer` would."""
+        """Raise if building `tokenizer` is certain to fail."""
 
 
 class JsonTokenizer(TokenizerSource):
     """A tokenizer.json by itself."""
 
     def __init__(self, path: Path) -> None:
-        self._path, text = path, read_text(path)
+        self._path = path
+        text = read_text(path)
         try:
             self._stored = Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises nothing narrower
@@ -89,19 +90,27 @@ class JsonTokenizer(TokenizerSource):
 
 
 class FolderTokenizer(JsonTokenizer):
-    """A tokenizer.json as transformers sets it up from the files beside it."""
+    """A model's tokenizer.json, with the special tokens and chat templates of the files beside it.
+
+    AutoTokenizer is not used: it replaces the stored pre-tokenizer with that of a class, which changes the ids.
+    """
 
     @functools.cached_property
     def _loaded(self) -> Any:
-        from transformers import AutoTokenizer  # slow, so only now
+        from transformers import PreTrainedTokenizerFast  # a slow import
 
         try:
-            return AutoTokenizer.from_pretrained(self._path.parent, trust_remote_code=False)
+            return PreTrainedTokenizerFast.from_pretrained(self._path.parent, trust_remote_code=False)
         except Exception as error:  # transformers raises whatever its parsers do
             raise DraftwireError(f"cannot load the tokenizer in {self._path.parent}: {first_line(error)}") from None
 
     def _backend(self) -> Tokenizer:
         backend: Tokenizer = self._loaded.backend_tokenizer
+        # An old SentencePiece file puts a space after each special token too. `"legacy": false` says not to.
+        prepends_space = backend.normalizer is not None and backend.normalizer.normalize_str("a b") == "▁a▁b"
+        if prepends_space and backend.pre_tokenizer is None and self._loaded.init_kwargs.get("legacy") is False:
+            backend.normalizer = None
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         return backend
 
     @property

@@ -57,7 +57,7 @@ def test_a_head_is_refused_for_a_target_that_turns_out_not_to_be_tappable(server
     decoder = decoder_of(headed)
     assert "Observation" in servers.verifier(headed, decoder=decoder).client.info().mechanisms
     decoder = decoder_of(headed)
-    decoder.observable = False
+    decoder.supports_taps = False
     with pytest.raises(DraftwireError, match=r"reads the target's hidden states, but .* lacks Observation"):
         servers.verifier(headed, plan={"mode": "embedded"}, decoder=decoder)
     assert "Observation" not in servers.verifier(headed, decoder=decoder).client.info().mechanisms

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from draftwire import DraftwireError
 from draftwire.sources.blocks import AttentionSpec
 from draftwire.sources.config import DecoderConfig
-from draftwire.sources.families import implementation
-from draftwire.sources.native import FAMILIES
+from draftwire.sources.families import BY_MODEL_TYPE
+from draftwire.sources.implementation import implementation
 
 SIZES = {"hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 6, "num_attention_heads": 32, "vocab_size": 8}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -25,7 +25,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 WIDE = {"head_dim": 64, "rope_theta": 1e6}
 ALTERNATING = ["sliding_attention", "full_attention"] * 3
 SPELLINGS = [
-    *((family, {"head_dim": 4} if family == "ministral" else {}) for family in FAMILIES),
+    *((family, {"head_dim": 4} if family == "ministral" else {}) for family in BY_MODEL_TYPE),
     ("mistral", {"layer_types": ALTERNATING, "head_dim": 4}),
     ("mistral", {"sliding_window": None}),
     ("qwen2", {"use_sliding_window": True, "max_window_layers": 4}),
@@ -41,6 +41,9 @@ SPELLINGS = [
     ("qwen3_5_text", {"full_attention_interval": 3, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
     ("gemma3_text", {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "rope_theta": 700.0}),
     ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    ("smollm3", {"no_rope_layers": [0, 1, 1, 0, 1, 1], "use_sliding_window": True, "sliding_window": 9}),
+    ("smollm3", WIDE | {"no_rope_layer_interval": 2, "rope_scaling": YARN}),
+    ("granite", {"residual_multiplier": 0.2, "attention_multiplier": 0.1}),
     ("gemma4_text", {"global_head_dim": 64, "num_global_key_value_heads": 2}),
     ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
     ("gemma4_text", {"layer_types": ALTERNATING, "num_kv_shared_layers": 2}),
@@ -64,6 +67,9 @@ def test_a_config_means_what_it_does_to_transformers(tmp_path, family, written):
         if isinstance(block.mixer, AttentionSpec):
             window = getattr(theirs, "sliding_window", 0) if kind != "full_attention" else 0
             assert block.mixer.window == (window or 0)
+            if family == "smollm3" and not theirs.no_rope_layers[layer]:
+                assert not any(block.mixer.frequencies) and block.mixer.amplitude == 1
+                continue
             prefix = "" if hasattr(buffers, "inv_freq") else f"{kind}_"
             frequencies = torch.tensor(block.mixer.frequencies)
             torch.testing.assert_close(frequencies, getattr(buffers, f"{prefix}inv_freq"), atol=0, rtol=1e-6)
@@ -82,7 +88,7 @@ def test_yarn_lengthens_the_context():
         ("qwen3", {"rope_scaling": {"rope_type": "longrope"}}, "rope type 'longrope'"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 6}, "'chunked_attention'"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "'sigmoid'"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "looks ahead"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma4_text", {"hidden_activation": "gelu"}, "'gelu'"),
     ],
 )
@@ -90,7 +96,9 @@ def test_what_the_blocks_lack_goes_to_transformers_with_the_reason(family, writt
     assert reason in implementation({"model_type": family} | SIZES | written)
 
 
-KEYS = sorted({key for family in FAMILIES.values() for key in family.defaults} | {k for _, w in SPELLINGS for k in w})
+KEYS = sorted(
+    {key for family in BY_MODEL_TYPE.values() for key in family.defaults} | {k for _, w in SPELLINGS for k in w}
+)
 JUNK = st.sampled_from([None, 0, -1, 3, 10**12, 0.5, float("inf"), float("nan"), True, "x", [], [1], {}, {"a": {}}])
 
 
@@ -103,6 +111,6 @@ def test_a_damaged_config_parses_or_gets_a_message(spelling, damage):
 
 def test_deciding_on_a_native_model_imports_neither_torch_nor_transformers():
     config = {"model_type": "gemma3", "text_config": SIZES}
-    script = f"import sys, draftwire.sources.families as f; assert f.native_config({config}); print(*sys.modules)"
+    script = f"import sys, draftwire.sources.implementation as f; assert f.native_config({config}); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers"} & set(loaded)

@@ -9,9 +9,10 @@ import transformers
 from huggingface_hub import constants
 
 from draftwire.errors import DraftwireError
-from draftwire.runtime.weights.reading import Weights
-from draftwire.sources.files import ModelFiles, smaller_choices, weight_bytes, weight_files
+from draftwire.runtime.weights.reading import WeightFiles
+from draftwire.sources.files import ModelFiles
 from draftwire.sources.hub import repository
+from draftwire.sources.locating import smaller_quantizations, weight_bytes, weight_files
 from support.gguf_files import BLOCKY, write_gguf
 from support.hub import ADVICE, Hub
 from support.models import EOS, write_model
@@ -63,7 +64,7 @@ def test_a_folder_that_was_saved_sharded_and_then_whole_loads_whole(tmp_path, hu
     hub.push("org/resaved", folder)
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder).lm_head.weight
     for name in (folder, "org/resaved"):
-        assert Weights(ModelFiles.open(name).weight_files()).read_any("lm_head.weight").equal(expected)
+        assert WeightFiles(ModelFiles.open(name).weight_files()).read_unchecked("lm_head.weight").equal(expected)
 
 
 def test_config_and_weights_come_from_one_commit_while_the_branch_moves(tmp_path, hub, tiny):
@@ -110,7 +111,7 @@ def test_a_quantisation_downloads_its_files_alone_and_then_needs_no_hub(hub, qua
     assert weight_bytes(name) == sum((quantisations / file).stat().st_size for file in files)
     assert not hub.downloads
     opened = ModelFiles.open(name)
-    assert "lm_head.weight" in Weights(opened.weight_files())
+    assert "lm_head.weight" in WeightFiles(opened.weight_files())
     assert sorted(hub.downloads) == files
     repository.cache_clear()
     hub.down = True
@@ -124,7 +125,7 @@ def test_a_name_that_picks_no_file_gets_the_choices(hub, quantisations):
     assert failure(ModelFiles.open, "org/q").endswith(f"give org/q:TYPE, with one of {choices}")
     assert "tiny-Q4_K_M.gguf" in failure(ModelFiles.open, quantisations)
     assert "there is no file" in failure(ModelFiles.open, "models/absent.gguf")
-    smaller = smaller_choices("org/q:F32", weight_bytes("org/q:Q8_0"))
+    smaller = smaller_quantizations("org/q:F32", weight_bytes("org/q:Q8_0"))
     assert smaller[0] == "org/q:q8_0" and len(smaller) == 5
     assert not hub.downloads
 

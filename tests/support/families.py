@@ -23,7 +23,11 @@ HYBRID = {
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.15, "residual_multiplier": 0.22}
+_GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}  # an eps that is large enough to matter
 SETTINGS = {
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "granitemoe": _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2},
     "gemma3_text": {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "phi3": {},
     "qwen3_moe": EXPERTS | {"num_experts": 4},
@@ -77,6 +81,9 @@ NATIVE = {
         | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 16},
     ),
     "gemma4-unified": ("gemma4_unified_text", _GEMMA4 | _JOINED),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "use_sliding_window": True, "sliding_window": 8}),
+    "granite": ("granite", _GRANITE),
+    "granite-moe": ("granitemoe", SETTINGS["granitemoe"]),
 }
 """Between them they use every part of a block."""
 

@@ -30,6 +30,10 @@ _KEYS = {
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
@@ -90,7 +94,11 @@ def _tensors(folder, config, architecture):
     found = {}
     for name, tensor in sorted(load_file(folder / "model.safetensors").items()):
         tensor = tensor.float()
-        if architecture == "llama" and re.search(r"[qk]_proj", name):
+        if name.endswith("input_linear.weight"):
+            block = "blk." + name.split(".")[2]
+            found[f"{block}.ffn_gate_exps.weight"], found[f"{block}.ffn_up_exps.weight"] = tensor.chunk(2, dim=1)
+            continue
+        if architecture in ("llama", "smollm3", "granite", "granitemoe") and re.search(r"[qk]_proj", name):
             tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
         if "linear_attn" in name:
             tensor = tensor if ".norm." in name else _tile_value_heads(name, tensor, config)
@@ -109,7 +117,7 @@ def _tensors(folder, config, architecture):
     return found
 
 
-def _vocabulary(folder, size):
+def tokenizer_metadata(folder, size):
     stored = json.loads((folder / "tokenizer.json").read_text())
     model, added = stored["model"], {token["id"]: token for token in stored["added_tokens"]}
     known = {index: token for token, index in model["vocab"].items()} | {i: t["content"] for i, t in added.items()}
@@ -121,13 +129,13 @@ def _vocabulary(folder, size):
         return kinds.UNUSED if index not in known else kinds.BYTE if tokens[index][:3] == "<0x" else kinds.NORMAL
 
     found = {"tokens": tokens, "token_type": [int(kind(index)) for index in range(size)]}
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     found |= {"bos_token_id": 1, "eos_token_id": 2}
     if model["byte_fallback"]:
         found |= {"model": "llama", "scores": [-float(index) for index in range(size)]}
     else:
-        found |= {"model": "gpt2", "pre": "gpt-2", "merges": [" ".join(merge) for merge in model["merges"]]}
-    template = {"tokenizer.chat_template": (folder / "chat_template.jinja").read_text()}
-    return {f"tokenizer.ggml.{key}": value for key, value in found.items()} | template
+        found |= {"model": "gpt2", "pre": "gpt-2", "merges": merges}
+    return {f"tokenizer.ggml.{key}": value for key, value in found.items()}
 
 
 def write_gguf(model, path, kind="F32", *, edit=None, metadata=None, split=0):
@@ -140,7 +148,8 @@ def write_gguf(model, path, kind="F32", *, edit=None, metadata=None, split=0):
     heads = int(any(".nextn." in name for name in tensors))
     settings |= {"block_count": config["num_hidden_layers"] + heads, "nextn_predict_layers": heads}
     values = {f"{architecture}.{key}": value for key, value in settings.items()}
-    values |= _vocabulary(folder, config["vocab_size"]) | (metadata or {})
+    values["tokenizer.chat_template"] = (folder / "chat_template.jinja").read_text()
+    values |= tokenizer_metadata(folder, config["vocab_size"]) | (metadata or {})
     if edit:
         edit(tensors)
     writer = gguf.GGUFWriter(path, values.pop("general.architecture", architecture), split_max_tensors=split)

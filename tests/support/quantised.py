@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import torch
 
-from draftwire.runtime.weights.formats import FORMATS, Stored
+from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
 
 
 def randn(seed, *shape):
@@ -13,7 +13,7 @@ def randn(seed, *shape):
 
 def readable(name):
     try:
-        Stored(FORMATS[name], torch.zeros(1, FORMATS[name].block_bytes, dtype=torch.uint8)).floats()
+        StoredMatrix(FORMATS[name], torch.zeros(1, FORMATS[name].block_bytes, dtype=torch.uint8)).floats()
     except Exception:
         return False
     return True
@@ -31,4 +31,4 @@ def random_stored(name, rows, columns, seed=0):
         with np.errstate(all="ignore"):
             sizes = np.abs(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])).max(axis=1)
         kept.append(blocks[(sizes > 0.01) & (sizes < 20)])
-    return Stored(kind, torch.from_numpy(np.concatenate(kept)[:count]).reshape(rows, -1))
+    return StoredMatrix(kind, torch.from_numpy(np.concatenate(kept)[:count]).reshape(rows, -1))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from draftwire.errors import DraftwireError, require
-from draftwire.sources.files import ModelFiles, weight_bytes
+from draftwire.sources.files import ModelFiles
 from draftwire.sources.heads import find_mtp
+from draftwire.sources.locating import weight_bytes
 from draftwire_cli.options import DRAFTER
 from draftwire_drafter.providers.pairing import Pairing
 from draftwire_drafter.providers.spec import HEAD_OF, ProviderSpec

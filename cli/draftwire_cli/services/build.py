@@ -117,7 +117,10 @@ def build_verifier(
         options.parse_size("--kv-budget", config.kv_budget),
         options.parse_size("--prefix-budget", config.prefix_budget),
     )
-    tap_bytes, timeout = options.parse_size("--tap-buffer", config.tap_buffer), options.parse_draft_timeout(config.draft_timeout)
+    tap_bytes, timeout = (
+        options.parse_size("--tap-buffer", config.tap_buffer),
+        options.parse_draft_timeout(config.draft_timeout),
+    )
     adapters, chat = _adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens, config.lookahead)
     if memory := memory_of(config.device):
@@ -127,7 +130,7 @@ def build_verifier(
     link = _remote_link(plan, files, config)
     model = load(files, config)
     # Only a loaded model knows whether it can be tapped.
-    lacks = review.lacks | ({} if model.observable else {admission.Mechanism.Observation: "this target"})
+    lacks = review.lacks | ({} if model.supports_taps else {admission.Mechanism.Observation: "this target"})
     planning.refuse(admission.missing(review.needs, lacks))
     if review.draft:
         link = _local_link(plan, review.draft, model, config)

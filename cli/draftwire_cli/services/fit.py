@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.sources.files import smaller_choices, weight_bytes
+from draftwire.sources.locating import smaller_quantizations, weight_bytes
 
 # Of a checkpoint's bytes, the fewest that its weights are ever held in. Only what is sure to fail is refused.
 _HELD = {"none": 0.75, "q8_0": 0.5}
@@ -37,7 +37,7 @@ def check_fit(model: str, memory: int, quantization: str = "none", ranks: int = 
     if stored * (1 if is_gguf else _HELD[quantization]) / ranks <= memory:
         return
     room = int(memory * _FOR_WEIGHTS)
-    if fitting := smaller_choices(model, room):
+    if fitting := smaller_quantizations(model, room):
         advice = fitting[0]
     elif not is_gguf and stored * _HELD["q8_0"] <= room:
         advice = "--quantization q8_0"

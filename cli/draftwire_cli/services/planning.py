@@ -10,9 +10,9 @@ from draftwire.compute import Ranks
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.link import admission
 from draftwire.plan import Disabled, Embedded, External, OnTarget, Plan, Remote
-from draftwire.sources.families import native_config
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.heads import find_mtp
+from draftwire.sources.implementation import native_config
 from draftwire_drafter.providers.pairing import Pairing
 from draftwire_drafter.providers.spec import HEAD_OF, ProviderSpec
 

@@ -19,7 +19,7 @@ from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, Target
 from draftwire.runtime.backends.ops import NO_TOKEN, UNREAD_CONFIDENCE, Ops, PendingPicks, Pick
 from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.models.loading import load_model
-from draftwire.runtime.weights.formats import Format
+from draftwire.runtime.weights.formats import WeightFormat
 from draftwire.sources.files import ModelFiles
 from draftwire_drafter.providers.model_row import Guess, ModelRow, Vocabulary
 from draftwire_drafter.providers.ngram import lookup
@@ -38,7 +38,7 @@ _DOUBT = 0.1  # how far from certainty, either way, a confidence is moved when o
 _NEWLINES = ("\u010a", "\n", "<0x0A>")  # as vocabularies spell it. Of all tokens it changes least what comes next
 
 
-def _held_as(files: ModelFiles, ops: Ops, quantization: Format | None) -> str:
+def _held_as(files: ModelFiles, ops: Ops, quantization: WeightFormat | None) -> str:
     """How the weights are held, in the words that checkpoint folders of the first release were written under."""
     if quantization and quantization.name != "Q8_0":
         return quantization.name
@@ -57,13 +57,15 @@ class DraftModelProvider(RowProvider[ModelRow]):
         ops: Ops,
         weights_digest: Future[str],
         *,
-        quantization: Format | None,
+        quantization: WeightFormat | None,
         target: str | ModelFiles | None = None,
         vocabulary: Sequence[int] | None = None,
         with_lookup: bool = False,
         progress: bool = False,
     ) -> None:
-        self.model = model = load_model(files, ops, quantization=quantization, listed=vocabulary, progress=progress)
+        self.model = model = load_model(
+            files, ops, quantization=quantization, draft_vocab=vocabulary, progress=progress
+        )
         require(not model.speculation_problem, str(model.speculation_problem), Code.FAILED_PRECONDITION)
         self.ops, self._listed, self._with_lookup = ops, vocabulary, with_lookup
         self._newline = next((files.vocabulary[each] for each in _NEWLINES if each in files.vocabulary), 0)

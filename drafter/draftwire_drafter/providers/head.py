@@ -16,7 +16,7 @@ from draftwire.runtime.heads import drafting
 from draftwire.runtime.heads.drafting import HeadRow
 from draftwire.runtime.heads.loading import load_head
 from draftwire.runtime.models.model import Model
-from draftwire.runtime.weights.formats import Format
+from draftwire.runtime.weights.formats import WeightFormat
 from draftwire.sources.heads import HeadSource
 from draftwire_drafter.providers.rows import Drafts, Prefill, RowProvider, Rows
 
@@ -46,11 +46,11 @@ class HeadProvider(RowProvider[HeadRow]):
         source: HeadSource,
         ops: Ops,
         *,
-        quantization: Format | None,
+        quantization: WeightFormat | None,
         vocabulary: Sequence[int] | None,
         target: Model | None,
     ) -> None:
-        self.head, digest = load_head(source, ops, quantization=quantization, listed=vocabulary, target=target)
+        self.head, digest = load_head(source, ops, quantization=quantization, draft_vocab=vocabulary, target=target)
         self.ops, self._source = ops, source
         self.tokenizer_fingerprint, self.max_context = source.tokenizer_fingerprint, self.head.max_context
         waiting_state = 4 * len(source.tap_layers) * source.target.as_target().hidden_size
@@ -79,7 +79,7 @@ class HeadProvider(RowProvider[HeadRow]):
         return HeadCheckpoint(tokens, self.head.load_cache(tensors))
 
     def draft_vocabulary(self, target: TargetView) -> Sequence[int] | None:
-        return None if self.head.listed is None else self.head.listed.tolist()
+        return None if self.head.draft_vocab is None else self.head.draft_vocab.tolist()
 
     def target_tap_layers(self, target: TargetView) -> Sequence[int]:
         for problem in self._source.mismatches(target):

@@ -9,7 +9,7 @@ from torch import Tensor
 from draftwire.inputs.tokens import common_prefix
 from draftwire.provider import Constraints, Draft, DraftLimit, Sampling
 from draftwire.runtime.cache.state import Cache
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 
 _PRIOR = 4  # guesses' worth of trust that confidences start with
 
@@ -122,7 +122,7 @@ class ModelRow:
         del self.guesses[:right]
         self.tokens += tokens
 
-    def unread(self, logits: int) -> Extension:
+    def unread(self, logits: int) -> RowInput:
         """What the model has yet to read. To guess another token it needs logits, and so at least the last one."""
         known = len(self.tokens)
         if self.cache.length > (most := known + len(self.guesses) - logits):
@@ -130,4 +130,4 @@ class ModelRow:
         start = self.cache.length
         tokens = self.tokens[start:] + [guess.token for guess in self.guesses[max(0, start - known) :]]
         settled = max(0, known - self.unsettled) if logits else None  # a prefill keeps more, for the next turn
-        return Extension(self.cache, self.vocabulary.to_model(tokens), logits, None, settled)
+        return RowInput(self.cache, self.vocabulary.to_model(tokens), logits, None, settled)

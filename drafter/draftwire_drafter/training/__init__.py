@@ -1,1 +1,1 @@
-"""Distils a prediction head from a native target's own answers."""
+"""Trains a prediction head by distillation from a native target's own answers."""

@@ -1,4 +1,4 @@
-"""What an unfinished training keeps, so that the same command can resume it."""
+"""Stores an unfinished training's progress, so that the same command can resume it."""
 
 import json
 import os
@@ -34,7 +34,7 @@ class WorkFolder:
         (self._folder / "partial").replace(record)
 
     def load(self, name: str) -> dict[str, Tensor] | None:
-        """None if it is missing or torn: the work is then done again."""
+        """Return saved tensors, or None if the file is missing or damaged, in which case the work is done again."""
         try:
             return load_file(self._folder / f"{name}.safetensors")
         except (OSError, SafetensorError):

@@ -1,4 +1,4 @@
-"""The ops that read and write rows' state. All that differs between two passes of one size comes in through `MixerPass`."""
+"""The interface of attention and DeltaNet, the ops that read and write rows' caches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.cache.paged import KVLayout
-from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.sampling import Sampling
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 
@@ -100,12 +100,12 @@ class Ops(ABC):
     def select_rows(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         return x.index_select(0, self.upload(torch.tensor(rows, dtype=torch.int64)))
 
-    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+    def load_embeddings(self, table: StoredMatrix, packed: Matrix | None = None) -> StoredMatrix | Matrix:
         """A stored table of embeddings, where `embed` can read it. `packed` has the same rows, and may serve."""
-        return Stored(table.format, table.data.to("cpu" if table.format.quantised else self.device, copy=True))
+        return StoredMatrix(table.format, table.data.to("cpu" if table.format.quantised else self.device, copy=True))
 
-    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
-        assert isinstance(table, Stored)
+    def embed(self, table: StoredMatrix | Matrix, tokens: Sequence[int]) -> Tensor:
+        assert isinstance(table, StoredMatrix)
         return (
             self.upload(table[tokens].floats())
             if table.format.quantised
@@ -122,10 +122,10 @@ class Ops(ABC):
     @abstractmethod
     def pack(
         self,
-        parts: Sequence[Stored],
+        parts: Sequence[StoredMatrix],
         bias: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
         dense: bool = True,
     ) -> Matrix:
         """Stacks stored weights and lays them out for `linear`. Only `quantization` may round them.
@@ -151,10 +151,10 @@ class Ops(ABC):
     def pack_experts(
         self,
         spec: ExpertsSpec,
-        stored: Sequence[tuple[Stored, Stored, Stored]],
+        stored: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]],
         scales: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
     ) -> Experts:
         """From each expert's gate, up and down projections."""
         up = [self.pack([gate, up], quantization=quantization) for gate, up, _ in stored]

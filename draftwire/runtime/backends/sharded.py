@@ -20,7 +20,7 @@ from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import GROUP, Experts, Matrix, Ops, Pick
 from draftwire.runtime.cache.paged import KVLayout
-from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 
 log = logging.getLogger(__name__)
@@ -103,10 +103,10 @@ class ShardedOps(Ops):
 
     def pack(
         self,
-        parts: Sequence[Stored],
+        parts: Sequence[StoredMatrix],
         bias: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
         dense: bool = True,
     ) -> Matrix:
         if self._joined:
@@ -117,7 +117,7 @@ class ShardedOps(Ops):
         bias = (
             None
             if bias is None
-            else torch.cat([each.data[:, 0] for each in self._slice([Stored.of(bias[:, None])], size)])
+            else torch.cat([each.data[:, 0] for each in self._slice([StoredMatrix.of(bias[:, None])], size)])
         )
         own = self._local.pack(parts, bias, quantization=quantization)
         # Unsharded, a matrix is dense only if all of it can be.
@@ -128,13 +128,13 @@ class ShardedOps(Ops):
         self.slices.append(own)
         return _Shard(own.data, outputs, own.inputs, index=len(self.slices) - 1)
 
-    def _slice(self, parts: Sequence[Stored], size: int) -> list[Stored]:
+    def _slice(self, parts: Sequence[StoredMatrix], size: int) -> list[StoredMatrix]:
         """This rank's rows of the stacked parts, with zeros to make all ranks' slices alike."""
         taken, start, last = [], self._ranks.rank * size, parts[-1]
         for part in parts:
             taken.append(part[max(0, start) : max(0, start + size)])
             start -= len(part)
-        zeros = Stored(last.format, last.data.new_zeros(size - sum(map(len, taken)), last.data.shape[1]))
+        zeros = StoredMatrix(last.format, last.data.new_zeros(size - sum(map(len, taken)), last.data.shape[1]))
         return [part for part in (*taken, zeros) if len(part)]
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
@@ -146,16 +146,16 @@ class ShardedOps(Ops):
         out = torch.cat(self._compute(x, self.slices[matrix.index]), dim=1)[:, : matrix.outputs]
         return out.contiguous() if residual is None else out + residual
 
-    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+    def load_embeddings(self, table: StoredMatrix, packed: Matrix | None = None) -> StoredMatrix | Matrix:
         return self._local.load_embeddings(table if self._ranks.rank == 0 else table[:1])
 
     def pack_experts(
         self,
         spec: ExpertsSpec,
-        stored: Sequence[tuple[Stored, Stored, Stored]],
+        stored: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]],
         scales: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
     ) -> Experts:
         if self._ranks.rank:
             return Experts(spec, (), (), None)
@@ -181,7 +181,7 @@ class ShardedOps(Ops):
     def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
         return self._local.page_layout(spec, layers, dtype)
 
-    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
+    def embed(self, table: StoredMatrix | Matrix, tokens: Sequence[int]) -> Tensor:
         return self._local.embed(table, tokens)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:

@@ -12,7 +12,7 @@ from draftwire.runtime.backends import noise
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import NO_TOKEN, Experts, Matrix, Ops, Pick
 from draftwire.runtime.backends.torch_mixers import TorchPass
-from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation
 
 log = logging.getLogger(__name__)
@@ -33,10 +33,10 @@ class TorchOps(Ops):
 
     def pack(
         self,
-        parts: Sequence[Stored],
+        parts: Sequence[StoredMatrix],
         bias: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
         dense: bool = True,
     ) -> Matrix:
         if not self._warned and (quantization or any(part.format.quantised for part in parts)):
@@ -70,7 +70,9 @@ class TorchOps(Ops):
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         spec = experts.spec
         chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
-        shares = scores.gather(1, chosen).softmax(dim=1) if spec.normalised else scores.softmax(dim=1).gather(1, chosen)
+        shares = (
+            scores.gather(1, chosen).softmax(dim=1) if spec.renormalize else scores.softmax(dim=1).gather(1, chosen)
+        )
         if experts.scales is not None:
             shares = shares * experts.scales[chosen]
         out = torch.zeros_like(x) if residual is None else residual.clone()

@@ -101,7 +101,7 @@ class NativeCache(Cache):
         twin._parts = [part.fork(length) for part in self._parts]
 
     def extend(self, count: int, wanted: int, settled: int | None) -> list[PagedRow | RecurrentRow]:
-        """Adds `count` positions, for the caller to fill. The other two numbers are those of an `Extension`."""
+        """Adds `count` positions, for the caller to fill. The other two numbers are those of an `RowInput`."""
         prefilling = not wanted or count - wanted > 1  # a drafter that is decoding reads one token extra
         if self._prefilling and not prefilling:
             forgetful = {at: part for at, part in enumerate(self._parts) if not isinstance(part, Pages) or part.window}

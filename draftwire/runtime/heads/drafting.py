@@ -12,7 +12,7 @@ from draftwire.runtime.backends.ops import NO_TOKEN, PendingPicks, Pick
 from draftwire.runtime.cache.native import REWRITTEN
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.heads.head import Head
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 
 
 @dataclass
@@ -29,9 +29,9 @@ class HeadRow:
     def commit(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens
 
-    def extension(self, tokens: Sequence[int]) -> Extension:
+    def extension(self, tokens: Sequence[int]) -> RowInput:
         """A window is kept for as far back as a next turn may rewrite the row."""
-        return Extension(self.cache, tokens, 1, settled=max(0, len(self.tokens) - 1 - REWRITTEN))
+        return RowInput(self.cache, tokens, 1, min_rollback_length=max(0, len(self.tokens) - 1 - REWRITTEN))
 
 
 def catch_up(head: Head, rows: Sequence[HeadRow]) -> None:
@@ -67,7 +67,7 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
 
     while going:
         picks = [Pick(rows[i].sampling, len(rows[i].tokens) + len(guesses)) for i in going]
-        pending.append((picked := head.ops.pick(head.logits(outputs), picks, head.listed), going))
+        pending.append((picked := head.ops.pick(head.logits(outputs), picks, head.draft_vocab), going))
         found = (picked.cells, [1.0] * len(going)) if head.ops.keeps_tokens_on_device else picked.read()
         guesses.append(new := unless_forced(len(guesses), going, *found))
         for i in going:

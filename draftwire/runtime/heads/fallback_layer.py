@@ -1,4 +1,4 @@
-"""One decoder layer and the final norm of a model's family, as transformers implements them: the body of a head."""
+"""Runs a prediction head's decoder layer and final norm through transformers, for a family that is not native."""
 
 import copy
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.cache.snapshots import SnapshotCache
-from draftwire.runtime.models.fallback import Runner, build, dtype_for
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.fallback import ModuleRunner, build_module, dtype_for
+from draftwire.runtime.models.model import RowInput
 from draftwire.sources.files import ModelFiles
 
 
 def layer_config(files: ModelFiles) -> Any:
-    """A head's layer attends to its whole row, and has experts if the model's last layer does."""
+    """Return the config of a head's layer. It has no window, and has experts if the model's last layer does."""
     config: Any = transformers.AutoConfig.for_model(**copy.deepcopy(files.config)).get_text_config()
     values = config.to_dict()
     kinds = [kind for kind in values.get("layer_types") or () if kind != "linear_attention"]
@@ -25,6 +25,8 @@ def layer_config(files: ModelFiles) -> Any:
         "num_hidden_layers": 1,
         "layer_types": ["sliding_attention" if sliding else "full_attention"],
         "mlp_layer_types": (values.get("mlp_layer_types") or [])[-1:] or None,
+        "no_rope_layers": (values.get("no_rope_layers") or [])[: config.num_hidden_layers][-1:],
+        "embedding_multiplier": 1.0,  # its input is not an embedding
         "first_k_dense_replace": 0,
         "sliding_window": 1 << 30 if sliding else None,
         "vocab_size": 1,  # it is given embeddings, so it needs no table
@@ -33,24 +35,26 @@ def layer_config(files: ModelFiles) -> Any:
     return type(config).from_dict(values | {key: value for key, value in changes.items() if key in values})
 
 
-class TransformersLayer(Runner):
+class TransformersLayer(ModuleRunner):
     @classmethod
     def load(cls, files: ModelFiles, tensors: dict[str, Tensor], ops: Ops) -> "TransformersLayer":
         config = layer_config(files)
         tensors = tensors | {"embed_tokens.weight": tensors["norm.weight"].new_zeros(1, config.hidden_size)}
         kind = transformers.MODEL_MAPPING[type(config)]
-        layer = cls(build(files.name, kind, None, config=config, state_dict=tensors, dtype=dtype_for(ops)), ops)
-        blank = torch.zeros(1, 2, config.hidden_size, dtype=layer.module.dtype, device=ops.device)
-        layer.footprint = layer.measure(inputs_embeds=blank)
+        layer = cls(build_module(files.name, kind, None, config=config, state_dict=tensors, dtype=dtype_for(ops)), ops)
+        zeros = torch.zeros(1, 2, config.hidden_size, dtype=layer.module.dtype, device=ops.device)
+        layer.footprint = layer.measure_footprint(inputs_embeds=zeros)
         return layer
 
-    def __call__(self, rows: Sequence[Extension], x: Tensor) -> Tensor:
+    def __call__(self, rows: Sequence[RowInput], x: Tensor) -> Tensor:
         outputs = []
-        for (cache, tokens, wanted, *_), own in zip(rows, x.split([len(row.tokens) for row in rows]), strict=True):
+        for (cache, tokens, num_logits, *_), row_input in zip(
+            rows, x.split([len(row.tokens) for row in rows]), strict=True
+        ):
             assert isinstance(cache, SnapshotCache)
-            state, _ = cache.checkout()  # attention state is cropped, so nothing is left to read again
+            state, _ = cache.checkout()  # attention state is cropped, so there are no tokens to replay
             positions = range(cache.length, cache.length + len(tokens))
-            output, state = self.call(state, positions, inputs_embeds=own[None].to(self.module.dtype))
+            output, state = self.call(state, positions, inputs_embeds=row_input[None].to(self.module.dtype))
             cache.save(state, tokens)
-            outputs.append(output.last_hidden_state[0, len(tokens) - wanted :])
+            outputs.append(output.last_hidden_state[0, len(tokens) - num_logits :])
         return torch.cat(outputs).float()

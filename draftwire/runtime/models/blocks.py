@@ -1,4 +1,4 @@
-"""One block of the native decoder, in nothing but ops."""
+"""Runs one block of the native decoder through a backend's ops."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,85 +10,85 @@ from draftwire.runtime.backends.ops import Experts, Matrix, Ops
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.sources.blocks import Activation, BlockSpec
 
-Adapted = dict[LoraAdapter, Tensor]
+LoraPositions = dict[LoraAdapter, Tensor]
 """The positions of a pass that run under each adapter."""
 
 
-class Slot(NamedTuple):
-    """Where a mixer's state is."""
+class CacheSlot(NamedTuple):
+    """Where a mixer's state is in a row's cache."""
 
-    group: int  # of pages, for attention
-    layer: int
+    group: int  # the page group, for attention
+    layer: int  # within that group, or among the recurrent layers
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class DecoderBlock:
     index: int
     spec: BlockSpec
     ops: Ops
     eps: float
-    matrices: dict[str, Matrix]  # by the names of `DecoderConfig.projections`
-    norms: dict[str, Tensor]  # by the fields of `Norms`, and "heads" for a DeltaNet's outputs
+    matrices: dict[str, Matrix]  # by the roles of `DecoderConfig.projections`
+    norms: dict[str, Tensor]  # by the fields of `NormNames`, and "heads" for a DeltaNet's outputs
     deltanet: DeltaNetWeights | None
     experts: Experts | None
-    scale: float
+    output_scale: float
 
-    @property
-    def mixer_norm(self) -> Tensor:
-        return self.norms["mixer"]
+    def norm(self, role: str, x: Tensor) -> Tensor:
+        return self.ops.norm(x, self.norms[role], self.eps)
 
-    def norm(self, name: str, x: Tensor) -> Tensor:
-        return self.ops.norm(x, self.norms[name], self.eps)
-
-    def mix(self, normed: Tensor, mixers: MixerPass, slot: Slot, adapted: Adapted) -> Tensor:
-        """The half that fills the cache, and so must see every position."""
-        qkv = self._project("qkv", normed, adapted)
+    def mix(self, normed: Tensor, mixers: MixerPass, slot: CacheSlot, lora: LoraPositions) -> Tensor:
+        """Run attention or DeltaNet, up to its output projection. This fills the cache, so it needs every position."""
+        qkv = self._project("qkv", normed, lora)
         if self.deltanet:
-            mixed, gate = self.norm("heads", mixers.delta_net(slot.layer, qkv, self.deltanet)), Activation.SILU
+            mixed = self.norm("heads", mixers.delta_net(slot.layer, qkv, self.deltanet))
         else:
             norms = self.norms.get("queries"), self.norms.get("keys")
-            mixed, gate = mixers.attend(*slot, qkv, *norms, self.spec.keys_from is None), Activation.SIGMOID
-        return self.ops.gated(self._project("gate", normed, adapted), gate, mixed) if "gate" in self.matrices else mixed
+            mixed = mixers.attend(*slot, qkv, *norms, self.spec.kv_source_layer is None)
+        if "gate" not in self.matrices:
+            return mixed
+        activation = Activation.SILU if self.deltanet else Activation.SIGMOID
+        return self.ops.gated(self._project("gate", normed, lora), activation, mixed)
 
-    def finish(self, x: Tensor, mixed: Tensor, adapted: Adapted, layer_input: Tensor | None = None) -> Tensor:
-        """The half that works on each position alone."""
-        x = self._add(x, "out", mixed, adapted, "after_mixer")
+    def finish(self, x: Tensor, mixed: Tensor, lora: LoraPositions, per_layer_input: Tensor | None = None) -> Tensor:
+        """Run the mixer's output projection and the feed-forward, which work on each position alone."""
+        x = self._add_projection(x, "out", mixed, lora, "after_mixer")
         if "after_feed_forward" not in self.norms:
-            return self._feed_forward(x, x, adapted)
-        fed, scale = self._feed_forward(x, None, adapted), self.scale if layer_input is None else 1.0
-        x = self.ops.norm(fed, self.norms["after_feed_forward"], self.eps, x, scale)
-        if layer_input is None:
+            return self._feed_forward(x, x, lora)
+        scale = self.output_scale if per_layer_input is None else 1.0
+        x = self.ops.norm(self._feed_forward(x, None, lora), self.norms["after_feed_forward"], self.eps, x, scale)
+        if per_layer_input is None:
             return x
-        gated = self.ops.gated(self._project("input_gate", x, adapted), self.spec.activation, layer_input)
-        return self._add(x, "input_out", gated, adapted, "after_layer_input", self.scale)
+        gated = self.ops.gated(self._project("per_layer_gate", x, lora), self.spec.activation, per_layer_input)
+        return self._add_projection(x, "per_layer_out", gated, lora, "after_per_layer_input", self.output_scale)
 
-    def _feed_forward(self, x: Tensor, total: Tensor | None, adapted: Adapted) -> Tensor:
-        """Adds the dense part and the experts to `total`."""
-        ops, normed = self.ops, self.norm("feed_forward", x)
-        if self.spec.inner:
-            inner = ops.gated(self._project("up", normed, adapted), self.spec.activation)
-            if "dense_gate" in self.matrices:
-                inner = ops.gated(self._project("dense_gate", normed, adapted), Activation.SIGMOID, inner)
-            total = self._add(total, "down", inner, adapted, "after_dense")
+    def _feed_forward(self, x: Tensor, total: Tensor | None, lora: LoraPositions) -> Tensor:
+        """Add the outputs of the MLP and of the experts to `total`."""
+        ops = self.ops
+        normed = self.norm("feed_forward", x)
+        if self.spec.intermediate_size:
+            inner = ops.gated(self._project("gate_up", normed, lora), self.spec.activation)
+            if "mlp_gate" in self.matrices:
+                inner = ops.gated(self._project("mlp_gate", normed, lora), Activation.SIGMOID, inner)
+            total = self._add_projection(total, "down", inner, lora, "after_mlp")
         if self.experts:
-            routed, inputs = (self.norm(name, x) if name in self.norms else normed for name in ("router", "experts"))
-            scores = self._project("router", routed, adapted)
+            routed, inputs = (self.norm(role, x) if role in self.norms else normed for role in ("router", "experts"))
+            scores = self._project("router", routed, lora)
             if "after_experts" in self.norms:
                 return ops.norm(ops.experts(inputs, scores, self.experts), self.norms["after_experts"], self.eps, total)
             total = ops.experts(inputs, scores, self.experts, total)
         assert total is not None
         return total
 
-    def _add(
-        self, total: Tensor | None, name: str, x: Tensor, adapted: Adapted, norm: str, scale: float = 1.0
+    def _add_projection(
+        self, total: Tensor | None, role: str, x: Tensor, lora: LoraPositions, norm: str, scale: float = 1.0
     ) -> Tensor:
-        """`total` plus a projection of x, which goes through that norm if the block has it."""
+        """Return `total` plus a projection of x, which goes through the named norm if the block has it."""
         if norm in self.norms:
-            return self.ops.norm(self._project(name, x, adapted), self.norms[norm], self.eps, total, scale)
-        return self._project(name, x, adapted, total)
+            return self.ops.norm(self._project(role, x, lora), self.norms[norm], self.eps, total, scale)
+        return self._project(role, x, lora, total)
 
-    def _project(self, name: str, x: Tensor, adapted: Adapted, residual: Tensor | None = None) -> Tensor:
-        y = self.ops.linear(x, self.matrices[name], residual)
-        for adapter, positions in adapted.items():
-            adapter.apply(self.ops, self.index, name, x, y, positions)
+    def _project(self, role: str, x: Tensor, lora: LoraPositions, residual: Tensor | None = None) -> Tensor:
+        y = self.ops.linear(x, self.matrices[role], residual)
+        for adapter, positions in lora.items():
+            adapter.apply(self.ops, self.index, role, x, y, positions)
         return y

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from rich.console import Console
@@ -12,19 +11,19 @@ from rich.progress import track
 
 from draftwire.errors import Code, require
 from draftwire.runtime.backends.ops import Ops
-from draftwire.runtime.models.decoder import Decoder, LayerInputs, Tables
+from draftwire.runtime.models.decoder import Decoder, EmbeddingTables, PerLayerInputs
 from draftwire.runtime.models.model import Model
-from draftwire.runtime.models.reader import Reader
-from draftwire.runtime.models.self_check import same_bits
-from draftwire.runtime.weights.formats import Format, Stored
-from draftwire.runtime.weights.reading import Weights
-from draftwire.sources.config import ROOTS, TOWERS, DecoderConfig
-from draftwire.sources.families import implementation
+from draftwire.runtime.models.self_check import check_batch_invariance
+from draftwire.runtime.models.weight_loader import WeightLoader
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
+from draftwire.runtime.weights.reading import WeightFiles
+from draftwire.sources.config import MULTIMODAL_TENSORS, TEXT_MODEL_PREFIXES, DecoderConfig
 from draftwire.sources.files import ModelFiles
+from draftwire.sources.implementation import implementation
 
 log = logging.getLogger(__name__)
 
-_HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+_LM_HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 
 
 def load_model(
@@ -32,56 +31,64 @@ def load_model(
     ops: Ops,
     *,
     kv_dtype: str = "float16",
-    quantization: Format | None = None,
-    listed: Sequence[int] | None = None,
+    quantization: WeightFormat | None = None,
+    draft_vocab: Sequence[int] | None = None,
     progress: bool = False,
 ) -> Model:
-    """`listed`, which keeps only those tokens' logits, is for drafters."""
+    """Load a model onto a backend. With `draft_vocab`, which is for drafters, it has logits for only those tokens."""
     config = implementation(files.config)
     if isinstance(config, str):
         from draftwire.runtime.models.fallback import load_transformers_model
 
-        model = load_transformers_model(files, ops, listed)
-        held = str(model.footprint.dtype).removeprefix("torch.")
-        unmet = [f"the KV dtype {kv_dtype}"] if kv_dtype != held else []
-        unmet += [f"the quantization {quantization.name.lower()}"] if quantization else []
-        dropped = f"; it computes in {held}, without {' or '.join(unmet)}" if unmet else ""
-        log.warning("transformers runs %r, slowly and not exactly, since %s%s", files.name, config, dropped)
+        model = load_transformers_model(files, ops, draft_vocab)
+        used_dtype = str(model.footprint.dtype).removeprefix("torch.")
+        ignored = [f"the KV dtype {kv_dtype}"] if kv_dtype != used_dtype else []
+        ignored += [f"the quantization {quantization.name.lower()}"] if quantization else []
+        note = f"; it computes in {used_dtype}, without {' or '.join(ignored)}" if ignored else ""
+        log.warning("transformers runs %r, slowly and not exactly, since %s%s", files.name, config, note)
         return model
-    weights = Weights(files.weight_files())
-    reader, hidden = Reader(weights, ops, quantization), config.hidden_size
-    root = next((root for root in ROOTS if f"{root}norm.weight" in weights), ROOTS[0])
+    weights = WeightFiles(files.weight_files())
+    loader = WeightLoader(weights, ops, quantization)
+    hidden = config.hidden_size
+    prefix = next(
+        (prefix for prefix in TEXT_MODEL_PREFIXES if f"{prefix}norm.weight" in weights), TEXT_MODEL_PREFIXES[0]
+    )
     # The tables go first, so that their temporary copies are gone before the layers fill memory.
-    tables, layer_inputs = _tables(reader, files, config, root, listed), None
-    if width := config.blocks[0].layer_input:
-        every, table = config.layers * width, f"{root}embed_tokens_per_layer.weight"
-        layer_inputs = LayerInputs(
-            ops.load_embeddings(_table(weights, files, table, every, "vocab_size_per_layer_input")),
-            reader.linear(f"{root}per_layer_model_projection", every, hidden),
-            reader.norm(config, f"{root}per_layer_projection_norm", width),
+    tables = _load_tables(loader, files, config, prefix, draft_vocab)
+    per_layer_inputs = None
+    if spec := config.blocks[0].per_layer_input:
+        width = config.num_layers * spec.size
+        table = _read_table(weights, files, f"{prefix}{spec.embeddings}.weight", width, "vocab_size_per_layer_input")
+        per_layer_inputs = PerLayerInputs(
+            ops.load_embeddings(table),
+            loader.linear(prefix + spec.input_projection, width, hidden),
+            loader.norm(config, prefix + spec.input_norm, spec.size),
         )
     console = Console(stderr=True)
     prefixes = track(
-        [f"{root}layers.{index}." for index in range(config.layers)],
+        [f"{prefix}layers.{index}." for index in range(config.num_layers)],
         f"Loading {escape(files.name)}",
         console=console,
         transient=True,
         disable=not (progress and console.is_terminal),
     )
-    body, final_norm = reader.layers(config, prefixes, kv_dtype), reader.norm(config, f"{root}norm", hidden)
-    if unused := _unused(weights, config, root):
+    body = loader.layers(config, prefixes, kv_dtype)
+    final_norm = loader.norm(config, f"{prefix}norm", hidden)
+    if unused := _unused_tensors(weights, config, prefix):
         more = f" and {len(unused) - 1} more" * (len(unused) > 1)
         log.warning("%r holds the tensor %s%s, which its config has no use for", files.name, unused[0], more)
-    decoder = Decoder(body, tables, final_norm, files.vocab_size, layer_inputs)
+    decoder = Decoder(body, tables, final_norm, files.vocab_size, per_layer_inputs)
     if ops.needs_invariance_check:
-        decoder.exact = same_bits(decoder)
+        decoder.exact = check_batch_invariance(decoder)
         if not decoder.exact:
             log.warning("on this GPU the logits of %r depend on the batch, so near-ties can differ", files.name)
     return decoder
 
 
-def _table(weights: Weights, files: ModelFiles, name: str, width: int, rows: str = "vocab_size") -> Stored:
-    """Without its padding."""
+def _read_table(
+    weights: WeightFiles, files: ModelFiles, name: str, width: int, rows: str = "vocab_size"
+) -> StoredMatrix:
+    """Read an embedding table or an LM head, without its padding rows."""
     table = weights.matrix(name, files.text_config.get(rows), width)
     require(
         len(table) >= files.vocab_size, f"{name} has {len(table)} rows for {files.vocab_size} tokens", Code.DATA_LOSS
@@ -89,23 +96,28 @@ def _table(weights: Weights, files: ModelFiles, name: str, width: int, rows: str
     return table[: files.vocab_size]
 
 
-def _tables(
-    reader: Reader, files: ModelFiles, config: DecoderConfig, root: str, listed: Sequence[int] | None
-) -> Tables:
-    """As in transformers, a tied table stands in for the other only if that one is not stored."""
-    weights = reader.weights
-    names = [f"{root}embed_tokens.weight", next((name for name in _HEADS if name in weights), _HEADS[0])]
+def _load_tables(
+    loader: WeightLoader, files: ModelFiles, config: DecoderConfig, prefix: str, draft_vocab: Sequence[int] | None
+) -> EmbeddingTables:
+    """Load the embeddings and the LM head. As in transformers, a tied one is shared only if one is not stored."""
+    weights = loader.weights
+    names = [
+        f"{prefix}embed_tokens.weight",
+        next((name for name in _LM_HEAD_NAMES if name in weights), _LM_HEAD_NAMES[0]),
+    ]
     if config.tied_embeddings:
         names = [name for name in names if name in weights] or names
-    first, *others = (_table(weights, files, name, config.hidden_size) for name in names)
-    head = next(
-        (each for each in others if each.format != first.format or not torch.equal(each.data, first.data)), first
+    first, *others = (_read_table(weights, files, name, config.hidden_size) for name in names)
+    distinct = [each for each in others if each.format != first.format or not torch.equal(each.data, first.data)]
+    head = distinct[0] if distinct else first
+    return loader.tables(first, head, config.scales, draft_vocab)
+
+
+def _unused_tensors(weights: WeightFiles, config: DecoderConfig, prefix: str) -> list[str]:
+    """Return the tensors that were not read, except those known to have no part in a text model's logits."""
+    shared_kv_layers = "|".join(
+        str(index) for index, block in enumerate(config.blocks) if block.kv_source_layer is not None
     )
-    return replace(reader.tables(first, head, listed), scale=config.embedding_scale, cap=config.logit_cap)
-
-
-def _unused(weights: Weights, config: DecoderConfig, root: str) -> list[str]:
-    """Leaves out the tensors that are known to have no part in a text model's logits."""
-    borrowing = "|".join(str(index) for index, block in enumerate(config.blocks) if block.keys_from is not None)
-    idle = rf"{TOWERS}|^mtp\.|rotary_emb\.inv_freq$|^{re.escape(root)}layers\.({borrowing})\.self_attn\.[kv]_"
-    return [name for name in weights.unread() if not re.search(idle, name)]
+    shared_kv = rf"^{re.escape(prefix)}layers\.({shared_kv_layers})\.self_attn\.[kv]_"
+    expected = rf"{MULTIMODAL_TENSORS}|^mtp\.|rotary_emb\.inv_freq$|{shared_kv}"
+    return [name for name in weights.unread() if not re.search(expected, name)]

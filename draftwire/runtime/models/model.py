@@ -1,4 +1,4 @@
-"""What the services need of a model. It has one operation: extend rows by some tokens each."""
+"""The interface of a model. It has one operation, `extend`, which runs some more tokens of each row."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from draftwire.runtime.models.lora import LoraAdapter
 
 
-class Extension(NamedTuple):
-    """One row's share of a pass. Prefill, decode and verify differ only in these numbers."""
+class RowInput(NamedTuple):
+    """One row's input to a forward pass. Prefill, decode and verify differ only in these numbers."""
 
     cache: Cache
     tokens: Sequence[int]
-    logits: int  # for how many of the last tokens
+    num_logits: int  # logits are returned for this many of the last tokens
     adapter: "LoraAdapter | None" = None
-    settled: int | None = None
-    """The row will not be rolled back to fewer tokens. Unless it says, only the wanted positions may be."""
+    min_rollback_length: int | None = None
+    """The row will not be rolled back below this length. By default only the positions with logits may be."""
 
 
 class Model(CacheSource):
@@ -30,12 +30,12 @@ class Model(CacheSource):
     backend: str
     exact: bool
     keeps_tokens_on_device = False
-    """Whether it reads the cells of `Ops.pick` as tokens, without a wait."""
-    observable = True
-    """Whether its layers can be tapped."""
+    """Whether it takes the feed cells of `Ops.pick` as tokens, so that a pass need not wait for the last one."""
+    supports_taps = True
+    """Whether its layers' hidden states can be read, as EAGLE-3 and MTP heads need."""
     speculation_problem: str | None = None
     """Why drafts must not be used with it, if so."""
 
     @abstractmethod
-    def extend(self, rows: Sequence[Extension]) -> Tensor:
-        """Appends the tokens to their caches and returns the wanted logits, row after row: [positions, vocabulary]."""
+    def extend(self, rows: Sequence[RowInput]) -> Tensor:
+        """Append the tokens to their caches, and return the wanted logits, row after row: [positions, vocabulary]."""

@@ -1,4 +1,4 @@
-"""The formats that weights are stored in. A stored weight is a format, a shape and its bytes."""
+"""The formats that weights are stored in: floats and GGUF's quantised types."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from draftwire.errors import Code, DraftwireError
 
 
 @dataclass(frozen=True)
-class Format:
-    """A row is a run of blocks, each of so many weights in so many bytes."""
+class WeightFormat:
+    """A storage type. A matrix row is a run of blocks, each of `block` weights in `block_bytes` bytes."""
 
-    name: str  # GGUF's
+    name: str  # as in GGUF
     block: int
     block_bytes: int
-    dtype: torch.dtype = torch.uint8  # of `Stored.data`
+    dtype: torch.dtype = torch.uint8  # of `StoredMatrix.data`
 
     @property
     def quantised(self) -> bool:
@@ -26,21 +26,21 @@ class Format:
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FORMATS = {
-    kind.name: Format(kind.name, block, size, _FLOATS.get(kind.name, torch.uint8))
+    kind.name: WeightFormat(kind.name, block, size, _FLOATS.get(kind.name, torch.uint8))
     for kind, (block, size) in gguf.GGML_QUANT_SIZES.items()
     if block > 1 or kind.name in _FLOATS
 }
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredMatrix:
     """A matrix as its file holds it. `data` is [rows, columns] of floats, or [rows, bytes] of quantised blocks."""
 
-    format: Format
+    format: WeightFormat
     data: Tensor
 
     @classmethod
-    def of(cls, floats: Tensor) -> "Stored":
+    def of(cls, floats: Tensor) -> "StoredMatrix":
         return cls(next(FORMATS[name] for name, dtype in _FLOATS.items() if dtype is floats.dtype), floats)
 
     def __len__(self) -> int:
@@ -50,11 +50,11 @@ class Stored:
     def columns(self) -> int:
         return self.data.shape[1] * self.data.itemsize // self.format.block_bytes * self.format.block
 
-    def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> "Stored":
-        return Stored(self.format, self.data[rows if isinstance(rows, slice | Tensor) else list(rows)])
+    def __getitem__(self, rows: slice | Sequence[int] | Tensor) -> "StoredMatrix":
+        return StoredMatrix(self.format, self.data[rows if isinstance(rows, slice | Tensor) else list(rows)])
 
     def floats(self) -> Tensor:
-        """The values: at the dtype that they are stored in, or fp32 if they are quantised."""
+        """Return the values: at the dtype that they are stored in, or fp32 if they are quantised."""
         if not self.format.quantised:
             return self.data
         if not len(self):

@@ -2,7 +2,7 @@
 
     weight = step * scale * (code - centre) + minimum * minimum_scale
 
-A matrix is a run of panels of `PANEL` outputs, and a panel a run of chunks of `Layout.span` inputs. Every array
+A matrix is a run of panels of `PANEL` outputs, and a panel a run of chunks of `PackedLayout.span` inputs. Every array
 in a chunk has the panel's outputs as its last axis:
 
     steps           [1] of fp16; in a wide layout [groups] of fp32
@@ -25,7 +25,7 @@ IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackedLayout:
     bits: int
     centre: int = 0
     group: int = BLOCK  # inputs that share a scale
@@ -40,7 +40,7 @@ class Layout:
 
     @property
     def minimums_at(self) -> int:
-        """In bytes from the start of a chunk, like the three below."""
+        """The offset in bytes from the start of a chunk, as are the three below."""
         return PANEL * (4 * self.span // self.group if self.wide else 2)
 
     @property
@@ -65,21 +65,21 @@ class Layout:
 
 
 LAYOUTS = {
-    "Q4_0": Layout(4, centre=8),
-    "Q4_1": Layout(4, minimums=True),
-    "Q4_K": Layout(4, nested=True, minimums=True),
-    "IQ4_NL": Layout(4, table=True),
-    "IQ4_XS": Layout(4, table=True, nested=True),
-    "Q5_0": Layout(5, centre=16),
-    "Q5_1": Layout(5, minimums=True),
-    "Q5_K": Layout(5, nested=True, minimums=True),
-    "Q2_K": Layout(6, group=16, nested=True, minimums=True),
-    "Q3_K": Layout(6, centre=32, group=16, nested=True),
-    "Q6_K": Layout(6, centre=32, group=16, nested=True),
-    "Q8_0": Layout(8, centre=128),
+    "Q4_0": PackedLayout(4, centre=8),
+    "Q4_1": PackedLayout(4, minimums=True),
+    "Q4_K": PackedLayout(4, nested=True, minimums=True),
+    "IQ4_NL": PackedLayout(4, table=True),
+    "IQ4_XS": PackedLayout(4, table=True, nested=True),
+    "Q5_0": PackedLayout(5, centre=16),
+    "Q5_1": PackedLayout(5, minimums=True),
+    "Q5_K": PackedLayout(5, nested=True, minimums=True),
+    "Q2_K": PackedLayout(6, group=16, nested=True, minimums=True),
+    "Q3_K": PackedLayout(6, centre=32, group=16, nested=True),
+    "Q6_K": PackedLayout(6, centre=32, group=16, nested=True),
+    "Q8_0": PackedLayout(8, centre=128),
 }
-WIDE = Layout(8, centre=128, group=16, wide=True)
-"""For every other type: each of them is small integers times a step that 16 or more inputs share."""
+WIDE = PackedLayout(8, centre=128, group=16, wide=True)
+"""The layout of every other type: each of them is small integers times a step that 16 or more inputs share."""
 
-ROUNDINGS = ("Q8_0", "Q5_0", "Q4_0")
-"""What floats can be rounded to."""
+QUANTIZE_TYPES = ("Q8_0", "Q5_0", "Q4_0")
+"""The types that floats can be quantised to at load time."""

@@ -7,78 +7,87 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import Code, require
-from draftwire.runtime.weights.containers import Container, Raw, open_container
-from draftwire.runtime.weights.formats import Stored
+from draftwire.runtime.weights.containers import StoredTensor, TensorFile, open_tensor_file
+from draftwire.runtime.weights.formats import StoredMatrix
+from draftwire.sources.blocks import ExpertsSpec, ModuleNames
 
 
-class Weights:
-    """None in a shape stands for any size."""
+class WeightFiles:
+    """The tensors of some files, by name. It records which were read. In an expected shape, None is any size."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._containers: dict[str, Container] = {}
+        self._file_of: dict[str, TensorFile] = {}
         self._read: set[str] = set()
         self.add(files)
 
     def add(self, files: Sequence[Path], only: str | None = None) -> None:
-        for container in map(open_container, files):
-            self._containers |= {name: container for name in container.names if only in (None, name)}
+        for file in map(open_tensor_file, files):
+            self._file_of |= {name: file for name in file.names if only in (None, name)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._containers
+        return name in self._file_of
 
     @property
     def names(self) -> Collection[str]:
-        return self._containers.keys()
+        return self._file_of.keys()
 
     @property
     def files(self) -> dict[str, Path]:
-        return {name: container.path for name, container in self._containers.items()}
+        return {name: file.path for name, file in self._file_of.items()}
 
     def unread(self) -> list[str]:
-        return sorted(self._containers.keys() - self._read)
+        return sorted(self._file_of.keys() - self._read)
 
-    def _container(self, name: str) -> Container:
+    def _file(self, name: str) -> TensorFile:
         require(name in self, f"the checkpoint has no tensor {name}", Code.DATA_LOSS)
-        return self._containers[name]
+        return self._file_of[name]
 
-    def _load(self, name: str) -> Raw:
+    def _load(self, name: str) -> StoredTensor:
         self._read.add(name)
-        return self._container(name).load(name)
+        return self._file(name).load(name)
 
-    def _weight(self, name: str, *shape: int | None) -> Raw:
-        raw = self._load(name)
-        fits = len(raw.shape) == len(shape) and all(n in (None, m) for n, m in zip(shape, raw.shape, strict=True))
-        require(fits, f"{name} has the shape {raw.shape}, but its config implies {shape}", Code.DATA_LOSS)
-        known = raw.blocks or raw.data.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        require(known, f"{name} is {raw.data.dtype}; only fp32, fp16 and bf16 load", Code.UNIMPLEMENTED)
-        return raw
+    def _load_checked(self, name: str, *shape: int | None) -> StoredTensor:
+        tensor = self._load(name)
+        fits = len(tensor.shape) == len(shape) and all(n in (None, m) for n, m in zip(shape, tensor.shape, strict=True))
+        require(fits, f"{name} has the shape {tensor.shape}, but its config implies {shape}", Code.DATA_LOSS)
+        is_supported = tensor.quant_format or tensor.data.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        require(is_supported, f"{name} is {tensor.data.dtype}; only fp32, fp16 and bf16 load", Code.UNIMPLEMENTED)
+        return tensor
 
     def metadata(self, name: str) -> dict[str, str]:
-        """Of the file that holds this tensor."""
-        return self._container(name).metadata()
+        """Return the metadata of the file that holds this tensor."""
+        return self._file(name).metadata()
 
-    def read_any(self, name: str) -> Tensor:
+    def read_unchecked(self, name: str) -> Tensor:
         return self._load(name).values()
 
     def read(self, name: str, *shape: int | None) -> Tensor:
-        """A weight's values: at the dtype that they are stored in, or fp32 if they are quantised."""
-        return self._weight(name, *shape).values()
+        """Return a weight's values: at the dtype that they are stored in, or fp32 if they are quantised."""
+        return self._load_checked(name, *shape).values()
 
-    def matrix(self, name: str, rows: int | None, columns: int | None) -> Stored:
-        raw = self._weight(name, rows, columns)
-        return _stored(raw, raw.data)
+    def matrix(self, name: str, rows: int | None, columns: int | None) -> StoredMatrix:
+        tensor = self._load_checked(name, rows, columns)
+        return _as_matrix(tensor, tensor.data)
 
-    def experts(self, module: str, projection: str, count: int, rows: int, columns: int) -> list[Stored]:
-        """Each expert's gate_proj, up_proj or down_proj, whether they are stored apart or stacked."""
-        if f"{module}.{projection}" in self:
-            raw, first = self._weight(f"{module}.{projection}", count, rows, columns), 0
-        elif f"{module}.gate_up_proj" in self and projection != "down_proj":
-            raw = self._weight(f"{module}.gate_up_proj", count, 2 * rows, columns)
-            first = rows if projection == "up_proj" else 0
+    def experts(
+        self, prefix: str, names: ModuleNames, spec: ExpertsSpec, hidden: int
+    ) -> list[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]:
+        """Read each expert's gate, up and down matrices, whether the experts are stored apart or stacked."""
+        module, count, inner = prefix + names.experts, spec.num_experts, spec.intermediate_size
+
+        def each_expert(name: str, rows: int, columns: int) -> list[StoredMatrix]:
+            if f"{module}.{name}" not in self:
+                return [self.matrix(f"{module}.{index}.{name}.weight", rows, columns) for index in range(count)]
+            stack = self._load_checked(f"{module}.{name}", count, rows, columns)
+            return [_as_matrix(stack, expert) for expert in stack.data]
+
+        if f"{module}.{names.experts_gate_up}" in self:
+            fused = each_expert(names.experts_gate_up, 2 * inner, hidden)
+            gate, up = [matrix[:inner] for matrix in fused], [matrix[inner:] for matrix in fused]
         else:
-            return [self.matrix(f"{module}.{expert}.{projection}.weight", rows, columns) for expert in range(count)]
-        return [_stored(raw, expert[first : first + rows]) for expert in raw.data]
+            gate, up = each_expert("gate_proj", inner, hidden), each_expert("up_proj", inner, hidden)
+        return list(zip(gate, up, each_expert(names.experts_down, hidden, inner), strict=True))
 
 
-def _stored(raw: Raw, matrix: Tensor) -> Stored:
-    return Stored(raw.blocks, matrix) if raw.blocks else Stored.of(matrix)
+def _as_matrix(tensor: StoredTensor, data: Tensor) -> StoredMatrix:
+    return StoredMatrix(tensor.quant_format, data) if tensor.quant_format else StoredMatrix.of(data)

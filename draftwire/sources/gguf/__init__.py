@@ -1,1 +1,1 @@
-"""GGUF files, presented as the Hugging Face checkpoints that they were converted from."""
+"""Parses GGUF files: the header, an architecture's keys and the tokenizer."""

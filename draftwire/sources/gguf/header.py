@@ -1,4 +1,4 @@
-"""Parses and checks the head of a GGUF file: its metadata, and where each tensor lies.
+"""Parses and checks a GGUF file's header: its metadata, and where each tensor lies.
 
 gguf.GGUFReader makes several arrays of every string, which takes it seconds on a vocabulary, and it trusts counts.
 """
@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.sources.stamps import Stamp, stamp
+from draftwire.sources.file_version import FileVersion, file_version
 
 T = TypeVar("T")
 
@@ -28,8 +28,8 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
-class Extent:
-    """Where a tensor's bytes are."""
+class TensorInfo:
+    """A tensor's place in its file, its type and its shape."""
 
     path: Path
     offset: int
@@ -43,17 +43,20 @@ class Extent:
 
 
 @dataclass(frozen=True, eq=False)
-class Header:
+class GgufHeader:
     path: Path
     metadata: dict[str, Any]  # an array is a list of strings or a numpy array
-    tensors: dict[str, Extent]
+    tensors: dict[str, TensorInfo]
     digest: bytes
 
     def refuse(self, problem: str, code: Code = Code.DATA_LOSS) -> NoReturn:
         raise DraftwireError(f"{self.path} {problem}", code)
 
+    def refuse_unsupported(self, feature: str) -> NoReturn:
+        self.refuse(f"{feature}, which is not supported", Code.UNIMPLEMENTED)
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """A value of this kind. Without a default the file must have it."""
+        """Return a metadata value of this type. Without a default, the file must have it."""
         value = self.metadata.get(key, default)
         if value is None:
             self.refuse(f"has no {key}")
@@ -66,48 +69,50 @@ class Header:
 
 class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at, self._strings_left = data, 0, MAX_STRINGS
+        self.data = data
+        self.offset = 0
+        self._strings_left = MAX_STRINGS
 
-    def take(self, size: int) -> bytes:
-        if self.at + size > len(self.data):
+    def read_bytes(self, size: int) -> bytes:
+        if self.offset + size > len(self.data):
             raise EOFError
-        self.at += size
-        return self.data[self.at - size : self.at]
+        self.offset += size
+        return self.data[self.offset - size : self.offset]
 
     def unpack(self, layout: str) -> tuple[int, ...]:
-        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
+        return struct.unpack(f"<{layout}", self.read_bytes(struct.calcsize(f"<{layout}")))
 
     def strings(self, count: int) -> list[str]:
         self._strings_left -= count
         if self._strings_left < 0:
             raise ValueError(f"it claims more than {MAX_STRINGS} strings")
-        data, at, length_at, found = self.data, self.at, _LENGTH.unpack_from, []
-        for _ in range(count):  # most of the time that it takes to open a file
-            start = at + 8
-            at = start + length_at(data, at)[0]
-            found.append(data[start:at].decode(errors="replace"))
-        if at > len(data):
+        data, offset, length_at, found = self.data, self.offset, _LENGTH.unpack_from, []
+        for _ in range(count):  # this loop is most of the time that it takes to open a file
+            start = offset + 8
+            offset = start + length_at(data, offset)[0]
+            found.append(data[start:offset].decode(errors="replace"))
+        if offset > len(data):
             raise EOFError
-        self.at = at
+        self.offset = offset
         return found
 
     def value(self) -> Any:
         (kind,), count = self.unpack("I"), 1
-        if many := kind == GGUFValueType.ARRAY:
+        if is_array := kind == GGUFValueType.ARRAY:
             kind, count = self.unpack("IQ")
         if kind == GGUFValueType.STRING:
-            return self.strings(count) if many else self.strings(1)[0]
+            return self.strings(count) if is_array else self.strings(1)[0]
         if kind not in GGUFReader.gguf_scalar_to_np:
             raise ValueError(f"a value has the unknown type {kind}")
         dtype = np.dtype(GGUFReader.gguf_scalar_to_np[GGUFValueType(kind)])
-        values = np.frombuffer(self.take(count * dtype.itemsize), dtype)
-        if many:
+        values = np.frombuffer(self.read_bytes(count * dtype.itemsize), dtype)
+        if is_array:
             return values
         return float(str(values[0])) if dtype.kind == "f" else values[0].item()  # 1e-05, not 9.9999997e-06
 
 
 def is_gguf(path: Path) -> bool:
-    """By content: a file in Ollama's store has no suffix."""
+    """Whether the file starts with GGUF's magic number. A file in Ollama's store has no suffix to go by."""
     try:
         with path.open("rb") as file:
             return file.read(len(MAGIC)) == MAGIC
@@ -115,14 +120,14 @@ def is_gguf(path: Path) -> bool:
         raise DraftwireError(f"cannot read {path}: {error.strerror}", Code.NOT_FOUND) from None
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     if not is_gguf(path):
         raise DraftwireError(f"{path} is not a GGUF file; give a model's folder or a GGUF file", Code.DATA_LOSS)
-    return _read(path, stamp(path))
+    return _read(path, file_version(path))
 
 
 @functools.lru_cache(maxsize=128)
-def _read(path: Path, version: Stamp) -> Header:
+def _read(path: Path, version: FileVersion) -> GgufHeader:
     with (
         path.open("rb") as file,
         mmap.mmap(file.fileno(), min(version.size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data,
@@ -137,7 +142,7 @@ def _read(path: Path, version: Stamp) -> Header:
     raise DraftwireError(f"{path} {problem}", Code.DATA_LOSS)
 
 
-def _parse(path: Path, cursor: _Cursor, size: int) -> Header:
+def _parse(path: Path, cursor: _Cursor, size: int) -> GgufHeader:
     _, version, tensor_count, key_count = cursor.unpack("IIQQ")
     if version not in (2, 3):
         what = "big-endian GGUF" if version & 0xFFFF == 0 else f"GGUF version {version}"
@@ -145,22 +150,22 @@ def _parse(path: Path, cursor: _Cursor, size: int) -> Header:
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise ValueError(f"it claims {tensor_count} tensors and {key_count} keys, and the limit is {MAX_ENTRIES}")
     metadata = {cursor.strings(1)[0]: cursor.value() for _ in range(key_count)}
-    listed = {cursor.strings(1)[0]: _tensor(path, cursor) for _ in range(tensor_count)}
-    if (len(metadata), len(listed)) != (key_count, tensor_count):
+    entries = {cursor.strings(1)[0]: _tensor(path, cursor) for _ in range(tensor_count)}
+    if (len(metadata), len(entries)) != (key_count, tensor_count):
         raise ValueError("a key or a tensor appears twice")
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 4 or alignment.bit_count() != 1:
         raise ValueError("its alignment is not a power of two from 4")
-    start = end = cursor.at + -cursor.at % alignment
+    start = end = cursor.offset + -cursor.offset % alignment
     tensors = {}
-    for name, (offset, format, shape) in sorted(listed.items(), key=lambda entry: entry[1]):
-        tensors[name] = extent = Extent(path, start + offset, format, shape)
-        if not 0 <= extent.offset - end < alignment or offset % alignment:
+    for name, (offset, format, shape) in sorted(entries.items(), key=lambda entry: entry[1]):
+        tensors[name] = info = TensorInfo(path, start + offset, format, shape)
+        if not 0 <= info.offset - end < alignment or offset % alignment:
             raise ValueError(f"the tensor {name[:80]!r} does not start where the one before it ends")
-        end = extent.offset + extent.nbytes
+        end = info.offset + info.nbytes
     if tensors and end > size:
         raise DraftwireError(f"{path} is cut short: it has {size:,} bytes of {end:,}; fetch it again", Code.DATA_LOSS)
-    return Header(path, metadata, tensors, hashlib.sha256(cursor.data[: cursor.at]).digest())
+    return GgufHeader(path, metadata, tensors, hashlib.sha256(cursor.data[: cursor.offset]).digest())
 
 
 def _tensor(path: Path, cursor: _Cursor) -> tuple[int, GGMLQuantizationType, tuple[int, ...]]:

@@ -9,27 +9,27 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from draftwire.errors import Code, first_line
-from draftwire.sources.gguf.header import Header
+from draftwire.sources.gguf.header import GgufHeader
 from draftwire.sources.tokenizer import TokenizerSource
 
 SPACE = "▁"
 # In characters. Each cut of a piece is looked up, and may be a merge.
-MAX_PIECE = 512  # as in SentencePiece itself
-MAX_PIECES = 1 << 22  # Gemma's have 1.5 million
+MAX_PIECE_LENGTH = 512  # as in SentencePiece itself
+MAX_TOTAL_PIECE_LENGTH = 1 << 22  # Gemma's have 1.5 million
 _KEY = "tokenizer.ggml."
-_OVERRIDE = "give the model's own tokenizer with --tokenizer"
+_ADVICE = "give the model's own tokenizer with --tokenizer"
 
 
-class Splitting(NamedTuple):
-    """How a byte-level tokenizer cuts text before it merges. The file holds only a name for this."""
+class PreTokenizer(NamedTuple):
+    """How a byte-level tokenizer splits text before it merges. A GGUF file holds only a name for this."""
 
     patterns: tuple[str, ...]
     nfc: bool = False
-    whole_words: bool = False  # a word that is in the vocabulary is not built from merges
-    bos: bool = False  # where the file does not say
+    ignore_merges: bool = False  # a word that is in the vocabulary is not built from merges
+    bos: bool = False  # whether to add BOS, if the file does not say
 
 
-def _words(letters: str, digits: str, marks: str = "") -> str:
+def _word_pattern(letters: str, digits: str, marks: str = "") -> str:
     contraction, spaces = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
     return rf"{contraction}|[^\r\n\p{{L}}\p{{N}}]?{letters}+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|{spaces}"
 
@@ -40,29 +40,31 @@ _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_LLAMA3 = _words(r"\p{L}", r"\p{N}{1,3}")
-_SPLITTINGS = {
-    ("gpt-2",): Splitting((_GPT2,)),
-    ("smollm", "starcoder", "refact"): Splitting((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3"): Splitting((_LLAMA3,), whole_words=True, bos=True),
-    ("dbrx", "smaug-bpe"): Splitting((_LLAMA3,)),
-    ("qwen2", "deepseek-r1-qwen"): Splitting((_words(r"\p{L}", r"\p{N}"),), nfc=True),
-    ("qwen35",): Splitting((_words(r"[\p{L}\p{M}]", r"\p{N}", r"\p{M}"),)),  # as llama.cpp: NFC if the file says
-    ("tekken",): Splitting((_TEKKEN,), whole_words=True, bos=True),
-    ("deepseek-coder",): Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}")),
+_LLAMA3 = _word_pattern(r"\p{L}", r"\p{N}{1,3}")
+_PRE_TOKENIZERS = {
+    ("gpt-2",): PreTokenizer((_GPT2,)),
+    ("smollm", "starcoder", "refact"): PreTokenizer((r"\p{N}", _GPT2)),
+    ("llama-bpe", "llama3", "llama-v3"): PreTokenizer((_LLAMA3,), ignore_merges=True, bos=True),
+    ("dbrx", "smaug-bpe"): PreTokenizer((_LLAMA3,)),
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_word_pattern(r"\p{L}", r"\p{N}"),), nfc=True),
+    ("qwen35",): PreTokenizer(
+        (_word_pattern(r"[\p{L}\p{M}]", r"\p{N}", r"\p{M}"),)
+    ),  # as llama.cpp: NFC if the file says
+    ("tekken",): PreTokenizer((_TEKKEN,), ignore_merges=True, bos=True),
+    ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}")),
 }
-SPLITTINGS = {name: splitting for names, splitting in _SPLITTINGS.items() for name in names}
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _PRE_TOKENIZERS.items() for name in names}
 
 # Most files name one EOS, and most models have several. Like llama.cpp, we know the others by their text.
-_ENDS = frozenset(
+_END_TOKENS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
     | {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"}
 )
-_NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SPECIAL_TOKEN_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _UNSUPPORTED = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "add_sep_token")
 
 
-def _by_token(header: Header, key: str, default: int) -> NDArray[np.generic]:
+def _per_token(header: GgufHeader, key: str, default: int) -> NDArray[np.generic]:
     count = len(header.get(f"{_KEY}tokens", list, []))
     values = header.get(_KEY + key, np.ndarray, np.full(count, default))
     if len(values) < count:
@@ -70,41 +72,44 @@ def _by_token(header: Header, key: str, default: int) -> NDArray[np.generic]:
     return values[:count]
 
 
-def _model(header: Header) -> str:
+def _tokenizer_model(header: GgufHeader) -> str:
     model = header.get(f"{_KEY}model", str, "none")
     return "gemma4" if model == "llama" and header.get(f"{_KEY}pre", str, "") == "gemma4" else model  # Ollama's name
 
 
-def _token_id(header: Header, role: str) -> int | None:
-    default = {"unknown": 0, "bos": 1, "eos": 2}.get(role, -1) if _model(header) == "llama" else -1
+def _token_id(header: GgufHeader, role: str) -> int | None:
+    default = {"unknown": 0, "bos": 1, "eos": 2}.get(role, -1) if _tokenizer_model(header) == "llama" else -1
     token = header.get(f"{_KEY}{role}_token_id", int, default)
     return token if 0 <= token < len(header.get(f"{_KEY}tokens", list, [])) else None
 
 
-def end_tokens(header: Header) -> set[int]:
-    tokens, types = header.get(f"{_KEY}tokens", list, []), _by_token(header, "token_type", TokenType.NORMAL)
-    ends = {index for index, token in enumerate(tokens) if token in _ENDS}
-    ends |= {int(index) for index in np.flatnonzero(types == TokenType.CONTROL) if tokens[index] == "</s>"}  # or HTML
-    listed = header.get(f"{_KEY}eos_token_ids", np.ndarray, np.empty(0))  # only Ollama writes it
-    ends |= set(np.flatnonzero(np.isin(np.arange(len(tokens)), listed)).tolist())
+def end_tokens(header: GgufHeader) -> set[int]:
+    """Return the ids of all tokens that end an answer."""
+    tokens, types = header.get(f"{_KEY}tokens", list, []), _per_token(header, "token_type", TokenType.NORMAL)
+    ends = {index for index, token in enumerate(tokens) if token in _END_TOKENS}
+    ends |= {
+        int(index) for index in np.flatnonzero(types == TokenType.CONTROL) if tokens[index] == "</s>"
+    }  # otherwise it is HTML
+    eos_ids = header.get(f"{_KEY}eos_token_ids", np.ndarray, np.empty(0))  # only Ollama writes it
+    ends |= set(np.flatnonzero(np.isin(np.arange(len(tokens)), eos_ids)).tolist())
     return ends | {token for role in ("eos", "eot", "eom") if (token := _token_id(header, role)) is not None}
 
 
 class GgufTokenizer(TokenizerSource):
-    def __init__(self, header: Header) -> None:
-        self._header, self._model = header, _model(header)
+    def __init__(self, header: GgufHeader) -> None:
+        self._header, self._tokenizer_model = header, _tokenizer_model(header)
         self._tokens = tokens = list[str](header.get(f"{_KEY}tokens", list, []))
         if not tokens:
-            header.refuse(f"has no vocabulary; {_OVERRIDE}", Code.NOT_FOUND)
-        self._types = _by_token(header, "token_type", TokenType.NORMAL)
-        if self._model != "gpt2":  # the converter spells the spaces of these out
+            header.refuse(f"has no vocabulary; {_ADVICE}", Code.NOT_FOUND)
+        self._types = _per_token(header, "token_type", TokenType.NORMAL)
+        if self._tokenizer_model != "gpt2":  # the converter turns "▁" in these into spaces
             for index in self._of_type(TokenType.USER_DEFINED):
                 tokens[index] = tokens[index].replace(" ", SPACE)
         self.vocabulary = {token: index for index, token in enumerate(tokens)}
         if len(self.vocabulary) < len(tokens):
-            header.refuse(f"has a token twice in its vocabulary; {_OVERRIDE}")
+            header.refuse(f"has a token twice in its vocabulary; {_ADVICE}")
         for index in self._of_type(TokenType.UNUSED):
-            if tokens[index] == f"[PAD{index}]":  # made up for a padding row of the embeddings
+            if tokens[index] == f"[PAD{index}]":  # the converter invents these for padding rows
                 del self.vocabulary[tokens[index]]
 
     def _of_type(self, *types: TokenType) -> list[int]:
@@ -112,7 +117,7 @@ class GgufTokenizer(TokenizerSource):
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, str]:
-        ids = {name: _token_id(self._header, role) for role, name in _NAMED.items()}
+        ids = {name: _token_id(self._header, role) for role, name in _SPECIAL_TOKEN_NAMES.items()}
         return {name: self._tokens[token] for name, token in ids.items() if token is not None}
 
     @functools.cached_property
@@ -123,36 +128,40 @@ class GgufTokenizer(TokenizerSource):
 
     def check(self) -> None:
         header, pre = self._header, self._header.get(f"{_KEY}pre", str, "default")
-        if self._model not in ("gpt2", "llama", "gemma4"):
-            problem = f"a tokenizer of the kind {self._model[:40]!r}"
-        elif self._model == "gpt2" and pre not in SPLITTINGS:
+        if self._tokenizer_model not in ("gpt2", "llama", "gemma4"):
+            problem = f"a tokenizer of the kind {self._tokenizer_model[:40]!r}"
+        elif self._tokenizer_model == "gpt2" and pre not in PRE_TOKENIZERS:
             problem = f"the pre-tokenizer {pre[:40]!r}"
-        elif odd := [key for key in _UNSUPPORTED if header.get(_KEY + key, bool, False)]:
-            problem = f"the tokenizer setting {odd[0]}"
+        elif unsupported := [key for key in _UNSUPPORTED if header.get(_KEY + key, bool, False)]:
+            problem = f"the tokenizer setting {unsupported[0]}"
         elif header.get(f"{_KEY}metaspace.prepend_scheme", str, "never") != "never":
             problem = "the tokenizer setting metaspace.prepend_scheme"
         else:
             return
-        header.refuse(f"has {problem}, which is not supported; {_OVERRIDE}", Code.UNIMPLEMENTED)
+        header.refuse(f"has {problem}, which is not supported; {_ADVICE}", Code.UNIMPLEMENTED)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         self.check()
         header, tokens, named = self._header, self._tokens, self.special_tokens
-        splitting = SPLITTINGS[header.get(f"{_KEY}pre", str)] if self._model == "gpt2" else None
-        usual = self._model == "llama" and not header.get("general.architecture", str, "").startswith("gemma")
-        prefixed = not splitting and header.get(f"{_KEY}add_space_prefix", bool, usual)
-        tokenizer = self._byte_level(splitting) if splitting else self._pieces(prefixed)
-        visible = set(self._of_type(TokenType.USER_DEFINED))
-        special = set(self._of_type(TokenType.CONTROL, TokenType.UNKNOWN)) | (end_tokens(header) - visible)
+        pre_tokenizer = PRE_TOKENIZERS[header.get(f"{_KEY}pre", str)] if self._tokenizer_model == "gpt2" else None
+        prefixed_by_default = self._tokenizer_model == "llama" and not header.get(
+            "general.architecture", str, ""
+        ).startswith("gemma")
+        prefixed = not pre_tokenizer and header.get(f"{_KEY}add_space_prefix", bool, prefixed_by_default)
+        tokenizer = self._byte_level(pre_tokenizer) if pre_tokenizer else self._sentencepiece(prefixed)
+        user_defined = set(self._of_type(TokenType.USER_DEFINED))
+        special = set(self._of_type(TokenType.CONTROL, TokenType.UNKNOWN)) | (end_tokens(header) - user_defined)
         added = []
-        for index in sorted(special | visible):
+        for index in sorted(special | user_defined):
             # A run of spaces is matched once they have been replaced.
-            spaced = index in visible and SPACE in tokens[index] and not prefixed
+            spaced = index in user_defined and SPACE in tokens[index] and not prefixed
             added.append(AddedToken(tokens[index], special=index in special, normalized=spaced))
         tokenizer.add_tokens([token for token in added if token.content in self.vocabulary])
         # Early Gemma 4 files say that there is no BOS, wrongly.
-        bos = self._model == "gemma4" or header.get(f"{_KEY}add_bos_token", bool, not splitting or splitting.bos)
+        bos = self._tokenizer_model == "gemma4" or header.get(
+            f"{_KEY}add_bos_token", bool, not pre_tokenizer or pre_tokenizer.bos
+        )
         wanted = {"bos_token": bos, "eos_token": header.get(f"{_KEY}add_eos_token", bool, False)}
         ends = {name: named[name] for name in wanted if wanted[name] and named.get(name) in self.vocabulary}
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -173,17 +182,17 @@ class GgufTokenizer(TokenizerSource):
             self._header.refuse("is damaged: a merge of its tokenizer makes no token")
         return merges
 
-    def _byte_level(self, splitting: Splitting) -> Tokenizer:
-        tokenizer = self._bpe(self._stored_merges(), ignore_merges=splitting.whole_words)
-        if self._header.get(f"{_KEY}normalizer.nfc", bool, splitting.nfc):
+    def _byte_level(self, pre_tokenizer: PreTokenizer) -> Tokenizer:
+        tokenizer = self._bpe(self._stored_merges(), ignore_merges=pre_tokenizer.ignore_merges)
+        if self._header.get(f"{_KEY}normalizer.nfc", bool, pre_tokenizer.nfc):
             tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
         return tokenizer
 
-    def _pieces(self, prefixed: bool) -> Tokenizer:
-        merges = self._scored_merges() if self._model == "llama" else self._stored_merges()
+    def _sentencepiece(self, prefixed: bool) -> Tokenizer:
+        merges = self._scored_merges() if self._tokenizer_model == "llama" else self._stored_merges()
         unknown = {"unk_token": token} if (token := self.special_tokens.get("unk_token")) in self.vocabulary else {}
         tokenizer = self._bpe(merges, byte_fallback=True, fuse_unk=True, **unknown)
         prefix, strip = ([normalizers.Prepend(SPACE)], [decoders.Strip(" ", 1, 0)]) if prefixed else ([], [])
@@ -193,11 +202,13 @@ class GgufTokenizer(TokenizerSource):
         return tokenizer
 
     def _scored_merges(self) -> list[tuple[str, str]]:
-        """SentencePiece joins the neighbours that make the best-scored piece, so each cut of a piece is a merge."""
-        known, order = self.vocabulary, np.argsort(-_by_token(self._header, "scores", 0).astype(float), kind="stable")
+        """Derive BPE merges from SentencePiece scores: each way to split a piece is a merge, best score first."""
+        known, order = self.vocabulary, np.argsort(-_per_token(self._header, "scores", 0).astype(float), kind="stable")
         pieces = [self._tokens[index] for index in order[self._types[order] == TokenType.NORMAL].tolist()]
-        if max(map(len, pieces), default=0) > MAX_PIECE or sum(map(len, pieces)) > MAX_PIECES:
-            self._header.refuse(f"has a piece of over {MAX_PIECE} characters, or over {MAX_PIECES} in all of them")
+        if max(map(len, pieces), default=0) > MAX_PIECE_LENGTH or sum(map(len, pieces)) > MAX_TOTAL_PIECE_LENGTH:
+            self._header.refuse(
+                f"has a piece of over {MAX_PIECE_LENGTH} characters, or over {MAX_TOTAL_PIECE_LENGTH} in all of them"
+            )
         return [
             (left, right)
             for piece in pieces

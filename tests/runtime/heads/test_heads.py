@@ -20,7 +20,7 @@ from draftwire.draft import Advance, Failure, Open, Ready, Taps
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.cache.tap_log import TapLog
 from draftwire.runtime.heads.loading import load_head
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.conformance import run_checks
 from draftwire_drafter.providers.spec import ProviderSpec
@@ -49,10 +49,10 @@ def head_of(name, target=None):
 def chain(head, states, tokens, pick):
     """The logits at every entry, and then at two more that are made of the head's own outputs."""
     cache = head.new_cache()
-    outputs = head.extend([Extension(cache, tokens[1:], len(states))], head.fuse(states))
+    outputs = head.extend([RowInput(cache, tokens[1:], len(states))], head.fuse(states))
     logits = [head.logits(outputs)]
     for _ in range(2):
-        outputs = head.extend([Extension(cache, [pick(logits[-1][-1])], 1)], outputs[-1:].contiguous())
+        outputs = head.extend([RowInput(cache, [pick(logits[-1][-1])], 1)], outputs[-1:].contiguous())
         logits.append(head.logits(outputs))
     return torch.cat(logits)
 
@@ -78,7 +78,7 @@ def test_head_logits_agree_with_transformers_own_mtp_model(any_headed):
     target = decoder_of(any_headed, kv_dtype="float32")
     cache = target.new_cache()
     cache.states = TapLog([2])
-    target.extend([Extension(cache, TOKENS[:-1], 0)])
+    target.extend([RowInput(cache, TOKENS[:-1], 0)])
     logits = chain(
         head_of(f"mtp+{any_headed}"), cache.states.read(0, cache.length), TOKENS, lambda row: int(row.argmax())
     )
@@ -92,7 +92,7 @@ def test_eagle3_logits_agree_with_those_recorded_from_speculators(tmp_path, tiny
     logits = chain(head, states, tokens, lambda _: 0)  # as the reference pads its later steps
     expected = json.loads(Path(__file__).with_name("eagle3_logits.json").read_text())[variant]
     torch.testing.assert_close(logits[-3:], torch.tensor(expected), atol=1e-3, rtol=0)
-    assert head.listed.tolist() == EAGLE_IDS
+    assert head.draft_vocab.tolist() == EAGLE_IDS
 
 
 @pytest.mark.parametrize("family", ["qwen3", "lfm2"])
@@ -110,7 +110,7 @@ def test_tapped_states_are_transformers_hidden_states(tmp_path, family):
     for cache, layers in zip(caches, wanted, strict=True):
         cache.states = TapLog(layers)
     for chunk in (TOKENS[:5], TOKENS[5:6], TOKENS[6:]):
-        target.extend([Extension(cache, [*chunk, 9, 9], 1) for cache in caches])
+        target.extend([RowInput(cache, [*chunk, 9, 9], 1) for cache in caches])
         for cache in caches:
             cache.truncate(cache.length - 2)
     for cache, layers in zip(caches[:2], wanted, strict=False):

@@ -14,8 +14,8 @@ from draftwire import DrafterClient, DraftwireError
 from draftwire.draft import Advance, Open, Ready, Taps
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.heads.loading import load_head
-from draftwire.runtime.models.decoder import Layers
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.decoder import BlockStack
+from draftwire.runtime.models.model import RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire_drafter.providers.spec import ProviderSpec
 from draftwire_drafter.training.answers import Answer
@@ -38,7 +38,7 @@ def eagle(folder, **changes):
 
 def outputs_of(name, target=None, states=STATES, tokens=TOKENS):
     head = load_head(ProviderSpec.find(name, target).source, NativeOps(1), kv_dtype="float32")[0]
-    return head.extend([Extension(head.new_cache(), tokens, len(tokens))], head.fuse(states))
+    return head.extend([RowInput(head.new_cache(), tokens, len(tokens))], head.fuse(states))
 
 
 def test_nested_tap_ids_count_layer_outputs(tiny, tmp_path):
@@ -102,7 +102,7 @@ def test_an_embedded_head_is_native_and_shares_all_that_it_can(servers, tmp_path
     verifier = servers.verifier(model, plan={"mode": "embedded"}, decoder=target)
     engine, observed = verifier.service._link._engine, []
     head, observe = engine._provider.head, engine._observe
-    assert isinstance(head.body, Layers) and head.ops is target.ops and head.tables is target.tables
+    assert isinstance(head.body, BlockStack) and head.ops is target.ops and head.tables is target.tables
     monkeypatch.setattr(engine, "_observe", lambda row, taps: (observed.append(type(taps.states)), observe(row, taps)))
     answer = verifier.client.generate(TOKENS, max_tokens=30, **HOT)
     assert answer.token_ids == verifier.client.generate(TOKENS, max_tokens=30, max_draft_tokens=0, **HOT).token_ids
@@ -113,9 +113,7 @@ def test_an_eagle3_head_borrows_its_targets_embeddings(tiny, tiny_decoder, tmp_p
     source = ProviderSpec.find(name := eagle(tmp_path / "head"), tiny).source
     head = load_head(source, tiny_decoder.ops, kv_dtype="float32", target=tiny_decoder)[0]
     assert head.tables.embeddings is tiny_decoder.tables.embeddings
-    assert torch.equal(
-        head.extend([Extension(head.new_cache(), TOKENS, 40)], head.fuse(STATES)), outputs_of(name, tiny)
-    )
+    assert torch.equal(head.extend([RowInput(head.new_cache(), TOKENS, 40)], head.fuse(STATES)), outputs_of(name, tiny))
 
 
 def test_a_token_beyond_a_heads_table_harms_no_row(servers, headed):
@@ -126,7 +124,7 @@ def test_a_token_beyond_a_heads_table_harms_no_row(servers, headed):
         assert isinstance(stream.receive(30), Ready) and len(stream.receive(30).token_ids) == 2
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_moe", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_moe", "gemma3_text", "smollm3", "granitemoe"])
 def test_a_trained_head_runs_as_it_was_trained(tmp_path, family):
     kinds = {"layer_types": ["full_attention", "sliding_attention"]} if family == "gemma3_text" else {}
     files = ModelFiles.open(write_family(tmp_path / "model", family, **kinds))

@@ -11,7 +11,7 @@ from draftwire import DraftwireError
 from draftwire.runtime.backends.cpu import _kernels
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.torch_ops import TorchOps
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from support.models import SMOL_135M, VOCAB, decoder_of, edited_copy, reference_logits, write_model
 
 LLAMA3_ROPE = {
@@ -32,7 +32,7 @@ TOKENS = random.Random(0).choices(range(VOCAB), k=90)
 
 
 def all_logits(decoder, tokens):
-    return decoder.extend([Extension(decoder.new_cache(), tokens, len(tokens))])
+    return decoder.extend([RowInput(decoder.new_cache(), tokens, len(tokens))])
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -44,7 +44,7 @@ def test_logits_agree_with_transformers(tmp_path, name):
     for ops in (*(NativeOps(2, level) for level in _kernels.levels()), TorchOps(torch.device("cpu"))):
         decoder = decoder_of(model, ops, kv_dtype="float32")
         cache = decoder.new_cache()
-        logits = torch.cat([decoder.extend([Extension(cache, part, len(part))]) for part in (TOKENS[:50], TOKENS[50:])])
+        logits = torch.cat([decoder.extend([RowInput(cache, part, len(part))]) for part in (TOKENS[:50], TOKENS[50:])])
         assert (logits - expected).abs().max() < 1e-3, ops.name
 
 
@@ -75,7 +75,7 @@ def test_the_cache_rounds_as_torch_does(tiny, dtype):
     states = []
     for kv_dtype in ("float32", dtype):
         decoder = decoder_of(tiny, kv_dtype=kv_dtype)
-        decoder.extend([Extension(cache := decoder.new_cache(), TOKENS, 0)])
+        decoder.extend([RowInput(cache := decoder.new_cache(), TOKENS, 0)])
         states.append(torch.cat([half[0] for half in cache.tensors().values()]))
     assert torch.equal(states[0].to(getattr(torch, dtype)), states[1])
 
@@ -83,10 +83,10 @@ def test_the_cache_rounds_as_torch_does(tiny, dtype):
 def test_a_rolled_back_nan_leaves_no_trace(tiny, tmp_path):
     model = edited_copy(tiny, tmp_path / "m", lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(torch.nan))
     decoder = decoder_of(model)
-    logits = decoder.extend([Extension(cache := decoder.new_cache(), [5, 6, 9, 9], 4)])
+    logits = decoder.extend([RowInput(cache := decoder.new_cache(), [5, 6, 9, 9], 4)])
     assert logits[2:].isnan().all()
     cache.truncate(2)
-    logits = torch.cat([logits[:2], decoder.extend([Extension(cache, [7], 1)])])
+    logits = torch.cat([logits[:2], decoder.extend([RowInput(cache, [7], 1)])])
     assert torch.equal(logits, all_logits(decoder, [5, 6, 7]))
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftwire import DraftwireError
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.runtime.weights.formats import FORMATS
 from support.families import greedy_reference, write_family
 from support.models import VOCAB, decoder_of, reference_logits, write_model
@@ -59,7 +59,7 @@ def test_any_history_of_rollbacks_and_forks_gives_the_straight_logits(known, ste
     cache = model.new_cache()
     for count, junk, back, forked in steps:
         start = cache.length
-        logits = model.extend([Extension(cache, tokens[start : start + count] + [9] * junk, count + junk)])
+        logits = model.extend([RowInput(cache, tokens[start : start + count] + [9] * junk, count + junk)])
         torch.testing.assert_close(logits[:count], expected[start : start + count], atol=2e-3, rtol=0)
         kept = max(0, start + count - back)
         original, cache = cache, cache.fork(kept) if forked else cache

@@ -1,5 +1,6 @@
 """Every native family against transformers, and against itself in every arrangement of a pass."""
 
+import dataclasses
 import functools
 import json
 import random
@@ -23,16 +24,19 @@ from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.native import MAX_ROLLBACK, REWRITTEN
 from draftwire.runtime.cache.tap_log import TapLog
 from draftwire.runtime.models.lora import load_adapter
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
+from draftwire.sources.blocks import ModuleNames
+from draftwire.sources.families import BY_MODEL_TYPE, llama
+from draftwire.sources.family import Family
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.pair import reserve_address
 from support.families import NATIVE, native_family
-from support.models import VOCAB, decoder_of
+from support.models import VOCAB, decoder_of, write_model
 from support.scripted import ScriptedDrafter, oracle
 
 TOKENS = random.Random(0).choices(range(3, VOCAB), k=500)
 FORGETFUL = ["mistral", "qwen3.5", "gemma3", "gemma4"]
-SERVED = ["qwen3-moe", "qwen3.5", "qwen3.5-moe", "gemma3", "gemma4", "gemma4-moe"]
+SERVED = ["qwen3-moe", "qwen3.5", "qwen3.5-moe", "gemma3", "gemma4", "gemma4-moe", "smollm3", "granite-moe"]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +59,7 @@ def reference(model):
 
 
 def straight(decoder, tokens, adapter=None):
-    return decoder.extend([Extension(decoder.new_cache(), tokens, len(tokens), adapter)])
+    return decoder.extend([RowInput(decoder.new_cache(), tokens, len(tokens), adapter)])
 
 
 @pytest.mark.parametrize("name", NATIVE)
@@ -67,7 +71,7 @@ def test_logits_and_tapped_states_agree_with_transformers(folder, load, name):
         cache = decoder.new_cache()
         cache.states = TapLog(range(len(expected.hidden_states)))
         parts = TOKENS[:70], TOKENS[70:71], TOKENS[71:120]
-        logits = torch.cat([decoder.extend([Extension(cache, part, len(part))]) for part in parts])
+        logits = torch.cat([decoder.extend([RowInput(cache, part, len(part))]) for part in parts])
         assert (logits - expected.logits[0]).abs().max() < 1e-3, decoder.backend
         states = torch.stack(expected.hidden_states, dim=2)[0]
         torch.testing.assert_close(cache.states.read(0, 120), states, atol=2e-3, rtol=1e-3)
@@ -95,8 +99,8 @@ def test_logits_are_bit_identical_in_any_batch_chunking_and_thread_count(load, n
             rejected = rng.choices(range(VOCAB), k=rng.choice([0, 0, 3]))
             skipped = rng.randint(0, len(real))
             if rng.random() < 0.2:  # a fork that goes its own way must not disturb the row
-                decoder.extend([Extension(caches[i].fork(rng.choice([start, rng.randint(0, start)])), [1] * 20, 1)])
-            rows.append(Extension(caches[i], real + rejected, len(real) - skipped + len(rejected)))
+                decoder.extend([RowInput(caches[i].fork(rng.choice([start, rng.randint(0, start)])), [1] * 20, 1)])
+            rows.append(RowInput(caches[i], real + rejected, len(real) - skipped + len(rejected)))
             checks.append((i, start + skipped, start + len(real)))
         blocks = decoder.extend(rows).split([row.logits for row in rows])
         for logits, (i, start, end) in zip(blocks, checks, strict=True):
@@ -116,7 +120,7 @@ def test_any_history_of_rollbacks_forks_and_saves_gives_the_same_bits_within_the
     expected, cache = straight(decoder, TOKENS), decoder.new_cache()
     for count, wanted, back, way in steps:
         end, wanted = cache.length + count, min(wanted, count)
-        logits = decoder.extend([Extension(cache, TOKENS[cache.length : end], wanted)])
+        logits = decoder.extend([RowInput(cache, TOKENS[cache.length : end], wanted)])
         assert torch.equal(logits, expected[end - wanted : end])
         assert cache.nbytes <= decoder.footprint.nbytes(end)
         kept, old = max(0, end - back), cache
@@ -126,27 +130,41 @@ def test_any_history_of_rollbacks_forks_and_saves_gives_the_same_bits_within_the
         cache.truncate(kept)
         assert cache.length == reach
         if way != "cut":
-            decoder.extend([Extension(old, [9] * 3, 3)])
+            decoder.extend([RowInput(old, [9] * 3, 3)])
         if way == "save" and cache.length:
             cache = decoder.load_cache(cache.tensors())
-    assert torch.equal(decoder.extend([Extension(cache, [TOKENS[cache.length]], 1)])[0], expected[cache.length - 1])
+    assert torch.equal(decoder.extend([RowInput(cache, [TOKENS[cache.length]], 1)])[0], expected[cache.length - 1])
 
 
 @pytest.mark.parametrize("name", FORGETFUL)
 def test_a_drafter_rolls_back_over_many_passes_with_nothing_to_read_again(load, name):
     decoder = load(name)
-    decoder.extend([Extension(cache := decoder.new_cache(), TOKENS[:100], 0)])
+    decoder.extend([RowInput(cache := decoder.new_cache(), TOKENS[:100], 0)])
     for token in [*TOKENS[100:103], *[9] * 63]:
-        decoder.extend([Extension(cache, [token], 1, settled=101)])
+        decoder.extend([RowInput(cache, [token], 1, settled=101)])
     cache.truncate(103)
-    assert torch.equal(decoder.extend([Extension(cache, TOKENS[103:105], 2)]), straight(decoder, TOKENS[:105])[103:])
+    assert torch.equal(decoder.extend([RowInput(cache, TOKENS[103:105], 2)]), straight(decoder, TOKENS[:105])[103:])
+
+
+def test_a_family_with_fused_projections_needs_only_their_names(tmp_path, monkeypatch):
+    def read_block(config, layer):
+        fused = ModuleNames(qkv=("self_attn.qkv_proj",), gate_up=("mlp.gate_up_proj",))
+        return dataclasses.replace(llama.read_block(config, layer), modules=fused)
+
+    monkeypatch.setitem(BY_MODEL_TYPE, "phi3", Family("phi3", llama.DEFAULTS, read_block))
+    model = write_model(tmp_path, "phi3")
+    decoder = decoder_of(model, kv_dtype="float32")
+    with torch.no_grad():
+        expected = reference(model)(torch.tensor([TOKENS[:40]])).logits[0]
+    assert decoder.exact
+    torch.testing.assert_close(straight(decoder, TOKENS[:40]), expected, atol=1e-3, rtol=0)
 
 
 def test_pages_behind_a_window_are_freed(load):
     decoder, sizes = load("mistral"), []
     cache = decoder.new_cache()
     for start in range(0, 500, 4):
-        decoder.extend([Extension(cache, TOKENS[start : start + 4], 4)])
+        decoder.extend([RowInput(cache, TOKENS[start : start + 4], 4)])
         sizes.append(cache.nbytes)
     assert max(sizes) == 2 * decoder.footprint.page_bytes
     assert decoder.footprint.nbytes(10**6) == decoder.footprint.nbytes(500) < 500 * decoder.footprint.token_bytes
@@ -154,10 +172,10 @@ def test_pages_behind_a_window_are_freed(load):
 
 def test_state_saved_as_one_pair_of_tensors_loads_into_layers_of_two_kinds(load):
     decoder = load("qwen2")
-    decoder.extend([Extension(cache := decoder.new_cache(), TOKENS[:50], 0)])
+    decoder.extend([RowInput(cache := decoder.new_cache(), TOKENS[:50], 0)])
     saved = cache.tensors()
     released = {half: torch.cat([saved[f"0.{half}"], saved[f"1.{half}"]]) for half in ("keys", "values")}
-    logits = decoder.extend([Extension(decoder.load_cache(released), TOKENS[50:60], 10)])
+    logits = decoder.extend([RowInput(decoder.load_cache(released), TOKENS[50:60], 10)])
     assert torch.equal(logits, straight(decoder, TOKENS[:60])[50:])
     with pytest.raises(DraftwireError, match="another shape"):
         load("qwen3.5").load_cache(released)

@@ -12,9 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 from draftwire.errors import DraftwireError
-from draftwire.runtime.models.model import Extension
-from draftwire.runtime.weights.reading import Weights
-from draftwire.sources.files import ModelFiles, weight_files
+from draftwire.runtime.models.model import RowInput
+from draftwire.runtime.weights.reading import WeightFiles
+from draftwire.sources.blocks import Activation, ExpertsSpec, ModuleNames
+from draftwire.sources.files import ModelFiles
+from draftwire.sources.locating import weight_files
 from support.families import native_family, write_with_head
 from support.gguf_files import BLOCKY, write_gguf
 from support.models import decoder_of, reference_logits, write_model
@@ -30,6 +32,9 @@ CHANGES = {  # to what a GGUF file can say
     "gemma3": {"query_pre_attn_scalar": 16, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma4": {},
     "gemma4-moe": {},
+    "smollm3": {"use_sliding_window": False},
+    "granite": {},
+    "granite-moe": {},
 }
 TOKENS = list(range(5, 75))
 
@@ -37,7 +42,7 @@ TOKENS = list(range(5, 75))
 def logits(model):
     decoder = decoder_of(model, kv_dtype="float32")
     assert decoder.exact
-    return decoder.extend([Extension(decoder.new_cache(), TOKENS, len(TOKENS))])
+    return decoder.extend([RowInput(decoder.new_cache(), TOKENS, len(TOKENS))])
 
 
 def joining(whole, *parts):
@@ -77,21 +82,24 @@ def test_joined_matrices_and_the_head_of_a_hybrid_have_their_published_names(tmp
 
     model = write_with_head(tmp_path, "qwen3_5_moe_text", linear_num_value_heads=2)
     files = ModelFiles.open(write_gguf(model, tmp_path / "m.gguf", edit=join))
-    original, converted = Weights(weight_files(model)), Weights(files.weight_files())
+    original, converted = WeightFiles(weight_files(model)), WeightFiles(files.weight_files())
     assert files.as_target().num_layers == 2 and "mtp.fc.weight" in files.tensor_names()
     for name in original.names:
         if ".experts." not in name:
-            torch.testing.assert_close(converted.read_any(name), original.read_any(name).float())
+            torch.testing.assert_close(converted.read_unchecked(name), original.read_unchecked(name).float())
     for layer in ("model.layers.0", "model.layers.1", "mtp.layers.0"):
-        for projection, shape in {"gate_proj": (16, 64), "up_proj": (16, 64), "down_proj": (64, 16)}.items():
-            both = (each.experts(f"{layer}.mlp.experts", projection, 4, *shape) for each in (original, converted))
-            assert all(a.data.float().equal(b.data) for a, b in zip(*both, strict=True))
+        spec = ExpertsSpec(4, 2, 16, Activation.SILU)
+        both = (sum(each.experts(f"{layer}.", ModuleNames(), spec, 64), ()) for each in (original, converted))
+        assert all(a.data.float().equal(b.data) for a, b in zip(*both, strict=True))
     assert original.unread() == converted.unread() == []
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q8_0"])
 def test_quantised_rows_are_put_back_in_order_with_their_bytes_unchanged(blocky, tmp_path, kind):
-    name, weights = "model.layers.1.self_attn.k_proj.weight", Weights([Path(write_gguf(blocky, tmp_path / "m", kind))])
+    name, weights = (
+        "model.layers.1.self_attn.k_proj.weight",
+        WeightFiles([Path(write_gguf(blocky, tmp_path / "m", kind))]),
+    )
     values = load_file(f"{blocky}/model.safetensors")[name].float().numpy()
     stored = weights.matrix(name, 32, 64)
     assert stored.format.name == kind
@@ -117,7 +125,7 @@ def test_the_file_is_mapped_only_while_a_matrix_is_held(blocky, tmp_path):
     path, maps = write_gguf(blocky, tmp_path / "mapped.gguf", "Q4_0"), Path("/proc/self/maps")
     gc.disable()  # a mapping must not wait for a collection
     try:
-        held = Weights([Path(path)]).matrix("lm_head.weight", None, None)
+        held = WeightFiles([Path(path)]).matrix("lm_head.weight", None, None)
         assert path in maps.read_text()
         del held
         assert path not in maps.read_text()
@@ -164,10 +172,10 @@ class Mkdir:
 def test_torchs_format_loads_only_when_allowed_and_runs_no_code(tmp_path, zipped):
     tensor, file = torch.randn(3, 4), tmp_path / "pytorch_model.bin"
     torch.save({"fc.weight": tensor}, file, _use_new_zipfile_serialization=zipped)
-    assert Weights(weight_files(str(tmp_path), pickled=True)).read("fc.weight", 3, 4).equal(tensor)
+    assert WeightFiles(weight_files(str(tmp_path), pickled=True)).read("fc.weight", 3, 4).equal(tensor)
     with pytest.raises(DraftwireError, match="only safetensors and GGUF load"):
         weight_files(str(tmp_path))
     torch.save({"fc.weight": Mkdir(tmp_path / "escaped")}, file, _use_new_zipfile_serialization=zipped)
     with pytest.raises(DraftwireError, match="more than named tensors"):
-        Weights([file])
+        WeightFiles([file])
     assert not (tmp_path / "escaped").exists()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from draftwire import Code, Completion, DraftwireError
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire_verifier.output.text import TargetTokenizer
 from support.models import EOS, VOCAB, reference_logits, write_model, write_tokenizer
@@ -61,7 +61,7 @@ def test_penalties_and_bias_follow_their_formulas(at_every_offset, tiny_decoder)
     )
     tokens = PROMPT + answer.token_ids
     assert max(Counter(answer.token_ids).values()) > 1
-    for at, logits in enumerate(tiny_decoder.extend([Extension(tiny_decoder.new_cache(), tokens[:-1], 30)]), start=5):
+    for at, logits in enumerate(tiny_decoder.extend([RowInput(tiny_decoder.new_cache(), tokens[:-1], 30)]), start=5):
         for token in set(tokens[:at]):
             logits[token] *= 1 / 1.1 if logits[token] > 0 else 1.1
         for token, count in Counter(tokens[5:at]).items():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from draftwire import Code, DraftwireError
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.verify import Commit, Open, Readback, Step
 from draftwire_verifier.limits import Limits
 from support.models import VOCAB, decoder_of
@@ -161,7 +161,7 @@ def test_prompt_logprobs_are_computed_slice_by_slice(servers, tiny, monkeypatch)
     watched = Watched(servers, tiny)
     watched.client.generate(LONG, max_tokens=1)  # what the prefix store now has comes with no logits
     answer = watched.client.generate(LONG, max_tokens=0, prompt_logprobs=1)
-    whole = watched.extend([Extension(watched.decoder.new_cache(), LONG, len(LONG))]).log_softmax(1)
+    whole = watched.extend([RowInput(watched.decoder.new_cache(), LONG, len(LONG))]).log_softmax(1)
     assert [each.picked.logprob for each in answer.prompt_logprobs[1:]] == pytest.approx(
         whole[range(len(LONG) - 1), LONG[1:]].tolist(), abs=1e-4
     )
@@ -200,9 +200,9 @@ def test_running_out_of_memory_preempts_or_fails_rows_and_never_the_process(serv
 
 
 @pytest.mark.parametrize(("taps", "observable"), [([1] * 100_000, True), ([1], False)])
-def test_a_drafter_whose_taps_cannot_be_given_is_refused(servers, tiny, caplog, taps, observable):
+def test_a_drafter_whose_taps_cannot_be_given_is_refused(servers, tiny, caplog, taps, supports_taps):
     drafter, decoder = servers.add(ScriptedDrafter(target_tap_layers=taps)), decoder_of(tiny)
-    decoder.observable = observable
+    decoder.supports_taps = supports_taps
     verifier = servers.verifier(tiny, drafter, decoder=decoder, wait_for_drafter=False)
     eventually(lambda: f"no drafts from {drafter.address}" in caplog.text)
     assert len(verifier.client.generate(PROMPT, max_tokens=5, ignore_eos=True).token_ids) == 5

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from draftwire import AsyncClient, Code, Sampling
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire.verify import Close, Commit, Open, Readback, Step
@@ -84,7 +84,7 @@ def test_a_large_logits_block_arrives_whole_up_to_the_cap(servers, tmp_path):
         )
     assert replies[1].error.code is Code.RESOURCE_EXHAUSTED
     assert replies[2].logits.nbytes > 7 * 4 << 20
-    expected = decoder.extend([Extension(decoder.new_cache(), tokens, 400)]).numpy()
+    expected = decoder.extend([RowInput(decoder.new_cache(), tokens, 400)]).numpy()
     assert np.array_equal(replies[2].logits, expected) and np.array_equal(replies[4].logits, expected)
 
 
@@ -139,7 +139,7 @@ class Model:
             return Code.FAILED_PRECONDITION
         else:
             self.tokens, self.pending = self.tokens + self.pending, list(command.token_ids) or [self.cell]
-            everything = Extension(self.decoder.new_cache(), self.tokens + self.pending, len(self.pending))
+            everything = RowInput(self.decoder.new_cache(), self.tokens + self.pending, len(self.pending))
             picks = self.decoder.extend([everything]).argmax(1).tolist()
             self.cell = picks[-1] if command.readback is MASKED else None
             return picks

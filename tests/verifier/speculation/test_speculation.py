@@ -10,7 +10,7 @@ import torch
 
 from draftwire import Code, DrafterClient, DraftwireError
 from draftwire.runtime.backends.torch_ops import TorchOps
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from draftwire.v1 import common_pb2
 from draftwire.v1 import drafter_pb2 as pb
 from support.models import EOS, SMOL_135M, SMOL_360M, VOCAB, decoder_of, edited_copy, write_model, write_tokenizer
@@ -171,7 +171,7 @@ def test_sampled_positions_fit_the_targets_probabilities(pair, tiny):
     decoder, options = decoder_of(tiny), {"temperature": 3.0, "top_k": 4, "max_tokens": 4, "ignore_eos": True}
 
     def spread(tokens):
-        top = decoder.extend([Extension(decoder.new_cache(), tokens, 1)])[0].topk(4)
+        top = decoder.extend([RowInput(decoder.new_cache(), tokens, 1)])[0].topk(4)
         return zip(top.indices.tolist(), (top.values / 3).softmax(0).tolist(), strict=True)
 
     paths = {(): 1.0}

@@ -138,7 +138,13 @@ class Intake:
         parser = prompt.turn.parser(seed) if prompt.turn else None
         scored = request.resume_prompt_logprobs
         answer = OutputProcessor(
-            tokenizer, rules, parser, prepared.echo, echo=request.echo, align_logprobs=aligned, num_sent_prompt_logprobs=scored
+            tokenizer,
+            rules,
+            parser,
+            prepared.echo,
+            echo=request.echo,
+            align_logprobs=aligned,
+            num_sent_prompt_logprobs=scored,
         )
         if request.resume_token_ids:  # the client has these pieces
             answer.read(RowOutput(request.resume_token_ids, finish_reason=row.finish_reason))

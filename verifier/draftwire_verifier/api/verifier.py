@@ -80,7 +80,7 @@ class Verifier(Service):
         scheduler = Scheduler(
             model.footprint, settings.kv_bytes, draft_settings.deepest, limits.max_rows, prefixes, metrics
         )
-        drafters = Drafters(self.target, model.observable, draft_settings.compute, metrics)
+        drafters = Drafters(self.target, model.supports_taps, draft_settings.compute, metrics)
         drafting = Drafting(draft_settings, drafters, warm_up(model, self.target.hidden_size))
         streams = VerifyStreams(model, self.intake, context, limits, scheduler.add)
         self.engine = engine = Engine(model, scheduler, drafting, streams, link, metrics)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftwire.runtime.cache.state import Cache
-from draftwire.runtime.models.model import Extension, Model
+from draftwire.runtime.models.model import Model, RowInput
 from draftwire.verify import Readback
 from draftwire_verifier.engine.pending import PendingCommand
 from draftwire_verifier.engine.readback import PendingReadback, ReadbackRequest, read_back
@@ -53,7 +53,7 @@ class Feeder:
             if not fed:
                 return
             commands.append(fed[0])
-            extensions.append(Extension(row.cache, [cells[end - 1]], 1, row.adapter, len(row.tokens)))
+            extensions.append(RowInput(row.cache, [cells[end - 1]], 1, row.adapter, len(row.tokens)))
             requests += ReadbackRequest(Readback.ARGMAX, ()), fed[1]
         forks = [each._replace(cache=each.cache.fork(each.cache.length)) for each in extensions]
         reading = read_back(self._model.ops, self._model.extend(forks), requests)

@@ -10,7 +10,7 @@ from draftwire.link import Link
 from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.runtime.compute_queue import ComputeQueue, out_of_memory
 from draftwire.runtime.models.decoder import Decoder
-from draftwire.runtime.models.model import Extension, Model
+from draftwire.runtime.models.model import Model, RowInput
 from draftwire_verifier.engine.feeding import Feeder
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.round import Committed, commit, out_of_memory_error, publish, verify
@@ -37,7 +37,7 @@ def warm_up(model: Model, hidden_size: int) -> PassCost:
 
     def timed(count: int) -> float:
         started = time.perf_counter()
-        model.extend([Extension(model.new_cache(), [at % model.vocab_size for at in range(count)], count)])
+        model.extend([RowInput(model.new_cache(), [at % model.vocab_size for at in range(count)], count)])
         model.ops.wait()
         return time.perf_counter() - started
 

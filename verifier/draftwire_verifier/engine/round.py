@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.runtime.backends.ops import Pick
-from draftwire.runtime.models.model import Extension, Model
+from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sampling import Sampling
 from draftwire.verify import Readback
 from draftwire_verifier.engine.feeding import Feeder
@@ -45,7 +45,7 @@ def verify(
         draft = drafts.get(row, [])
         tokens = row.tokens[row.cache.length : row.cache.length + count] + draft
         settled = min(row.settled, row.cache.length + count)
-        extensions.append(Extension(row.cache, tokens, scored + logits + len(draft), row.adapter, settled))
+        extensions.append(RowInput(row.cache, tokens, scored + logits + len(draft), row.adapter, settled))
         requests.append(ReadbackRequest(Readback.HOST_LOGITS, [Pick(Sampling(), 0)] * scored))
         requests.append(row.reading(logits + len(draft)) if logits else ReadbackRequest(Readback.ARGMAX, ()))
     reading = feeder.claim(batch) or read_back(model.ops, model.extend(extensions), requests)

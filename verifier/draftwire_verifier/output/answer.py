@@ -54,7 +54,11 @@ class PromptEcho(NamedTuple):
 
     @classmethod
     def from_tokens(cls, tokenizer: TargetTokenizer, tokens: Sequence[int], given: str | None) -> "PromptEcho":
-        detokenizer, offsets, parts = Detokenizer(tokenizer, DetokenizerOptions(skip_special=False, starts_text=True)), [], []
+        detokenizer, offsets, parts = (
+            Detokenizer(tokenizer, DetokenizerOptions(skip_special=False, starts_text=True)),
+            [],
+            [],
+        )
         for token in tokens:
             offsets.append(detokenizer.decoded)
             parts += [text for _, text in detokenizer.push(token, len(offsets) == len(tokens))]

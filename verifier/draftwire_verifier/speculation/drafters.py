@@ -56,9 +56,9 @@ class KnownDrafter(Drafter):
 
 
 class Drafters(Pool[KnownDrafter]):
-    def __init__(self, target: TargetView, observable: bool, compute: Compute, metrics: VerifierMetrics) -> None:
+    def __init__(self, target: TargetView, supports_taps: bool, compute: Compute, metrics: VerifierMetrics) -> None:
         super().__init__(target.vocab_size, self._welcome)
-        self._tappable = range(target.num_layers + 1 if observable else 0)
+        self._tappable = range(target.num_layers + 1 if supports_taps else 0)
         self._compute, self._metrics = compute, metrics
         self.tap_layers: tuple[int, ...] = ()  # kept through an outage, so that rows which start in it can join later
         self._homes: PrefixIndex[str] = PrefixIndex(_HOME_BYTES)  # which drafter has seen which prompt

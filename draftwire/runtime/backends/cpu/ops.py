@@ -14,7 +14,7 @@ from draftwire.runtime.backends.cpu.packing import Packed, Packer
 from draftwire.runtime.backends.cpu.queue import Queue, Tape, address
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import Experts, LayerStack, Matrix, Ops, Pick
-from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, ExpertsSpec
 
 _KEPT_RECORDINGS = 32  # tokens; a longer pass takes so long that recording it again costs nothing
@@ -42,10 +42,10 @@ class NativeOps(Ops):
 
     def pack(
         self,
-        parts: Sequence[Stored],
+        parts: Sequence[StoredMatrix],
         bias: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
         dense: bool = True,
     ) -> Packed:
         bias = None if bias is None else bias.float().clone()
@@ -55,22 +55,22 @@ class NativeOps(Ops):
     def pack_experts(
         self,
         spec: ExpertsSpec,
-        stored: Sequence[tuple[Stored, Stored, Stored]],
+        stored: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]],
         scales: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
     ) -> Experts:
         """All the experts' matrices of one kind are one stack."""
         stacks = [each[:2] for each in stored], [each[2:] for each in stored]
         up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
         return Experts(spec, [up], [down], scales)
 
-    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Stored | Matrix:
+    def load_embeddings(self, table: StoredMatrix, packed: Matrix | None = None) -> StoredMatrix | Matrix:
         if isinstance(packed, Packed) and not packed.dense:
             return packed
         return self._packer.pack([[table]], None, None) if table.format.quantised else super().load_embeddings(table)
 
-    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
+    def embed(self, table: StoredMatrix | Matrix, tokens: Sequence[int]) -> Tensor:
         if not isinstance(table, Packed):
             return super().embed(table, tokens)
         if tokens and not 0 <= min(tokens) <= max(tokens) < table.outputs:
@@ -137,18 +137,18 @@ class NativeOps(Ops):
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         queue, spec, (rows, width) = self._queue, experts.spec, x.shape
         (up,), (down,) = experts.up, experts.down
-        if not isinstance(up, Packed) or not 0 < spec.top_k <= spec.count == up.experts or down.outputs != width:
+        if not isinstance(up, Packed) or not 0 < spec.top_k <= spec.num_experts == up.experts or down.outputs != width:
             raise ValueError("the experts are not those of their spec")
         routes, shares = queue.output(rows, spec.top_k), queue.output(rows, spec.top_k)  # the first holds int32
         call = jobs.route(
-            scores=queue.input(scores, rows, spec.count),
-            scales=address(experts.scales, spec.count),
+            scores=queue.input(scores, rows, spec.num_experts),
+            scales=address(experts.scales, spec.num_experts),
             routes=routes.data_ptr(),
             shares=shares.data_ptr(),
             rows=rows,
-            experts=spec.count,
+            experts=spec.num_experts,
             top_k=spec.top_k,
-            normalised=spec.normalised,
+            normalised=spec.renormalize,
         )
         queue.submit(call)
         inner = self.gated(self._linear(x, up, None, routes, spec.top_k), spec.activation)

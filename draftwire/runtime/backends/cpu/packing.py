@@ -15,8 +15,8 @@ from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.queue import Queue
 from draftwire.runtime.backends.ops import GROUP, Matrix
 from draftwire.runtime.memory import Arena, host_empty
-from draftwire.runtime.weights.formats import Format, Stored
-from draftwire.runtime.weights.layouts import IQ4_VALUES, LAYOUTS, PANEL, ROUNDINGS, WIDE, Layout
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
+from draftwire.runtime.weights.layouts import IQ4_VALUES, LAYOUTS, PANEL, QUANTIZE_TYPES, WIDE, PackedLayout
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Segment:
 
     data: Tensor  # bytes: [panels, chunks, chunk bytes] if there is a layout
     format: str
-    layout: Layout | None
+    layout: PackedLayout | None
     first: int
     outputs: int
     weight: jobs.Pinned
@@ -46,7 +46,7 @@ class Packed(Matrix):
 
 
 @functools.cache
-def _described(layout: Layout) -> jobs.Pinned:
+def _described(layout: PackedLayout) -> jobs.Pinned:
     table = jobs.Pinned(bytes(value % 256 for value in IQ4_VALUES))
     struct = jobs.Layout(
         bits=layout.bits,
@@ -66,7 +66,9 @@ def _described(layout: Layout) -> jobs.Pinned:
     return jobs.Pinned(struct, table)
 
 
-def _weight(data: Tensor, name: str, layout: Layout | None, inputs: int, outputs: int, experts: int = 1) -> jobs.Pinned:
+def _weight(
+    data: Tensor, name: str, layout: PackedLayout | None, inputs: int, outputs: int, experts: int = 1
+) -> jobs.Pinned:
     struct = jobs.Weight(
         data=data.data_ptr(),
         format=jobs.FORMATS["Q8_0" if layout is WIDE else name],
@@ -96,13 +98,15 @@ def _groups(parts: Sequence[Tensor], block: Tensor) -> Iterator[Tensor]:
 class Packer:
     def __init__(self, queue: Queue) -> None:
         self._queue, self._arena = queue, Arena()
-        self._widened: set[Format] = set()
+        self._widened: set[WeightFormat] = set()
 
-    def pack(self, stack: Sequence[Sequence[Stored]], bias: Tensor | None, quantization: Format | None) -> Packed:
+    def pack(
+        self, stack: Sequence[Sequence[StoredMatrix]], bias: Tensor | None, quantization: WeightFormat | None
+    ) -> Packed:
         """`stack` has the parts of one matrix, or of each expert's. `quantization` rounds the parts that are floats."""
         if quantization:
-            refusal = f"weights can be rounded to {', '.join(ROUNDINGS)}, but not to {quantization.name}"
-            require(quantization.name in ROUNDINGS, refusal, Code.UNIMPLEMENTED)
+            refusal = f"weights can be rounded to {', '.join(QUANTIZE_TYPES)}, but not to {quantization.name}"
+            require(quantization.name in QUANTIZE_TYPES, refusal, Code.UNIMPLEMENTED)
         shapes = [[(part.format, len(part), part.columns) for part in parts] for parts in stack]
         alike = all(each == shapes[0] for each in shapes) and len({columns for *_, columns in shapes[0]}) == 1
         require(alike, "the parts of a matrix, or a layer's experts, differ in their type or shape", Code.DATA_LOSS)
@@ -124,7 +128,7 @@ class Packer:
             segments.append(Segment(own, kind.name, layout, sum(counts[: len(segments)]), count, weight))
         return Packed(data, sum(counts), inputs, bias, segments, len(stack))
 
-    def _layout(self, kind: Format) -> Layout | None:
+    def _layout(self, kind: WeightFormat) -> PackedLayout | None:
         layout = LAYOUTS.get(kind.name, WIDE) if kind.quantised else None
         stored_bits = 8 * kind.block_bytes / kind.block
         if layout and layout.bits_per_weight > stored_bits + 1 and kind not in self._widened:
@@ -133,7 +137,7 @@ class Packer:
             log.warning(message, kind.name, layout.bits_per_weight, stored_bits)
         return layout
 
-    def _panel_bytes(self, kind: Format, inputs: int) -> int:
+    def _panel_bytes(self, kind: WeightFormat, inputs: int) -> int:
         layout = self._layout(kind)
         return (
             -(-inputs // layout.span) * layout.chunk_bytes
@@ -141,12 +145,12 @@ class Packer:
             else PANEL * (inputs + inputs % 2) * kind.block_bytes
         )
 
-    def _fill(self, weight: jobs.Pinned, layout: Layout | None, parts: Sequence[Stored]) -> None:
+    def _fill(self, weight: jobs.Pinned, layout: PackedLayout | None, parts: Sequence[StoredMatrix]) -> None:
         first, misfits = 0, ctypes.c_int64()
         for part in parts:
             step = max(1, _WIDENED_WEIGHTS // part.columns if layout is WIDE else len(part))
             for start in range(0, len(part), step):
-                piece = Stored.of(part[start : start + step].floats()) if layout is WIDE else part
+                piece = StoredMatrix.of(part[start : start + step].floats()) if layout is WIDE else part
                 source = piece.data.contiguous()
                 call = jobs.repack(
                     source=source.data_ptr(),
@@ -161,7 +165,7 @@ class Packer:
             require(not misfits.value, f"{part.format.name} weights hold values that no layout keeps", Code.DATA_LOSS)
             first += len(part)
 
-    def condense(self, parts: Sequence[Stored], bias: Tensor | None) -> Packed | None:
+    def condense(self, parts: Sequence[StoredMatrix], bias: Tensor | None) -> Packed | None:
         """bf16 weights in three quarters of the bytes, unless their sizes are spread too widely."""
         inputs, outputs = parts[0].columns, sum(map(len, parts))
         depth = inputs + -inputs % 8

@@ -13,15 +13,15 @@ from triton import cdiv
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.runtime.backends.cuda.kernels import UNFUSED, linear
 from draftwire.runtime.backends.ops import Matrix, Ops
-from draftwire.runtime.weights.formats import Format, Stored
-from draftwire.runtime.weights.layouts import Layout
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
+from draftwire.runtime.weights.layouts import PackedLayout
 
 
 class Segment(NamedTuple):
     """Neighbouring outputs that share a format."""
 
     data: Tensor  # [experts, outputs, inputs] of floats, or each expert's panels
-    layout: Layout | None
+    layout: PackedLayout | None
     first: int
     outputs: int
 
@@ -117,7 +117,9 @@ class Packer:
             raise DraftwireError(problem, Code.FAILED_PRECONDITION) from None
         return NativeOps(self._threads)
 
-    def pack(self, stack: Sequence[Sequence[Stored]], bias: Tensor | None, quantization: Format | None) -> Segmented:
+    def pack(
+        self, stack: Sequence[Sequence[StoredMatrix]], bias: Tensor | None, quantization: WeightFormat | None
+    ) -> Segmented:
         """`stack` has the parts of one matrix, or of each expert's."""
         shapes = {tuple((part.format, len(part), part.columns) for part in parts) for parts in stack}
         alike = len(shapes) == len({part.columns for part in stack[0]}) == 1
@@ -132,7 +134,9 @@ class Packer:
         bias = None if bias is None else bias.to(self._device, torch.float32, copy=True)
         return Segmented(segments[0].data, first, stack[0][0].columns, bias, segments)
 
-    def _lay_out(self, parts: Sequence[Stored], quantization: Format | None) -> tuple[Tensor, Layout | None]:
+    def _lay_out(
+        self, parts: Sequence[StoredMatrix], quantization: WeightFormat | None
+    ) -> tuple[Tensor, PackedLayout | None]:
         if quantization or parts[0].format.quantised:
             (segment,) = self._repacker.pack(parts, quantization=quantization).segments  # type: ignore[attr-defined]
             return segment.data.to(self._device, copy=True), segment.layout

@@ -16,7 +16,7 @@ from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, Mix
 from draftwire.runtime.backends.ops import Experts, Matrix, Ops, PendingPicks, Pick
 from draftwire.runtime.cache.page_pool import PooledLayout
 from draftwire.runtime.cache.paged import KVLayout
-from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 
 _BLOCK = 1024  # columns for one program, where a row is shared out
@@ -45,10 +45,10 @@ class TritonOps(Ops):
 
     def pack(
         self,
-        parts: Sequence[Stored],
+        parts: Sequence[StoredMatrix],
         bias: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
         dense: bool = True,
     ) -> Matrix:
         return self._packer.pack([parts], bias, quantization)
@@ -56,21 +56,21 @@ class TritonOps(Ops):
     def pack_experts(
         self,
         spec: ExpertsSpec,
-        stored: Sequence[tuple[Stored, Stored, Stored]],
+        stored: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]],
         scales: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
     ) -> Experts:
         stacks = [each[:2] for each in stored], [each[2:] for each in stored]
         up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
         return Experts(spec, [up], [down], scales)
 
-    def load_embeddings(self, table: Stored, packed: Matrix | None = None) -> Matrix:
+    def load_embeddings(self, table: StoredMatrix, packed: Matrix | None = None) -> Matrix:
         kept = packed or self._packer.pack([[table]], None, None)
         self.embed(kept, [0])  # so that it is compiled
         return kept
 
-    def embed(self, table: Stored | Matrix, tokens: Sequence[int]) -> Tensor:
+    def embed(self, table: StoredMatrix | Matrix, tokens: Sequence[int]) -> Tensor:
         assert isinstance(table, Segmented)
         if not all(0 <= token < table.outputs or isinstance(token, _Cell) for token in tokens):
             raise IndexError("a token has no embedding")
@@ -107,11 +107,11 @@ class TritonOps(Ops):
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         spec, (up,), (down,) = experts.spec, experts.up, experts.down
         pairs, tile = len(x) * spec.top_k, 16 if len(x) <= 64 else 64  # an expert gets a small part of the tokens
-        room, most = cdiv(len(x), tile) * tile, min(pairs, spec.count + pairs // tile)
-        sizes = [spec.count * room, spec.count + 4 - spec.count % 4, most]
+        room, most = cdiv(len(x), tile) * tile, min(pairs, spec.num_experts + pairs // tile)
+        sizes = [spec.num_experts * room, spec.num_experts + 4 - spec.num_experts % 4, most]
         members, counts, tiles = x.new_full((sum(sizes),), -1, dtype=torch.int32).split_with_sizes(sizes)
         shares, out = x.new_empty(pairs), torch.empty_like(x)
-        choice = spec.count, spec.top_k, spec.normalised, next_power_of_2(spec.count)
+        choice = spec.num_experts, spec.top_k, spec.renormalize, next_power_of_2(spec.num_experts)
         rowwise.route[(len(x),)](
             scores, experts.scales, shares, counts, tiles, members, room, tile, *choice, num_warps=1, **UNFUSED
         )
@@ -142,9 +142,9 @@ class TritonOps(Ops):
         tops, edges, out = logits.new_empty(rows), table.new_empty(rows), table.new_empty(rows, 2)
         count, block = cdiv(width, _BLOCK), min(_ROW_BLOCK, next_power_of_2(width))
         slices = logits.new_empty(rows, count, 3, dtype=torch.float64)
-        listed = (table, 0) if ids is None else (self._vocabulary(ids), 1)
+        draft_vocab = (table, 0) if ids is None else (self._vocabulary(ids), 1)
         sampling.truncate[(rows,)](logits, table, tops, edges, width, block, num_warps=_warps(block), **UNFUSED)
-        sampling.score[rows, count](logits, table, tops, edges, *listed, slices, width, _BLOCK, **UNFUSED)
+        sampling.score[rows, count](logits, table, tops, edges, *draft_vocab, slices, width, _BLOCK, **UNFUSED)
         sampling.choose[(rows,)](slices, tops, out, count, next_power_of_2(count), **UNFUSED)
         cells, fetched = [_Cell(-out.data_ptr() - 16 * row) for row in range(rows)], self.fetch(out)
         for cell in cells:

@@ -12,7 +12,7 @@ from draftwire.runtime.backends.cuda.graphs import Graphs, Work
 from draftwire.runtime.backends.cuda.matrices import TILE_TOKENS
 from draftwire.runtime.backends.cuda.ops import TritonOps
 from draftwire.runtime.backends.ops import LayerStack, Matrix
-from draftwire.runtime.weights.formats import Format, Stored
+from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 
 _RECORDING = threading.Lock()  # torch records one graph at a time in a process
 
@@ -56,10 +56,10 @@ class CudaOps(TritonOps):
 
     def pack(
         self,
-        parts: Sequence[Stored],
+        parts: Sequence[StoredMatrix],
         bias: Tensor | None = None,
         *,
-        quantization: Format | None = None,
+        quantization: WeightFormat | None = None,
         dense: bool = True,
     ) -> Matrix:
         """It also compiles a new kind of matrix for every tile, so that no request has to."""

@@ -9,7 +9,7 @@ import torch
 
 from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.weights.formats import Stored
+from draftwire.runtime.weights.formats import StoredMatrix
 from draftwire.runtime.weights.layouts import IQ4_VALUES, LAYOUTS
 from support.quantised import randn, random_stored
 from support.servers import require_program
@@ -66,7 +66,7 @@ def multiply_on_arm(program, cpu, level, file, stored, x):
 @pytest.mark.parametrize(("cpu", "level"), [("neoverse-n1", "neon-dot"), ("cortex-a53", "portable")])
 @pytest.mark.parametrize("name", [*LAYOUTS, "float16", "bfloat16", "float32"])
 def test_arm_gives_the_bits_of_this_cpu(program, tmp_path, cpu, level, name):
-    floats = name not in LAYOUTS and Stored.of(randn(0, OUTPUTS, INPUTS).to(getattr(torch, name)))
+    floats = name not in LAYOUTS and StoredMatrix.of(randn(0, OUTPUTS, INPUTS).to(getattr(torch, name)))
     stored, x, ops = floats or random_stored(name, OUTPUTS, INPUTS), randn(1, max(ROWS), INPUTS), NativeOps(1)
     expected = ops.linear(x, ops.pack([stored], dense=False))
     for result in multiply_on_arm(program, cpu, level, tmp_path / "image", stored, x):

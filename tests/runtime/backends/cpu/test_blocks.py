@@ -9,7 +9,7 @@ from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, Del
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
-from draftwire.runtime.weights.formats import Stored
+from draftwire.runtime.weights.formats import StoredMatrix
 from draftwire.sources.blocks import Activation, AttentionSpec, DeltaNetSpec, ExpertsSpec
 from support.quantised import randn, random_stored
 
@@ -39,7 +39,9 @@ def test_gates_norms_and_caps(ops, width, activation):
 def test_experts_with_ties_among_their_scores(ops, count, top_k, rows, normalised):
     spec = ExpertsSpec(count, min(top_k, count), 37, Activation.GELU, normalised)
     shapes = (37, 24), (37, 24), (24, 37)
-    stored = [tuple(Stored.of(0.2 * randn(3 * e + i, *shape)) for i, shape in enumerate(shapes)) for e in range(count)]
+    stored = [
+        tuple(StoredMatrix.of(0.2 * randn(3 * e + i, *shape)) for i, shape in enumerate(shapes)) for e in range(count)
+    ]
     x, scores, scales = randn(100, rows, 24), randn(101, rows, count).round(), randn(102, count)
     whole = agree(ops, lambda each: each.experts(x, scores, each.pack_experts(spec, stored, scales), x))
     assert torch.equal(ops.experts(x[-1:], scores[-1:], ops.pack_experts(spec, stored, scales), x[-1:]), whole[-1:])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftwire.compute import usable_cores
-from draftwire.runtime.weights.formats import Stored
+from draftwire.runtime.weights.formats import StoredMatrix
 from draftwire.sources.blocks import Activation
 from support.quantised import randn
 
@@ -24,15 +24,15 @@ def test_linear_takes_any_shape_and_rounds_no_weight(ops, rows, inputs, outputs,
     parts = [randn(index, count, inputs).to(dtype) for index, count in enumerate(outputs)]
     weight, x = torch.cat(parts), randn(9, rows, inputs)
     bias, residual = (randn(7, len(weight)), randn(8, rows, len(weight))) if extras else (None, None)
-    matrix = ops.pack([*map(Stored.of, parts)], bias)
+    matrix = ops.pack([*map(StoredMatrix.of, parts)], bias)
     expected = x.double() @ weight.double().T + (bias + residual if extras else 0)
     torch.testing.assert_close(ops.linear(x, matrix, residual), expected.float(), atol=3e-5, rtol=1e-5)
-    assert torch.equal(ops.linear(torch.eye(inputs), ops.pack([*map(Stored.of, parts)])), weight.float().T)
+    assert torch.equal(ops.linear(torch.eye(inputs), ops.pack([*map(StoredMatrix.of, parts)])), weight.float().T)
 
 
 def test_every_fp16_value_widens_exactly(ops):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)[:, None]
-    widened = ops.linear(torch.ones(1, 1), ops.pack([Stored.of(values)]))[0]
+    widened = ops.linear(torch.ones(1, 1), ops.pack([StoredMatrix.of(values)]))[0]
     torch.testing.assert_close(widened, values[:, 0].float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -54,7 +54,7 @@ def test_nan_is_carried_through_and_not_hidden(ops):
 
 
 def test_a_wrong_shape_never_reaches_the_kernels(ops):
-    matrix = ops.pack([Stored.of(torch.ones(4, 8))])
+    matrix = ops.pack([StoredMatrix.of(torch.ones(4, 8))])
     for x in (torch.ones(2, 7), torch.ones(2, 8, dtype=torch.float16), torch.ones(8, 2).T):
         with pytest.raises(ValueError, match="expected contiguous fp32"):
             ops.linear(x, matrix)
@@ -73,6 +73,6 @@ def test_threads_follow_a_containers_quota(tmp_path):
 def test_the_denser_packing_loses_no_weight_and_gives_way_when_it_would(ops, spread):
     weight = randn(0, 130, 520) * 2.0 ** (spread * randn(1, 130, 520).clamp(-2, 2))
     weight[::7, ::50] = torch.tensor([0.0, 1e30, -1e-30, 1e-39, 3e-9, -7e5, 1e-12, 65536, -0.0, 1e-20, 1])
-    matrix = ops.pack([Stored.of(weight.bfloat16())])
+    matrix = ops.pack([StoredMatrix.of(weight.bfloat16())])
     assert torch.equal(ops.linear(torch.eye(520), matrix), weight.bfloat16().float().T)
     assert (matrix.data.nbytes < 0.8 * 2 * 192 * 520) == (ops.name.startswith("native-avx512") and not spread)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from draftwire import DraftwireError
 from draftwire.runtime.backends.cpu import _kernels
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.weights.formats import FORMATS, Stored
-from draftwire.runtime.weights.layouts import LAYOUTS, ROUNDINGS
+from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
+from draftwire.runtime.weights.layouts import LAYOUTS, QUANTIZE_TYPES
 from support.quantised import QUANTISED, randn, random_stored
 
 
@@ -53,7 +53,7 @@ def test_no_sum_overflows_at_the_largest_codes_and_inputs(ops, name):
     for byte in (0x00, 0xFF, 0x7F, 0x80):
         blocks = torch.full_like(sane, byte)
         blocks[:, steps] = sane[:, steps]
-        stored = Stored(kind, blocks.view(1, -1))
+        stored = StoredMatrix(kind, blocks.view(1, -1))
         assert_product(ops.linear(x, ops.pack([stored])), x, stored.floats())
 
 
@@ -69,21 +69,21 @@ def test_the_levels_with_fused_multiply_add_give_the_same_bits(name):
 @settings(max_examples=20)
 @given(st.lists(st.tuples(st.sampled_from([*LAYOUTS, "F32"]), st.integers(1, 70)), min_size=2, max_size=4))
 def test_a_matrix_may_mix_formats(ops, parts):
-    stored = [Stored.of(randn(0, n, 256)) if name == "F32" else random_stored(name, n, 256) for name, n in parts]
+    stored = [StoredMatrix.of(randn(0, n, 256)) if name == "F32" else random_stored(name, n, 256) for name, n in parts]
     outputs = sum(map(len, stored))
     x, bias, residual = randn(1, 3, 256), randn(2, outputs), randn(3, 3, outputs)
     apart = torch.cat([ops.linear(x, ops.pack([part])) for part in stored], dim=1)
     assert torch.equal(ops.linear(x, ops.pack(stored, bias), residual), apart + bias + residual)
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", QUANTIZE_TYPES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_rounding_is_as_close_as_the_gguf_librarys_at_any_width(ops, name, dtype):
     weight, x, kind = randn(0, 50, 128).to(dtype), randn(1, 3, 101), gguf.GGMLQuantizationType[name]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind))
-    ours = values(ops, ops.pack([Stored.of(weight)], quantization=FORMATS[name]))
+    ours = values(ops, ops.pack([StoredMatrix.of(weight)], quantization=FORMATS[name]))
     assert 0 < (ours - weight).norm() <= 1.001 * (theirs - weight).norm()
-    ragged = ops.pack([Stored.of(weight[:, :101])], quantization=FORMATS[name])
+    ragged = ops.pack([StoredMatrix.of(weight[:, :101])], quantization=FORMATS[name])
     assert torch.equal(values(ops, ragged)[:, :96], ours[:, :96])
     assert_product(ops.linear(x, ragged), x, values(ops, ragged))
 
@@ -92,7 +92,7 @@ def test_quantised_weights_are_never_rounded_again_and_an_unknown_rounding_is_re
     stored = random_stored("Q6_K", 8, 256)
     assert torch.equal(values(ops, ops.pack([stored], quantization=FORMATS["Q4_0"])), stored.floats())
     with pytest.raises(DraftwireError, match="not to Q4_K"):
-        ops.pack([Stored.of(torch.ones(8, 256))], quantization=FORMATS["Q4_K"])
+        ops.pack([StoredMatrix.of(torch.ones(8, 256))], quantization=FORMATS["Q4_K"])
 
 
 def test_a_wider_layout_is_announced_once(caplog):

@@ -12,8 +12,8 @@ from draftwire import DraftwireError
 from draftwire.runtime.backends.devices import device_identity
 from draftwire.runtime.backends.handoff import record_handoff
 from draftwire.runtime.backends.ops import Pick
-from draftwire.runtime.models.model import Extension
-from draftwire.runtime.weights.formats import FORMATS, Stored
+from draftwire.runtime.models.model import RowInput
+from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
 from draftwire.runtime.weights.layouts import LAYOUTS
 from draftwire.sampling import Sampling
 from draftwire.verify import Open, Readback, Step
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16", *LAYOUTS, "IQ3_S"])
 def test_a_product_has_the_same_bits_for_1_to_2048_positions(ops, name):
     kind = FORMATS[name]
-    part = random_stored(name, 208, 1024) if kind.quantised else Stored.of(randn(0, 208, 1024).to(kind.dtype))
+    part = random_stored(name, 208, 1024) if kind.quantised else StoredMatrix.of(randn(0, 208, 1024).to(kind.dtype))
     matrix, x = ops.pack([part], randn(1, 208)), ops.upload(randn(2, 2048, 1024))
     whole = ops.linear(x, matrix)
     for count in (1, 2, 8, 9, 16, 17, 64, 65, 128, 129, 700):
@@ -41,14 +41,14 @@ def test_logits_have_the_same_bits_however_rows_are_chunked_and_batched(ops, tmp
     assert model.exact
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **it: pytest.fail(it["repr"]))
     texts = [rng.choices(range(VOCAB), k=length) for length in (2048, 300, 90, 33)]
-    expected = [model.extend([Extension(model.new_cache(), text, len(text))]) for text in texts]
+    expected = [model.extend([RowInput(model.new_cache(), text, len(text))]) for text in texts]
     caches = [model.new_cache() for _ in texts]
     while unfinished := [row for row, cache in enumerate(caches) if cache.length < len(texts[row])]:
         chosen = rng.sample(unfinished, rng.randint(1, len(unfinished)))
         spans = [slice(caches[row].length, caches[row].length + rng.choice([1, 1, 2, 5, 9, 40, 150])) for row in chosen]
         parts = [texts[row][span] for row, span in zip(chosen, spans, strict=True)]
         rejected = [rng.choices(range(VOCAB), k=rng.choice([0, 3])) for _ in chosen]
-        rows = [Extension(caches[r], a + b, len(a + b)) for r, a, b in zip(chosen, parts, rejected, strict=True)]
+        rows = [RowInput(caches[r], a + b, len(a + b)) for r, a, b in zip(chosen, parts, rejected, strict=True)]
         logits = model.extend(rows).split_with_sizes([row.logits for row in rows])
         for row, span, part, ours in zip(chosen, spans, parts, logits, strict=True):
             assert torch.equal(ours[: len(part)], expected[row][span])
@@ -61,7 +61,7 @@ def test_a_chain_of_fed_passes_waits_for_the_device_once(ops, tiny):
     def chain(feed):
         cache, picked = model.new_cache(), []
         for _ in range(5):
-            picked.append(ops.pick(model.extend([Extension(cache, feed(picked[-1]) if picked else [5], 1)]), pick))
+            picked.append(ops.pick(model.extend([RowInput(cache, feed(picked[-1]) if picked else [5], 1)]), pick))
         return picked
 
     expected = [each.read() for each in chain(lambda picked: picked.read()[0])]

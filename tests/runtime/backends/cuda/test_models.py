@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from draftwire.runtime.models.model import Extension
+from draftwire.runtime.models.model import RowInput
 from support.families import NATIVE, native_family
 from support.models import VOCAB, decoder_of, write_model
 
@@ -18,9 +18,9 @@ def test_every_family_agrees_with_the_cpu_through_a_rollback(ops, tmp_path, name
     for each in (ops, None):
         model = decoder_of(folder, each, kv_dtype="float32")
         first, second = model.new_cache(), model.new_cache()
-        logits = model.extend([Extension(first, range(10, 20), 3)])
+        logits = model.extend([RowInput(first, range(10, 20), 3)])
         first.truncate(8)
-        results.append(torch.cat([logits, model.extend([Extension(second, [9], 1), Extension(first, [5, 6], 2)])]))
+        results.append(torch.cat([logits, model.extend([RowInput(second, [9], 1), RowInput(first, [5, 6], 2)])]))
     torch.testing.assert_close(results[0].cpu(), results[1], atol=2e-3, rtol=0)
 
 
@@ -32,7 +32,7 @@ def test_a_replay_runs_no_python_and_follows_rows_to_new_memory(ops, tmp_path, m
     for step in range(4):
         tokens = [rng.choices(range(VOCAB), k=count) for count in (5 + step, rng.randint(4, 6))]  # padded to 16
         ours, expected = (
-            model.extend([Extension(row[i], each, 2) for row, each in zip(rows, tokens, strict=True)])
+            model.extend([RowInput(row[i], each, 2) for row, each in zip(rows, tokens, strict=True)])
             for i, model in enumerate(models)
         )
         torch.testing.assert_close(ours.cpu(), expected, atol=2e-3, rtol=0)

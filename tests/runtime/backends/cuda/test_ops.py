@@ -16,7 +16,7 @@ from draftwire.runtime.backends.ops import NO_TOKEN, Pick
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import Pages
 from draftwire.runtime.cache.recurrent import RecurrentRow
-from draftwire.runtime.weights.formats import FORMATS, Stored
+from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
 from draftwire.runtime.weights.layouts import LAYOUTS
 from draftwire.sampling import Sampling
 from draftwire.sources.blocks import Activation, AttentionSpec, DeltaNetSpec, ExpertsSpec
@@ -34,7 +34,7 @@ def close(ours, expected, share=1e-5):
 
 def stored(name, rows, columns, seed=0):
     if name in FLOATS:
-        return Stored.of(randn(seed, rows, columns).to(FLOATS[name]))
+        return StoredMatrix.of(randn(seed, rows, columns).to(FLOATS[name]))
     return random_stored(name, rows, columns, seed)
 
 
@@ -159,7 +159,7 @@ def test_the_documented_noise_vectors(ops):
 
 
 @pytest.mark.parametrize(("width", "tied", "listed"), [(3, True, False), (70, True, True), (9001, False, False)])
-def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, listed):
+def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, draft_vocab):
     rng, rows = random.Random(width), 12 if width > 100 else 40
     logits = (2 * randn(0, rows, width)).round() / 2 if tied else 3 * randn(0, rows, width)
     choices = [0, 1e-40, 0.3, 1.0, 1.0, 5.0], [0, 0, 1, 3, 20, 1000], [1.0, 0.9137, 0.3711, 1e-9], [0, 0, 0.0513, 1]
@@ -167,7 +167,7 @@ def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, l
         Pick(Sampling(*map(rng.choice, choices), rng.getrandbits(64)), row, logits[row].topk(row % 3).indices.tolist())
         for row in range(rows)
     ]
-    ids = 7 * torch.arange(width) + 1 if listed else None
+    ids = 7 * torch.arange(width) + 1 if draft_vocab else None
     tokens, confidences = ops.sample(ops.upload(logits), picks, ids)
     assert tokens == NativeOps(1).sample(logits, picks, ids)[0]
     assert confidences == pytest.approx(TORCH.sample(logits, picks, ids)[1], abs=1e-4)

@@ -13,7 +13,7 @@ from draftwire.errors import DraftwireError, FieldError
 from draftwire.request import Request
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.parsing import history
-from draftwire_verifier.output.parsing.formats import FORMATS, GENERIC, THINKING, Format, Markers, Thinking
+from draftwire_verifier.output.parsing.formats import FORMATS, GENERIC, THINKING, Markers, Thinking, ToolCallFormat
 from draftwire_verifier.output.parsing.layout import Layout, Prepare, Signature
 from draftwire_verifier.output.parsing.parser import NAME, Parser
 from draftwire_verifier.output.template import Messages
@@ -67,7 +67,7 @@ class ChatFormat:
         return ""
 
     @functools.cached_property
-    def format(self) -> Format:
+    def format(self) -> ToolCallFormat:
         """The one in which the template writes a call, provided that it shows the model its tools."""
         schema = {"type": "object", "properties": {"key": {"type": "string", "description": "a key"}}}
         tools = [_definition(_PROBE, "a tool", schema | {"required": ["key"]})]

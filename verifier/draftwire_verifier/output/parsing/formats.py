@@ -23,7 +23,7 @@ _ID = "[a-zA-Z0-9]{9}"
 
 
 @dataclass(frozen=True)
-class Format:
+class ToolCallFormat:
     """Calls are `opener lead call (between call)* closer`, and a call is `head NAME neck ARGUMENTS tail`.
 
     A format with no `between` repeats the whole for each call.
@@ -51,14 +51,16 @@ class Thinking(NamedTuple):
 _NAME, _ARGUMENTS, _MISTRAL = ('"name": "',), ('", "arguments": ',), Marker("[TOOL_CALLS]")
 
 
-def _tagged_list(name: str, tag: str) -> Format:
-    return Format(name, Marker(f"<{tag}>"), r"\[\{", _NAME, _ARGUMENTS, (r"\}",), r", \{", (r"\]", Marker(f"</{tag}>")))
+def _tagged_list(name: str, tag: str) -> ToolCallFormat:
+    return ToolCallFormat(
+        name, Marker(f"<{tag}>"), r"\[\{", _NAME, _ARGUMENTS, (r"\}",), r", \{", (r"\]", Marker(f"</{tag}>"))
+    )
 
 
 GENERIC = _tagged_list("generic", "tool_call")
 FORMATS = (
-    Format("hermes", GENERIC.opener, r"\n?\{", _NAME, _ARGUMENTS, (r"\}\n", Marker("</tool_call>"))),
-    Format(
+    ToolCallFormat("hermes", GENERIC.opener, r"\n?\{", _NAME, _ARGUMENTS, (r"\}\n", Marker("</tool_call>"))),
+    ToolCallFormat(
         "qwen-xml",
         GENERIC.opener,
         r"\n<function=",
@@ -66,8 +68,8 @@ FORMATS = (
         tail=(r"<\/function>\n", Marker("</tool_call>")),
         arguments="xml",
     ),
-    Format("mistral", _MISTRAL, neck=(Marker("[ARGS]"),)),
-    Format("mistral-v11", _MISTRAL, neck=(Marker("[CALL_ID]"), _ID, Marker("[ARGS]"))),
+    ToolCallFormat("mistral", _MISTRAL, neck=(Marker("[ARGS]"),)),
+    ToolCallFormat("mistral-v11", _MISTRAL, neck=(Marker("[CALL_ID]"), _ID, Marker("[ARGS]"))),
     replace(
         GENERIC,
         name="mistral-v3",
@@ -76,7 +78,7 @@ FORMATS = (
         tail=(rf'(?:, "id": "{_ID}")?\}}',),
         closer=(r"\]",),
     ),
-    Format(
+    ToolCallFormat(
         "gemma4",
         Marker("<|tool_call>"),
         "call:",
@@ -85,7 +87,7 @@ FORMATS = (
         farewell=(Marker("<|tool_response>"),),
     ),
     _tagged_list("nemotron", "TOOLCALL"),
-    Format(
+    ToolCallFormat(
         "llama3",
         Marker("<|python_tag|>"),
         head=(r'\{(?:"type": "function", )?"name": "',),

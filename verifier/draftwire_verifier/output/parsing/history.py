@@ -7,7 +7,7 @@ from typing import Any
 
 from draftwire.errors import DraftwireError, FieldError
 from draftwire.inputs.textfile import parse_json
-from draftwire_verifier.output.parsing.formats import Format
+from draftwire_verifier.output.parsing.formats import ToolCallFormat
 from draftwire_verifier.output.template import Messages
 
 Chat = list[dict[str, Any]]
@@ -34,7 +34,7 @@ def json_object(text: str, field: str) -> dict[str, Any]:
     return value
 
 
-def resolved(messages: Messages, form: Format) -> Chat:
+def resolved(messages: Messages, form: ToolCallFormat) -> Chat:
     """With arguments as objects, and each result given its call's name."""
     chat: Chat = []
     calls: dict[str, dict[str, Any]] = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from draftwire.errors import DraftwireError, FieldError
 from draftwire_verifier.output.parsing.argument_rules import ArgumentRules
-from draftwire_verifier.output.parsing.formats import ANY, GAP, Format, Markers, Thinking, escape
+from draftwire_verifier.output.parsing.formats import ANY, GAP, Markers, Thinking, ToolCallFormat, escape
 from draftwire_verifier.output.parsing.lark import TEXT, Lark
 from draftwire_verifier.output.parsing.schemas import Schema
 
@@ -26,7 +26,7 @@ class Layout:
     markers: Markers
     thinking: Thinking | None
     thinking_open: bool  # by the prompt
-    format: Format
+    format: ToolCallFormat
     tools: Mapping[str, Signature]  # those that may be called
     required: bool
     most_calls: int

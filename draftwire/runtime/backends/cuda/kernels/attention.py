@@ -77,10 +77,10 @@ def place(
 
 
 @triton.jit
-def _splits(first, last, lane, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
+def _splits(first, last, lane, WINDOW: tl.constexpr, SPLIT_SUFFIX: tl.constexpr):
     """A lane's first split for the queries from position `first` to `last`, and where their splits end."""
-    lowest = tl.maximum(first - WINDOW + 1, 0) // SPLIT if WINDOW else 0
-    return lowest + (lane - lowest & LANES - 1), (last + SPLIT) // SPLIT
+    lowest = tl.maximum(first - WINDOW + 1, 0) // SPLIT_SUFFIX if WINDOW else 0
+    return lowest + (lane - lowest & LANES - 1), (last + SPLIT_SUFFIX) // SPLIT_SUFFIX
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -99,7 +99,7 @@ def attend(
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
     QUERIES: tl.constexpr,
-    SPLIT: tl.constexpr,
+    SPLIT_SUFFIX: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """One lane of one tile. A row's queries are its tokens times the heads that share this head of keys."""
@@ -109,7 +109,7 @@ def attend(
     first, token, count = tl.load(tile).to(tl.int32), tl.load(tile + 1), tl.load(tile + 2).to(tl.int32)
     length, start, table = tl.load(tile + 3).to(tl.int32), tl.load(tile + 4).to(tl.int32), tables + tl.load(tile + 5)
     last = length + tl.minimum((first + QUERIES - 1) // SHARING, count - 1)
-    begin, end = _splits(length + first // SHARING, last, lane, WINDOW, SPLIT)
+    begin, end = _splits(length + first // SHARING, last, lane, WINDOW, SPLIT_SUFFIX)
     if begin >= end:
         return
     own, dims = first + tl.arange(0, QUERIES), tl.arange(0, BLOCK)
@@ -120,10 +120,10 @@ def attend(
     top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
     for split in range(begin, end, LANES):
-        at = split * SPLIT + tl.arange(0, SPLIT)
+        at = split * SPLIT_SUFFIX + tl.arange(0, SPLIT_SUFFIX)
         # A page that the row lacks reads as its nearest one, whose keys are masked as any unseen key is.
         pages = tl.load(table + tl.minimum(tl.maximum(at // PAGE, start // PAGE), last // PAGE))
-        pages, slots = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH), tl.arange(0, SPLIT) % PAGE
+        pages, slots = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH), tl.arange(0, SPLIT_SUFFIX) % PAGE
         keys = (pages + slots)[None, :] + dims[:, None] * PAGE
         keys = tl.max_contiguous(tl.multiple_of(keys, (1, ALIGNMENT)), (1, PAGE))  # or each is loaded alone
         keys = tl.load(keys, dims[:, None] < DIM, 0)
@@ -149,11 +149,18 @@ def attend(
 
 @triton.jit
 def merge(
-    partial, statistics, tokens, out, DIM: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr, BLOCK: tl.constexpr
+    partial,
+    statistics,
+    tokens,
+    out,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SPLIT_SUFFIX: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     token, lanes, dims = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, BLOCK)
     query, position = token * tl.num_programs(1) + tl.program_id(1), tl.load(tokens + token * TOKEN_WORDS).to(tl.int32)
-    begin, end = _splits(position, position, lanes, WINDOW, SPLIT)
+    begin, end = _splits(position, position, lanes, WINDOW, SPLIT_SUFFIX)
     places, used = query * LANES + lanes, begin < end
     tops, totals = tl.load(statistics + 2 * places, used, -1e30), tl.load(statistics + 2 * places + 1, used, 0)
     mixed = tl.load(partial + places[:, None] * DIM + dims, used[:, None] & (dims < DIM), 0)

@@ -29,8 +29,8 @@ def gumbel(seed, position, ids):
 
 
 @triton.jit
-def _setting(pick, INDEX: tl.constexpr):
-    return tl.load(pick + INDEX).to(tl.float64, bitcast=True)
+def _setting(pick, INDEX_FILE: tl.constexpr):
+    return tl.load(pick + INDEX_FILE).to(tl.float64, bitcast=True)
 
 
 @triton.jit

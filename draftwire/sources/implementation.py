@@ -1,4 +1,4 @@
-"""Which implementation runs a checkpoint, judged from its config alone."""
+"""Chooses between the native decoder and transformers, from a model's config alone."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ from draftwire.sources.config import DecoderConfig
 
 
 def native_config(config: dict[str, Any]) -> DecoderConfig | None:
-    """The native decoder's shape, or None for a model that transformers runs. Raises if neither can."""
+    """Return the native decoder's config, or None for a model that transformers runs. Raise if neither can."""
     found = implementation(config)
     return found if isinstance(found, DecoderConfig) else None
 
 
 def implementation(config: dict[str, Any]) -> DecoderConfig | str:
-    """The native decoder's shape, or why transformers must run the model. Raises if neither can."""
+    """Return the native decoder's config, or the reason why transformers must run the model. Raise if neither can."""
     require(not config.get("quantization_config"), "quantised checkpoints do not load", Code.UNIMPLEMENTED)
     try:
         return DecoderConfig.parse(config)
@@ -21,7 +21,7 @@ def implementation(config: dict[str, Any]) -> DecoderConfig | str:
         if error.code is not Code.UNIMPLEMENTED:
             raise
         reason = error.message
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow, so only now
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # a slow import
 
     family = str(config.get("model_type"))
     require(
@@ -33,8 +33,8 @@ def implementation(config: dict[str, Any]) -> DecoderConfig | str:
     return reason
 
 
-def context_of(config: dict[str, Any]) -> int:
-    """The longest row that a transformers model serves.
+def fallback_max_context(config: dict[str, Any]) -> int:
+    """Return the longest context that a model serves through transformers.
 
     A rope that depends on the length would change earlier logits when a pass crosses its switch, so rows end there.
     """

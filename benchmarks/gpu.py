@@ -16,7 +16,7 @@ from torch.nn import attention, functional
 from draftwire.errors import DraftwireError
 from draftwire.runtime.backends.devices import open_ops
 from draftwire.runtime.backends.mixers import AttentionBatch
-from draftwire.runtime.backends.ops import Matrix, Ops, Pick
+from draftwire.runtime.backends.ops import Matrix, Ops, SampleRequest
 from draftwire.runtime.cache.paged import Pages
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.model import RowInput
@@ -103,7 +103,7 @@ def step(model: Decoder, rows: int, positions: int, context: int, sampling: Samp
             model.extend([RowInput(row.cache, tokens[start : min(context, start + 512)], 0)])
 
     def run() -> None:
-        model.ops.sample(model.extend(extensions), [Pick(sampling, context)] * (rows * positions))
+        model.ops.sample(model.extend(extensions), [SampleRequest(sampling, context)] * (rows * positions))
         for row in extensions:
             row.cache.truncate(context)
 

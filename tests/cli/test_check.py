@@ -117,7 +117,7 @@ def test_auto_chooses_as_ever_for_the_default_tokenizer():
 )
 def test_a_model_that_cannot_fit_is_told_of_one_that_can(monkeypatch, name, memory, advice):
     monkeypatch.setattr(fit, "weight_bytes", lambda name: 16e9)
-    monkeypatch.setattr(fit, "smaller_choices", lambda name, most: ["org/8B:Q8_0"] * (":" in name))
+    monkeypatch.setattr(fit, "smaller_quantizations", lambda name, most: ["org/8B:Q8_0"] * (":" in name))
     if advice is None:
         fit.check_fit(name, int(memory))
     else:

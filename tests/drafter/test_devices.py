@@ -9,7 +9,7 @@ from draftwire import DrafterClient, Sampling
 from draftwire.draft import Advance, Open, Taps
 from draftwire.runtime.backends import devices
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.ops import PendingPicks
+from draftwire.runtime.backends.ops import PendingSamples
 from draftwire.runtime.cache.paged import KVLayout
 from draftwire.sources.files import ModelFiles
 from draftwire_drafter.checkpoints import folder
@@ -28,11 +28,11 @@ class Deferring(NativeOps):
         super().__init__(1)
         self.cells, self.calls = {}, []
 
-    def pick(self, logits, picks, ids=None):
+    def start_sampling(self, logits, picks, ids=None):
         found, first = self.sample(logits, picks, ids), -2 - len(self.cells)
         self.cells |= (new := {first - row: max(token, 0) for row, token in enumerate(found[0])})
         self.calls.append("pick")
-        return PendingPicks(list(new), lambda: (self.calls.append("read"), found)[1])
+        return PendingSamples(list(new), lambda: (self.calls.append("read"), found)[1])
 
     def embed(self, table, tokens):
         return super().embed(table, [self.cells.get(token, token) for token in tokens])

@@ -14,10 +14,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from draftwire.runtime.backends.cuda.matrices import Segment, Segmented
+from draftwire.runtime.backends.cuda.matrices import DeviceMatrix
 from draftwire.runtime.backends.cuda.ops import TritonOps
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
-from draftwire.runtime.backends.ops import Experts, Pick
+from draftwire.runtime.backends.ops import Experts, SampleRequest
 from draftwire.runtime.cache.paged import Pages
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.runtime.weights.layouts import LAYOUTS, WIDE
@@ -54,7 +54,7 @@ def matrix(outputs, inputs, kind=torch.bfloat16, experts=1):
         data, kind = empty(experts, outputs, inputs, dtype=kind), None
     else:
         data = empty(experts, outputs // 16, inputs // kind.span, kind.chunk_bytes, dtype=torch.uint8)
-    return Segmented(data, outputs, inputs, None, [Segment(data, kind, 0, outputs)])
+    return DeviceMatrix(data, outputs, inputs, None, [Segment(data, kind, 0, outputs)])
 
 
 def one_pass(ops, counts, length):
@@ -80,7 +80,7 @@ def one_pass(ops, counts, length):
         tokens % 24, empty(tokens, net.width), DeltaNetWeights(empty(4, net.channels), empty(32), empty(32))
     )
     logits = ops.soft_cap(ops.linear(x, matrix(VOCAB, HIDDEN)), 30.0)
-    ops.pick(logits, [Pick(Sampling(), length)] * tokens)
+    ops.start_sampling(logits, [SampleRequest(Sampling(), length)] * tokens)
     ops.logsumexp(logits)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from draftwire.errors import Code, require
 from draftwire.inputs.tokens import common_prefix
 from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, TargetView
-from draftwire.runtime.backends.ops import NO_TOKEN, UNREAD_CONFIDENCE, Ops, PendingPicks, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, UNREAD_CONFIDENCE, Ops, PendingSamples, SampleRequest
 from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.models.loading import load_model
 from draftwire.runtime.weights.formats import WeightFormat
@@ -189,7 +189,9 @@ class _Drafts(Drafts[ModelRow]):
         if count > 1 and open_at:
             ids, logits = row.vocabulary.ids, torch.stack(list(open_at.values()))
             columns = (torch.arange(logits.shape[1]) if ids is None else ids).to(logits.device)
-            picks = [Pick(replace(row.sampling, top_k=0, top_p=1, min_p=0), len(row.tokens) + at) for at in open_at]
+            picks = [
+                SampleRequest(replace(row.sampling, top_k=0, top_p=1, min_p=0), len(row.tokens) + at) for at in open_at
+            ]
             tokens = [row.guesses[at].token for at in open_at]
             left = [math.prod(chances[:at]) * (1 - chances[at]) for at in open_at]  # the chance not yet spoken for
             for _ in range(min(_RIVALS, logits.shape[1] - 1)):
@@ -223,7 +225,9 @@ class _Drafts(Drafts[ModelRow]):
         for vocabulary, same in itertools.groupby(rows, key=lambda row: row.vocabulary):
             places = [(row, len(row.guesses)) for row in same]
             block = logits if len(places) == len(rows) else logits[first : first + len(places)]
-            picked = self.model.ops.pick(block, [Pick(row.sampling, row.position) for row, _ in places], vocabulary.ids)
+            picked = self.model.ops.start_sampling(
+                block, [SampleRequest(row.sampling, row.position) for row, _ in places], vocabulary.ids
+            )
             for (row, _), cell, own in zip(places, picked.cells, block.unbind(), strict=True):
                 row.guesses.append(Guess(cell, UNREAD_CONFIDENCE, own))
             started.append(_Picking(picked, places))
@@ -232,7 +236,7 @@ class _Drafts(Drafts[ModelRow]):
 
 
 class _Picking(NamedTuple):
-    picked: PendingPicks
+    picked: PendingSamples
     places: list[tuple[ModelRow, int]]  # of the guesses that hold its cells
 
     def read(self) -> list[ModelRow]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import Code, require
-from draftwire.runtime.backends.ops import NO_TOKEN, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, SampleRequest
 from draftwire.runtime.cache.tap_log import TapLog
 from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sampling import Sampling
@@ -46,7 +46,7 @@ class Teacher(NamedTuple):
         active = list(range(len(rows)))
         while active:
             logits = model.extend([RowInput(caches[i], rows[i][-1:], 1) for i in active])
-            picked, _ = model.ops.sample(logits, [Pick(prompts[i].sampling, len(rows[i])) for i in active])
+            picked, _ = model.ops.sample(logits, [SampleRequest(prompts[i].sampling, len(rows[i])) for i in active])
             require(NO_TOKEN not in picked, "the target's logits are not finite", Code.INTERNAL)
             for i, token in zip(active, picked, strict=True):
                 rows[i].append(token)

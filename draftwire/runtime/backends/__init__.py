@@ -1,1 +1,1 @@
-"""The ops that models are written over, for each kind of device."""
+"""The backends, which implement the models' ops for each kind of device."""

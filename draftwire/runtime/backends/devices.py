@@ -1,4 +1,4 @@
-"""Chooses the ops for a device."""
+"""Chooses the backend for a device."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ def find_device(name: str) -> torch.device:
 
 
 def device_identity(name: str) -> str:
-    """A GPU's UUID, since every container calls its own first GPU "cuda". Any other device's name."""
+    """Return a GPU's UUID, since every container calls its first GPU "cuda", or any other device's name."""
     return str(torch.cuda.get_device_properties(find_device(name)).uuid) if name.startswith("cuda") else name
 
 

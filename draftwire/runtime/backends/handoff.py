@@ -1,4 +1,4 @@
-"""Orders one thread's GPU work behind another's, by an event. Neither thread waits."""
+"""Orders one thread's GPU work after another's with a CUDA event. Neither thread waits."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def record_handoff(tensors: Sequence[Tensor] = ()) -> Callable[[], None]:
-    """Marks the work that this thread has queued so far. The receiver calls the result before it queues its own.
+    """Record an event after this thread's queued work, and return a function that makes the caller's stream wait.
 
     The memory of `tensors` is then not reused, even if they are dropped, until the receiver's work on them has ended.
     """

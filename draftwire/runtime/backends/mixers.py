@@ -34,18 +34,18 @@ class DeltaNetWeights(NamedTuple):
 
 
 class MixerPass(ABC):
-    """The mixers for the rows of one pass, whose tokens lie row after row."""
+    """Attention and DeltaNet for the rows of one pass, whose tokens lie row after row."""
 
     @abstractmethod
     def attend(
-        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores: bool = True
+        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores_kv: bool = True
     ) -> Tensor:
-        """Norms and rotates, stores the new keys and values, and attends: [tokens, heads * head_dim].
+        """Apply the norms and RoPE, store the new keys and values, and attend: [tokens, heads * head_dim].
 
-        `group` counts the pass's `AttentionBatch`, and `layer` the layers of its pages. Without `stores`, `qkv` is queries
-        alone, for keys and values that an earlier call stored. It may overwrite `qkv`.
+        `group` indexes the pass's `AttentionBatch`, and `layer` the layers of its pages. Without `stores_kv`, `qkv`
+        holds only queries, for keys and values that an earlier call stored. It may overwrite `qkv`.
         """
 
     @abstractmethod
     def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
-        """From [tokens, spec.width] to [tokens, value_heads * value_dim]. `layer` counts the DeltaNet layers."""
+        """Run DeltaNet: [tokens, spec.width] to [tokens, value_heads * value_dim]. `layer` counts only its layers."""

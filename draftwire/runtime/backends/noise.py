@@ -9,7 +9,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 def _signed(value: int) -> int:
-    """torch has no unsigned 64-bit arithmetic, but its signed arithmetic wraps to the same bits."""
+    """Return the int64 with the same bits. torch has no unsigned 64-bit arithmetic, but signed wraps alike."""
     return (value + 2**63) % 2**64 - 2**63
 
 
@@ -24,16 +24,16 @@ def _mix(z: Tensor) -> Tensor:
 
 
 def uniform(bits: Tensor) -> Tensor:
-    """52 bits and a half: exact in fp64, and so strictly inside (0, 1)."""
+    """Map random bits to (k + 0.5) / 2**52, which is exact in fp64 and so strictly inside (0, 1)."""
     return (_shift(bits, 12).double() + 0.5) * 2.0**-52
 
 
 def keys(draws: Sequence[tuple[int, int]]) -> Tensor:
-    """One for each (seed, position)."""
+    """Return the noise key of each (seed, position)."""
     seeds, steps = torch.tensor([(_signed(seed + _GOLDEN), _signed((at + 1) * _GOLDEN)) for seed, at in draws]).T
     return _mix(_mix(seeds) + steps)
 
 
 def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
-    """[keys, ids]"""
+    """Return the noise of each token id under each key: [keys, ids]."""
     return -torch.log(-torch.log(uniform(_mix((ids + 1) * _signed(_GOLDEN) + keys[:, None]))))

@@ -1,4 +1,4 @@
-"""A native target over several processes, each holding a slice of every linear layer's outputs.
+"""Tensor parallelism: each of several processes holds a slice of every linear layer's outputs.
 
 Rank 0 runs the decoder and keeps the KV cache. For each linear it sends the input to all ranks and gathers their
 slices. An output is summed by one rank in the usual order, so its bits are those of an unsharded target.
@@ -18,14 +18,14 @@ from torch import Tensor
 from draftwire.compute import Ranks
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
-from draftwire.runtime.backends.ops import GROUP, Experts, Matrix, Ops, Pick
+from draftwire.runtime.backends.ops import GROUP, Experts, Matrix, Ops, SampleRequest, Samples
 from draftwire.runtime.cache.paged import KVLayout
-from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
+from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 
 log = logging.getLogger(__name__)
 
-_FOREVER = timedelta(days=3650)  # a follower waits for as long as the server is idle
+_FOREVER = timedelta(days=3650)  # a worker waits for as long as the server is idle
 _STOP = -1
 
 
@@ -35,101 +35,95 @@ class _Shard(Matrix):
 
 
 class ShardedOps(Ops):
-    """Every rank loads the model through one of these and calls `join`. Then all but rank 0 call `follow`."""
+    """Every rank loads the model through one of these and calls `finish_loading`. All but 0 then `run_worker`."""
 
     def __init__(self, local: Ops, ranks: Ranks, model_identity: str) -> None:
         self._local, self._ranks = local, ranks
         self.device, self.threads, self.exact = local.device, local.threads, local.exact
         self.name = f"{local.name}-x{ranks.count}"
         self.slices: list[Matrix] = []
-        self._joined = self._warned = False
-        self._lost: str | None = None
+        self._loaded = self._warned = False
+        self._lost_rank: str | None = None
         local.activate()
         try:
             dist.init_process_group("cpu:gloo,cuda:nccl" if local.device.type == "cuda" else "gloo")
-            self._group, self._pulse = (dist.new_group(timeout=_FOREVER) for _ in range(2))
+            self._group, self._liveness_group = (dist.new_group(timeout=_FOREVER) for _ in range(2))
         except (RuntimeError, ValueError) as error:
             message = f"cannot reach the target's other ranks; start them all with torchrun: {first_line(error)}"
             raise DraftwireError(message, Code.UNAVAILABLE) from None
         all_ranks: list[tuple[str, str] | None] = [None] * ranks.count
-        self._together(lambda: dist.all_gather_object(all_ranks, (model_identity, local.name), self._group))
+        self._run_collective(lambda: dist.all_gather_object(all_ranks, (model_identity, local.name), self._group))
         require(len(set(all_ranks)) == 1, f"the ranks differ in their model or their kernels: {all_ranks}")
 
     def finish_loading(self) -> None:
-        """Ends the loading. Matrices that are packed later, such as an adapter's, stay whole."""
-        self._joined = True
+        """Start watching the other ranks. Matrices that are packed later, such as an adapter's, are not sharded."""
+        self._loaded = True
         for rank in range(1, self._ranks.count) if self._ranks.rank == 0 else ():
             threading.Thread(target=self._watch, args=(rank,), name="rank", daemon=True).start()
 
     def _watch(self, rank: int) -> None:
-        """Nothing is ever sent here, so this returns only when the rank's connection breaks."""
+        """Block until a rank's connection breaks, and record that. Nothing is ever sent in this group."""
         try:
-            dist.recv(torch.zeros(1), rank, self._pulse)
+            dist.recv(torch.zeros(1), rank, self._liveness_group)
         except RuntimeError:
-            self._lost = f"rank {rank} of the sharded target is lost; start all {self._ranks.count} ranks again"
+            self._lost_rank = f"rank {rank} of the sharded target is lost; start all {self._ranks.count} ranks again"
 
     def problem(self) -> str | None:
-        return self._lost
+        return self._lost_rank
 
-    def _together(self, collective: Callable[[], object]) -> None:
+    def _run_collective(self, collective: Callable[[], object]) -> None:
         try:
             collective()
         except RuntimeError as error:
-            message = self._lost or f"a rank of the sharded target is lost: {first_line(error)}"
+            message = self._lost_rank or f"a rank of the sharded target is lost: {first_line(error)}"
             raise DraftwireError(message, Code.UNAVAILABLE) from None
 
-    def _order(self, index: int = 0, rows: int = 0) -> list[int]:
-        order = torch.tensor([index, rows])
-        self._together(lambda: dist.broadcast(order, 0, self._group))
-        return order.tolist()
+    def _broadcast_command(self, index: int = 0, rows: int = 0) -> list[int]:
+        command = torch.tensor([index, rows])
+        self._run_collective(lambda: dist.broadcast(command, 0, self._group))
+        return command.tolist()
 
-    def _compute(self, x: Tensor, own: Matrix) -> list[Tensor]:
-        self._together(lambda: dist.broadcast(x, 0, self._group))
-        part = self._local.linear(x, own)
+    def _compute(self, x: Tensor, local_matrix: Matrix) -> list[Tensor]:
+        self._run_collective(lambda: dist.broadcast(x, 0, self._group))
+        part = self._local.linear(x, local_matrix)
         parts = [torch.empty_like(part) for _ in range(self._ranks.count)] if self._ranks.rank == 0 else []
-        self._together(lambda: dist.gather(part, parts or None, 0, self._group))
+        self._run_collective(lambda: dist.gather(part, parts or None, 0, self._group))
         return parts
 
     def run_worker(self) -> None:
-        """Computes this rank's slices until rank 0 closes."""
+        """Compute this rank's slices until rank 0 closes."""
         self.activate()
-        while (order := self._order())[0] != _STOP:
-            own = self.slices[order[0]]
-            self._compute(torch.empty(order[1], own.inputs, dtype=torch.float32, device=self.device), own)
+        while (command := self._broadcast_command())[0] != _STOP:
+            local_matrix = self.slices[command[0]]
+            self._compute(
+                torch.empty(command[1], local_matrix.inputs, dtype=torch.float32, device=self.device), local_matrix
+            )
 
     def close(self) -> None:
-        if not self._lost:
-            self._order(_STOP)
+        if not self._lost_rank:
+            self._broadcast_command(_STOP)
 
     def pack(
-        self,
-        parts: Sequence[StoredMatrix],
-        bias: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
-        dense: bool = True,
+        self, parts: Sequence[StoredMatrix], bias: Tensor | None = None, *, quantization: WeightFormat | None = None
     ) -> Matrix:
-        if self._joined:
-            return self._local.pack(parts, bias, quantization=quantization, dense=dense)
+        if self._loaded:
+            return self._local.pack(parts, bias, quantization=quantization)
         outputs = sum(map(len, parts))
         size = math.ceil(outputs / self._ranks.count / GROUP) * GROUP
         parts = self._slice(parts, size)
-        bias = (
-            None
-            if bias is None
-            else torch.cat([each.data[:, 0] for each in self._slice([StoredMatrix.of(bias[:, None])], size)])
-        )
-        own = self._local.pack(parts, bias, quantization=quantization)
-        # Unsharded, a matrix is dense only if all of it can be.
-        everywhere = torch.tensor([int(own.dense)])
-        self._together(lambda: dist.all_reduce(everywhere, dist.ReduceOp.MIN, self._group))
-        if own.dense and not everywhere.item():
-            own = self._local.pack(parts, bias, dense=False)
-        self.slices.append(own)
-        return _Shard(own.data, outputs, own.inputs, index=len(self.slices) - 1)
+        if bias is not None:
+            bias = torch.cat([each.data[:, 0] for each in self._slice([StoredMatrix.of(bias[:, None])], size)])
+        local_matrix = self._local.pack(parts, bias, quantization=quantization)
+        # An unsharded matrix is compressed only if all of it can be, and the bits must match.
+        all_compressed = torch.tensor([int(local_matrix.compressed)])
+        self._run_collective(lambda: dist.all_reduce(all_compressed, dist.ReduceOp.MIN, self._group))
+        if local_matrix.compressed and not all_compressed.item():
+            local_matrix = self._local.pack_uncompressed(parts, bias)
+        self.slices.append(local_matrix)
+        return _Shard(local_matrix.data, outputs, local_matrix.inputs, index=len(self.slices) - 1)
 
     def _slice(self, parts: Sequence[StoredMatrix], size: int) -> list[StoredMatrix]:
-        """This rank's rows of the stacked parts, with zeros to make all ranks' slices alike."""
+        """Return this rank's rows of the concatenated parts, padded with zeros to `size`."""
         taken, start, last = [], self._ranks.rank * size, parts[-1]
         for part in parts:
             taken.append(part[max(0, start) : max(0, start + size)])
@@ -142,7 +136,7 @@ class ShardedOps(Ops):
             return self._local.linear(x, matrix, residual)
         if not len(x):
             return x.new_empty(0, matrix.outputs)
-        self._order(matrix.index, len(x))
+        self._broadcast_command(matrix.index, len(x))
         out = torch.cat(self._compute(x, self.slices[matrix.index]), dim=1)[:, : matrix.outputs]
         return out.contiguous() if residual is None else out + residual
 
@@ -150,12 +144,7 @@ class ShardedOps(Ops):
         return self._local.load_embeddings(table if self._ranks.rank == 0 else table[:1])
 
     def pack_experts(
-        self,
-        spec: ExpertsSpec,
-        stored: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]],
-        scales: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
+        self, spec: ExpertsSpec, stored: StoredExperts, scales: Tensor | None, quantization: WeightFormat | None = None
     ) -> Experts:
         if self._ranks.rank:
             return Experts(spec, (), (), None)
@@ -202,5 +191,5 @@ class ShardedOps(Ops):
     def logsumexp(self, logits: Tensor) -> Tensor:
         return self._local.logsumexp(logits)
 
-    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
+    def sample(self, logits: Tensor, picks: Sequence[SampleRequest], ids: Tensor | None = None) -> Samples:
         return self._local.sample(logits, picks, ids)

@@ -23,31 +23,31 @@ class TorchPass(MixerPass):
         self._recurrent = recurrent
 
     def attend(
-        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores: bool = True
+        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores_kv: bool = True
     ) -> Tensor:
         spec, layout, rows, rotary = self._paged[group]
         heads = qkv.unflatten(1, (-1, spec.head_dim))
         queries = _rotate(heads[:, : spec.heads], q_norm, spec.eps, rotary)
-        if stores:
+        if stores_kv:
             keys, values = heads[:, spec.heads :].chunk(2, dim=1)
             keys = _rotate(keys, k_norm, spec.eps, rotary)
             values = functional.rms_norm(values, [spec.head_dim], None, spec.eps) if spec.value_norm else values
         outputs, first = [], 0
         for row in rows:
-            own = slice(first, first := first + row.count)
+            row_tokens = slice(first, first := first + row.count)
             halves = list(zip(*(layout.views(page[layer]) for page in row.pages), strict=True))
-            for half, new in zip(halves, (keys, values), strict=True) if stores else ():
-                _store(half, row.length - row.start, new[own].transpose(0, 1))
+            for half, new in zip(halves, (keys, values), strict=True) if stores_kv else ():
+                _store(half, row.length - row.start, new[row_tokens].transpose(0, 1))
             seen = row.length + row.count - row.start
             past_keys, past_values = (torch.cat(half, dim=1)[:, :seen].float() for half in halves)
-            outputs.append(_attend(spec, row, queries[own], past_keys, past_values))
+            outputs.append(_attend(spec, row, queries[row_tokens], past_keys, past_values))
         return torch.cat(outputs)
 
     def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
         assert self._recurrent
         spec, rows = self._recurrent
         parts = zip(rows, x.split_with_sizes([row.count for row in rows]), strict=True)
-        return torch.cat([_recur(spec, row, layer, new, weights) for row, new in parts])
+        return torch.cat([_delta_net_row(spec, row, layer, new, weights) for row, new in parts])
 
 
 def _rotate(x: Tensor, norm: Tensor | None, eps: float, rotary: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def _rotate(x: Tensor, norm: Tensor | None, eps: float, rotary: Tensor) -> Tenso
 
 
 def _store(pages: Sequence[Tensor], at: int, new: Tensor) -> None:
-    """`new` is [heads, tokens, head_dim], as each page is."""
+    """Write `new`, [heads, tokens, head_dim], into the pages from slot `at` on."""
     while new.shape[1]:
         page, slot = divmod(at, PAGE_TOKENS)
         count = min(new.shape[1], PAGE_TOKENS - slot)
@@ -82,23 +82,32 @@ def _attend(spec: AttentionSpec, row: PagedRow, queries: Tensor, keys: Tensor, v
     return mixed.reshape(spec.heads, row.count, -1).transpose(0, 1).flatten(1)
 
 
-def _recur(spec: DeltaNetSpec, row: RecurrentRow, layer: int, new: Tensor, weights: DeltaNetWeights) -> Tensor:
+def _delta_net_row(spec: DeltaNetSpec, row: RecurrentRow, layer: int, new: Tensor, weights: DeltaNetWeights) -> Tensor:
     inputs = torch.cat([row.past[:, layer], new])
     row.kept[:, layer] = inputs[row.settle :]
     steps = len(inputs) - spec.kernel + 1
     spans = torch.stack([inputs[tap : tap + steps, : spec.channels] for tap in range(spec.kernel)], dim=1)
     convolved = functional.silu((spans * weights.convolution).sum(dim=1))
-    both, values = convolved.tensor_split([2 * spec.key_heads * spec.key_dim], dim=1)
-    both, sharing = both.unflatten(1, (2, spec.key_heads, -1)), spec.value_heads // spec.key_heads
-    both = both.repeat(1, 1, sharing, 1) if spec.tiled else both.repeat_interleave(sharing, dim=2)
-    queries, keys = (both * (both.square().sum(dim=-1, keepdim=True) + _L2_EPS).rsqrt()).unbind(dim=1)
-    strengths, time_steps = inputs[-steps:, spec.channels :].chunk(2, dim=1)
+    queries_and_keys, values = convolved.tensor_split([2 * spec.key_heads * spec.key_dim], dim=1)
+    queries_and_keys, group_size = (
+        queries_and_keys.unflatten(1, (2, spec.key_heads, -1)),
+        spec.value_heads // spec.key_heads,
+    )
+    queries_and_keys = (
+        queries_and_keys.repeat(1, 1, group_size, 1)
+        if spec.tiled
+        else queries_and_keys.repeat_interleave(group_size, dim=2)
+    )
+    queries, keys = (queries_and_keys * (queries_and_keys.square().sum(dim=-1, keepdim=True) + _L2_EPS).rsqrt()).unbind(
+        dim=1
+    )
+    betas, time_steps = inputs[-steps:, spec.channels :].chunk(2, dim=1)
     decays = (weights.rate * functional.softplus(time_steps + weights.bias)).exp()
-    each = queries * spec.key_dim**-0.5, keys, values.unflatten(1, (spec.value_heads, -1)), strengths.sigmoid(), decays
+    each = queries * spec.key_dim**-0.5, keys, values.unflatten(1, (spec.value_heads, -1)), betas.sigmoid(), decays
     state, outputs = row.state[layer], []
-    for step, (query, key, value, strength, decay) in enumerate(zip(*each, strict=True), start=1):
+    for step, (query, key, value, beta, decay) in enumerate(zip(*each, strict=True), start=1):
         state = state * decay[:, None, None]
-        change = (value[:, None] - key[:, None] @ state) * strength[:, None, None]
+        change = (value[:, None] - key[:, None] @ state) * beta[:, None, None]
         state = state + key[:, :, None] * change
         outputs.append((query[:, None] @ state).flatten())
         if step == row.settle:

@@ -1,4 +1,4 @@
-"""The ops in plain torch: for any device, and for a CPU without the kernels. Near-ties can differ."""
+"""The ops in plain torch, for any device and for a CPU without the kernels. They are not batch-invariant."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from draftwire.runtime.backends import noise
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
-from draftwire.runtime.backends.ops import NO_TOKEN, Experts, Matrix, Ops, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, Experts, Matrix, Ops, SampleRequest, Samples
 from draftwire.runtime.backends.torch_mixers import TorchPass
 from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation
@@ -32,12 +32,7 @@ class TorchOps(Ops):
         self._warned = False
 
     def pack(
-        self,
-        parts: Sequence[StoredMatrix],
-        bias: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
-        dense: bool = True,
+        self, parts: Sequence[StoredMatrix], bias: Tensor | None = None, *, quantization: WeightFormat | None = None
     ) -> Matrix:
         if not self._warned and (quantization or any(part.format.quantised for part in parts)):
             self._warned = True
@@ -70,16 +65,17 @@ class TorchOps(Ops):
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         spec = experts.spec
         chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
-        shares = (
-            scores.gather(1, chosen).softmax(dim=1) if spec.renormalize else scores.softmax(dim=1).gather(1, chosen)
-        )
+        if spec.renormalize:
+            weights = scores.gather(1, chosen).softmax(dim=1)
+        else:
+            weights = scores.softmax(dim=1).gather(1, chosen)
         if experts.scales is not None:
-            shares = shares * experts.scales[chosen]
+            weights = weights * experts.scales[chosen]
         out = torch.zeros_like(x) if residual is None else residual.clone()
         for expert in sorted(set(chosen.flatten().tolist())):
             tokens, places = torch.where(chosen == expert)
             inner = self.gated(self.linear(x[tokens], experts.up[expert]), spec.activation)
-            out[tokens] += self.linear(inner, experts.down[expert]) * shares[tokens, places, None]
+            out[tokens] += self.linear(inner, experts.down[expert]) * weights[tokens, places, None]
         return out
 
     def begin(self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> MixerPass:
@@ -88,28 +84,30 @@ class TorchOps(Ops):
     def logsumexp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(dim=-1)
 
-    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
-        def beside(values: Tensor) -> Tensor:
-            """Logits that were read back are sampled where they are."""
+    def sample(self, logits: Tensor, picks: Sequence[SampleRequest], ids: Tensor | None = None) -> Samples:
+        def to_logits_device(values: Tensor) -> Tensor:
+            """Move values to the logits' device, which is the host for logits that were read back."""
             return values if logits.device.type == "cpu" else self.upload(values)
 
         columns = torch.arange(logits.shape[1], device=logits.device)
-        ids = columns if ids is None else beside(ids)
+        ids = columns if ids is None else to_logits_device(ids)
         scores = logits.double()
         if any(pick.banned for pick in picks):
-            banned = beside(torch.tensor([(*pick.banned, -1, -1)[:2] for pick in picks]))
+            banned = to_logits_device(torch.tensor([(*pick.banned, -1, -1)[:2] for pick in picks]))
             scores = scores.masked_fill((columns == banned[:, :1]) | (columns == banned[:, 1:]), -math.inf)
         scores = scores - scores.amax(dim=1, keepdim=True)
         if any(pick.sampling.temperature for pick in picks):
-            scores = _noisy(scores, picks, ids, beside)
+            scores = _truncate_and_add_noise(scores, picks, ids, to_logits_device)
         tokens = torch.where(scores.amax(dim=1).isfinite(), ids[scores.argmax(dim=1)], NO_TOKEN)
         both = torch.stack([tokens.double(), scores.softmax(dim=1).amax(dim=1).nan_to_num(0)])
         picked, confidences = (both if both.device.type == "cpu" else self.fetch(both)()).tolist()
         return [int(token) for token in picked], confidences
 
 
-def _noisy(scores: Tensor, picks: Sequence[Pick], ids: Tensor, beside: Callable[[Tensor], Tensor]) -> Tensor:
-    """Truncates and adds noise. A greedy row passes through as one whose settings do nothing."""
+def _truncate_and_add_noise(
+    scores: Tensor, picks: Sequence[SampleRequest], ids: Tensor, to_logits_device: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Apply top-k, top-p and min-p, and add Gumbel noise. A greedy row gets settings that change nothing."""
     width, each = scores.shape[1], [pick.sampling for pick in picks]
     settings = [
         (s.temperature, s.top_k or width, s.top_p if s.top_p < 1 else 2, math.log(s.min_p) if s.min_p else -math.inf)
@@ -117,12 +115,14 @@ def _noisy(scores: Tensor, picks: Sequence[Pick], ids: Tensor, beside: Callable[
         else (0, width, 2, -math.inf)
         for s in each
     ]
-    temperature, top_k, top_p, floor = beside(torch.tensor(settings, dtype=torch.float64))[:, :, None].unbind(dim=1)
+    temperature, top_k, top_p, floor = to_logits_device(torch.tensor(settings, dtype=torch.float64))[:, :, None].unbind(
+        dim=1
+    )
     divisor = torch.where(temperature > 0, temperature, 1)
     if any(s.temperature and (s.top_k or s.top_p < 1) for s in each):
         ranked, order = scores.sort(dim=1, descending=True, stable=True)
         ranked = ranked.masked_fill(torch.arange(width, device=scores.device) >= top_k, -math.inf)
-        shares = (ranked / divisor).softmax(dim=1)
-        scores = scores.scatter(1, order, ranked.masked_fill(shares.cumsum(dim=1) - shares >= top_p, -math.inf))
-    keys = beside(noise.keys([(pick.sampling.seed, pick.position) for pick in picks]))
+        weights = (ranked / divisor).softmax(dim=1)
+        scores = scores.scatter(1, order, ranked.masked_fill(weights.cumsum(dim=1) - weights >= top_p, -math.inf))
+    keys = to_logits_device(noise.keys([(pick.sampling.seed, pick.position) for pick in picks]))
     return scores.masked_fill(scores < divisor * floor, -math.inf) + temperature * noise.gumbel(keys, ids)

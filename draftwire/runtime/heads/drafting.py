@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from draftwire.provider import Constraints, Draft, Sampling
-from draftwire.runtime.backends.ops import NO_TOKEN, PendingPicks, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, PendingSamples, SampleRequest
 from draftwire.runtime.cache.native import REWRITTEN
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.heads.head import Head
@@ -54,7 +54,7 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
     head.ops.activate()
     catch_up(head, rows)
     guesses: list[dict[int, tuple[int, float]]] = []  # for each pass, by row
-    pending: list[tuple[PendingPicks, list[int]]] = []
+    pending: list[tuple[PendingSamples, list[int]]] = []
     confidences: list[list[float]] = [[] for _ in rows]
     last = {i: row.output for i, row in enumerate(rows) if row.output is not None and wants_more[i](())}
     going, outputs = list(last), torch.stack(list(last.values())) if last else torch.empty(0)
@@ -66,8 +66,8 @@ def draft(head: Head, rows: Sequence[HeadRow], wants_more: Sequence[Callable[[Se
         }
 
     while going:
-        picks = [Pick(rows[i].sampling, len(rows[i].tokens) + len(guesses)) for i in going]
-        pending.append((picked := head.ops.pick(head.logits(outputs), picks, head.draft_vocab), going))
+        picks = [SampleRequest(rows[i].sampling, len(rows[i].tokens) + len(guesses)) for i in going]
+        pending.append((picked := head.ops.start_sampling(head.logits(outputs), picks, head.draft_vocab), going))
         found = (picked.cells, [1.0] * len(going)) if head.ops.keeps_tokens_on_device else picked.read()
         guesses.append(new := unless_forced(len(guesses), going, *found))
         for i in going:

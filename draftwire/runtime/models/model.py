@@ -30,7 +30,7 @@ class Model(CacheSource):
     backend: str
     exact: bool
     keeps_tokens_on_device = False
-    """Whether it takes the feed cells of `Ops.pick` as tokens, so that a pass need not wait for the last one."""
+    """Whether it takes the feed cells of `Ops.start_sampling` as tokens, without waiting for them."""
     supports_taps = True
     """Whether its layers' hidden states can be read, as EAGLE-3 and MTP heads need."""
     speculation_problem: str | None = None

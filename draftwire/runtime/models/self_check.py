@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from draftwire.runtime.backends.ops import Pick
+from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sampling import Sampling
 
@@ -30,6 +30,6 @@ def check_batch_invariance(model: Model) -> bool:
     found.append(model.extend([RowInput(model.new_cache(), tokens[:3], 1), block(2), block(1)])[-1].clone())
     found.append(model.extend([RowInput(model.new_cache(), tokens[: length + 1], 1)])[0])
     logits = torch.stack(found)
-    picked, _ = model.ops.sample(logits, [Pick(Sampling(1.0, 40, 0.9), length)] * len(logits))
+    picked, _ = model.ops.sample(logits, [SampleRequest(Sampling(1.0, 40, 0.9), length)] * len(logits))
     bits = torch.cat([logits, model.ops.logsumexp(logits)[:, None]], dim=1).view(torch.int32)
     return len(set(picked)) == 1 and bool((bits == bits[0]).all())

@@ -63,3 +63,7 @@ class StoredMatrix:
             return torch.from_numpy(gguf.dequantize(self.data.numpy(), gguf.GGMLQuantizationType[self.format.name]))
         except NotImplementedError:
             raise DraftwireError(f"weights of the type {self.format.name} do not load", Code.UNIMPLEMENTED) from None
+
+
+StoredExperts = Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]
+"""Each expert's gate, up and down matrices."""

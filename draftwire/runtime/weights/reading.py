@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftwire.errors import Code, require
 from draftwire.runtime.weights.containers import StoredTensor, TensorFile, open_tensor_file
-from draftwire.runtime.weights.formats import StoredMatrix
+from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix
 from draftwire.sources.blocks import ExpertsSpec, ModuleNames
 
 
@@ -69,9 +69,7 @@ class WeightFiles:
         tensor = self._load_checked(name, rows, columns)
         return _as_matrix(tensor, tensor.data)
 
-    def experts(
-        self, prefix: str, names: ModuleNames, spec: ExpertsSpec, hidden: int
-    ) -> list[tuple[StoredMatrix, StoredMatrix, StoredMatrix]]:
+    def experts(self, prefix: str, names: ModuleNames, spec: ExpertsSpec, hidden: int) -> StoredExperts:
         """Read each expert's gate, up and down matrices, whether the experts are stored apart or stacked."""
         module, count, inner = prefix + names.experts, spec.num_experts, spec.intermediate_size
 

@@ -13,7 +13,7 @@ from draftwire import Sampling
 from draftwire.runtime.backends import noise
 from draftwire.runtime.backends.cpu import _kernels
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.ops import NO_TOKEN, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, SampleRequest
 from draftwire.runtime.backends.torch_ops import TorchOps
 from support.servers import ROOT
 from support.statistics import passes_chi_square
@@ -80,7 +80,7 @@ tied_logits = st.lists(st.integers(-12, 12).map(lambda n: n / 4) | st.just(-0.0)
 )
 def test_picks_follow_the_definition_ties_included(ops, values, sampling, position, banned):
     allowed = {token: value for token, value in enumerate(values) if token not in banned}
-    tokens, confidences = ops.sample(torch.tensor([values]), [Pick(sampling, position, list(banned))])
+    tokens, confidences = ops.sample(torch.tensor([values]), [SampleRequest(sampling, position, list(banned))])
     assert tokens == [expected_pick(allowed, sampling, position)]
     assert 0 < confidences[0] <= 1
 
@@ -88,7 +88,7 @@ def test_picks_follow_the_definition_ties_included(ops, values, sampling, positi
 @given(values=tied_logits, sampling=samplings)
 def test_a_listed_vocabulary_keys_noise_by_the_full_id(ops, values, sampling):
     ids = [7 * column + 3 for column in range(len(values))]
-    tokens, _ = ops.sample(torch.tensor([values]), [Pick(sampling, 11)], torch.tensor(ids))
+    tokens, _ = ops.sample(torch.tensor([values]), [SampleRequest(sampling, 11)], torch.tensor(ids))
     assert tokens == [expected_pick(dict(zip(ids, values, strict=True)), sampling, 11)]
 
 
@@ -112,7 +112,10 @@ def test_uniforms_stay_strictly_inside_the_unit_interval():
 @pytest.mark.parametrize("vary", ["seed", "position"])
 def test_picks_fit_the_distribution(sampling, vary):
     logits, count = torch.randn(40, generator=torch.Generator().manual_seed(0)), 20000
-    picks = [Pick(Sampling(0.8, **sampling, seed=i * (vary == "seed")), i * (vary == "position")) for i in range(count)]
+    picks = [
+        SampleRequest(Sampling(0.8, **sampling, seed=i * (vary == "seed")), i * (vary == "position"))
+        for i in range(count)
+    ]
     tokens, _ = NativeOps(2).sample(logits.repeat(count, 1), picks)
     weights = kept(dict(enumerate(logits.tolist())), Sampling(0.8, **sampling))
     assert passes_chi_square(Counter(tokens), weights)
@@ -123,5 +126,5 @@ def test_picks_fit_the_distribution(sampling, vary):
 @pytest.mark.parametrize("top_p", [1, 0.5])
 def test_unusable_logits_give_no_token_and_spare_their_neighbours(ops, temperature, top_p):
     logits = torch.tensor([[0, math.nan, 1], [-math.inf] * 3, [0, math.inf, 1], [-math.inf, -math.inf, 3]])
-    tokens, _ = ops.sample(logits, [Pick(Sampling(temperature, top_p=top_p), 0)] * 4)
+    tokens, _ = ops.sample(logits, [SampleRequest(Sampling(temperature, top_p=top_p), 0)] * 4)
     assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 2]

@@ -18,7 +18,7 @@ from draftwire.runtime.models.decoder import BlockStack
 from draftwire.runtime.models.model import RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire_drafter.providers.spec import ProviderSpec
-from draftwire_drafter.training.answers import Answer
+from draftwire_drafter.training.answers import TrainingExample
 from draftwire_drafter.training.export import export
 from draftwire_drafter.training.trainer import Trainer
 from support.families import EAGLE_LAYER, write_eagle, write_family, write_with_head
@@ -129,7 +129,7 @@ def test_a_trained_head_runs_as_it_was_trained(tmp_path, family):
     kinds = {"layer_types": ["full_attention", "sliding_attention"]} if family == "gemma3_text" else {}
     files = ModelFiles.open(write_family(tmp_path / "model", family, **kinds))
     states = STATES[:, 0, : files.as_target().hidden_size].contiguous()
-    trainer = Trainer(files, [Answer(torch.tensor([1, *TOKENS]), states, 5)], 3, 1e-2, 0, torch.device("cpu"))
+    trainer = Trainer(files, [TrainingExample(torch.tensor([1, *TOKENS]), states, 5)], 3, 1e-2, 0, torch.device("cpu"))
     assert len(list(trainer.train())) == 3
     (tmp_path / "out").mkdir()
     export(files, trainer.tensors(), tmp_path / "out")

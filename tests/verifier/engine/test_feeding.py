@@ -2,7 +2,7 @@
 
 from draftwire import Sampling
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.ops import PendingPicks
+from draftwire.runtime.backends.ops import PendingSamples
 from draftwire.verify import Commit, Open, Readback, Step
 from support.models import decoder_of
 
@@ -25,8 +25,8 @@ class FeedingOps(NativeOps):
     def embed(self, table, tokens):
         return super().embed(table, [each.token if isinstance(each, Cell) else each for each in tokens])
 
-    def pick(self, logits, picks, ids=None):
-        picked, cells = super().pick(logits, picks, ids), [Cell(-64) for _ in picks]
+    def start_sampling(self, logits, picks, ids=None):
+        picked, cells = super().start_sampling(logits, picks, ids), [Cell(-64) for _ in picks]
         for cell, token in zip(cells, picked.cells, strict=True):
             cell.token = token
         self.log += "p"
@@ -35,7 +35,7 @@ class FeedingOps(NativeOps):
             self.log += "r"
             return picked.read()
 
-        return PendingPicks(cells, read)
+        return PendingSamples(cells, read)
 
 
 def test_a_fed_step_is_queued_before_the_last_is_read_unless_it_cannot_run(tiny, plain, servers):

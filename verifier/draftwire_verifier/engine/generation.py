@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.generation import FinishReason, Speculation, Timings, Usage
 from draftwire.request import Request
-from draftwire.runtime.backends.ops import Pick
+from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
 from draftwire.verify import Readback
@@ -80,7 +80,7 @@ class Generation(Row):
     def reading(self, positions: int) -> ReadbackRequest:
         """The cheapest readback that is right."""
         first = len(self.tokens)
-        picks = [Pick(self.sampling, at, self._banned(at)) for at in range(first, first + positions)]
+        picks = [SampleRequest(self.sampling, at, self._banned(at)) for at in range(first, first + positions)]
         if self.processors.active or self.request.logprobs is not None or len(picks[0].banned) > MAX_BANNED:
             return ReadbackRequest(Readback.HOST_LOGITS, picks)
         return ReadbackRequest(Readback.ARGMAX_MASKED if picks[0].banned else Readback.ARGMAX, picks)
@@ -95,7 +95,7 @@ class Generation(Row):
     def _pick_on_host(self, raw: NDArray[np.float32]) -> int:
         position = len(self.tokens)
         logits = torch.from_numpy(self.processors.apply(raw, self._banned(position)))
-        token = checked(self._ops.sample(logits[None], [Pick(self.sampling, position)])[0][0])
+        token = checked(self._ops.sample(logits[None], [SampleRequest(self.sampling, position)])[0][0])
         if self.request.logprobs is not None:
             self._scores.append(self._score(raw, token, self.request.logprobs))
         return token

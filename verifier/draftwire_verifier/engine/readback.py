@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.runtime.backends.ops import NO_TOKEN, Ops, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, Ops, SampleRequest
 from draftwire.verify import Readback
 
 MAX_BANNED = 2
@@ -18,7 +18,7 @@ class ReadbackRequest(NamedTuple):
     """What a row wants from a pass: one pick for each of its positions."""
 
     mode: Readback
-    picks: Sequence[Pick]
+    picks: Sequence[SampleRequest]
 
 
 Result = list[int] | NDArray[np.float32]
@@ -36,7 +36,7 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> 
     """All the argmax positions of a pass are picked in one call, with their noise and masks, on the device."""
     spans = []
     on_device: list[int] = []
-    picks: list[Pick] = []
+    picks: list[SampleRequest] = []
     end = 0
     for reading in readings:
         start, end = end, end + len(reading.picks)
@@ -49,7 +49,11 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> 
         ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS and start < end else None
         for reading, (start, end) in zip(readings, spans, strict=True)
     ]
-    picked = ops.pick(logits if len(picks) == end else ops.select_rows(logits, on_device), picks) if picks else None
+    picked = (
+        ops.start_sampling(logits if len(picks) == end else ops.select_rows(logits, on_device), picks)
+        if picks
+        else None
+    )
 
     def results() -> list[Result]:
         ids = iter(picked.read()[0] if picked else ())

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.runtime.backends.ops import Pick
+from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sampling import Sampling
 from draftwire.verify import Readback
@@ -46,7 +46,7 @@ def verify(
         tokens = row.tokens[row.cache.length : row.cache.length + count] + draft
         settled = min(row.settled, row.cache.length + count)
         extensions.append(RowInput(row.cache, tokens, scored + logits + len(draft), row.adapter, settled))
-        requests.append(ReadbackRequest(Readback.HOST_LOGITS, [Pick(Sampling(), 0)] * scored))
+        requests.append(ReadbackRequest(Readback.HOST_LOGITS, [SampleRequest(Sampling(), 0)] * scored))
         requests.append(row.reading(logits + len(draft)) if logits else ReadbackRequest(Readback.ARGMAX, ()))
     reading = feeder.claim(batch) or read_back(model.ops, model.extend(extensions), requests)
     feeder.run_ahead(batch, reading.cells)

@@ -9,7 +9,7 @@ import numpy as np
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.inputs.tokens import check_token_ids
-from draftwire.runtime.backends.ops import Pick
+from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
 from draftwire.verify import Close, Commit, Open, Readback, Reply, Step
@@ -73,7 +73,7 @@ class VerifyRow(Row):
         assert self._running
         step, first = self._running[1], len(self.tokens) - self.wanted + 1
         return ReadbackRequest(
-            step.readback, [Pick(self._sampling, first + i, step.banned_token_ids) for i in range(positions)]
+            step.readback, [SampleRequest(self._sampling, first + i, step.banned_token_ids) for i in range(positions)]
         )
 
     @property
@@ -89,7 +89,7 @@ class VerifyRow(Row):
             and self._running
             and self._running[1].readback is Readback.ARGMAX_MASKED
         ):
-            pick = Pick(self._sampling, len(self.tokens) + 1, step.banned_token_ids)
+            pick = SampleRequest(self._sampling, len(self.tokens) + 1, step.banned_token_ids)
             return self.blocked[0], ReadbackRequest(step.readback, [pick])
         return None
 

@@ -1,1 +1,1 @@
-"""The ops as C kernels."""
+"""The CPU backend: the ops as C kernels."""

@@ -1,4 +1,4 @@
-"""The structs and ops of csrc/jobs.h, as the compiled kernels describe them. Nothing is defined a second time here."""
+"""Builds the argument structs of csrc/jobs.h, from the description that the compiled kernels give of them."""
 
 import ctypes
 import operator
@@ -11,7 +11,7 @@ _STALE = "the CPU kernels were built from other sources; install again"
 
 
 class Struct:
-    """Called with every field by name, it gives the struct's bytes. A pointer is an address, or 0."""
+    """A C struct. Call it with every field by name to get its bytes. A pointer is an address, or 0."""
 
     def __init__(self, name: str, size: int, fields: dict[str, str]) -> None:
         self._name, self._fields, self._values = name, fields.keys(), operator.itemgetter(*fields)
@@ -27,15 +27,15 @@ class Struct:
         return self._struct.pack(*self._values(fields))
 
 
-class Pinned:
-    """Structs in memory that jobs can point at, for as long as this object lives."""
+class PinnedStructs:
+    """Structs at a fixed address, which jobs can point at for as long as this object lives."""
 
     def __init__(self, structs: bytes, *held: object) -> None:
-        self._memory, self._held = ctypes.create_string_buffer(structs), held  # and what the structs point at
+        self._memory, self._held = ctypes.create_string_buffer(structs), held  # `held` is what they point at
         self.address = ctypes.addressof(self._memory)
 
-    def overwrite(self, other: "Pinned") -> None:
-        """What the new structs point at stays alive only while `other` does."""
+    def overwrite(self, other: "PinnedStructs") -> None:
+        """Copy other structs over these. What they point at stays alive only while `other` does."""
         self._memory.raw = other._memory.raw
 
 
@@ -58,7 +58,7 @@ def _struct(name: str) -> Struct:
 
 
 class Op:
-    """Called with its job's fields, it gives the bytes of a call."""
+    """A kernel. Call it with its job's fields to get the bytes of a call."""
 
     def __init__(self, name: str) -> None:
         if name not in dict(_OPS):
@@ -69,8 +69,8 @@ class Op:
         return self._number + self._job(**fields)
 
 
-Layout, Weight, Span, Pick = map(_struct, ("Layout", "Weight", "Span", "Pick"))
+Layout, Weight, Span, SampleRequest = map(_struct, ("Layout", "Weight", "Span", "SampleRequest"))
 PagedBatch, RecurrentBatch, RecurrentRow = map(_struct, ("PagedBatch", "RecurrentBatch", "RecurrentRow"))
-repack, condense, embed, linear, route, combine = map(Op, ("repack", "condense", "embed", "linear", "route", "combine"))
+repack, compress_bf16, embed, linear, route = map(Op, ("repack", "compress_bf16", "embed", "linear", "route"))
 norm, gated, soft_cap, logsumexp = map(Op, ("norm", "gated", "soft_cap", "logsumexp"))
-attention, delta_net, sample = map(Op, ("attention", "delta_net", "sample"))
+combine, attention, delta_net, sample = map(Op, ("combine", "attention", "delta_net", "sample"))

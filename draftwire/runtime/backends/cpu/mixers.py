@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from draftwire.runtime.backends.cpu import jobs
-from draftwire.runtime.backends.cpu.queue import Queue, address
+from draftwire.runtime.backends.cpu.runner import KernelRunner, address
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
 from draftwire.runtime.cache.paged import PAGE_TOKENS
 
@@ -16,23 +16,22 @@ _KV_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16
 
 
 class NativePass(MixerPass):
-    """It holds the rows' state, so that it outlives the pass whatever happens to the rows."""
+    """The mixers of one pass. It keeps the rows' pages alive, even if a row is dropped before the pass ends."""
 
-    def __init__(self, queue: Queue, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> None:
-        self._queue, self._paged, self._recurrent = queue, paged, recurrent
+    def __init__(self, runner: KernelRunner, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> None:
+        self._runner, self._paged, self._recurrent = runner, paged, recurrent
         self.tokens = sum(row.count for row in (paged[0].rows if paged else recurrent.rows if recurrent else ()))
         self._tables: list[object] = []
         self.batches = [*map(self._paged_batch, paged), *map(self._recurrent_batch, [recurrent] if recurrent else [])]
 
     def _table(self, structs: bytes) -> int:
-        self._tables.append(table := jobs.Pinned(structs))
+        self._tables.append(table := jobs.PinnedStructs(structs))
         return table.address
 
-    def _paged_batch(self, group: AttentionBatch) -> jobs.Pinned:
+    def _paged_batch(self, group: AttentionBatch) -> jobs.PinnedStructs:
         spec, layout, rows, rotary = group
-        if (layout.heads, layout.head_dim) != (spec.kv_heads, spec.head_dim) or 2 * len(
-            spec.frequencies
-        ) > spec.head_dim:
+        same_heads = (layout.heads, layout.head_dim) == (spec.kv_heads, spec.head_dim)
+        if not same_heads or 2 * len(spec.frequencies) > spec.head_dim:
             raise ValueError("the cache belongs to another model")
         spans, pages, first = [], array.array("Q"), 0
         for row in rows:
@@ -49,9 +48,9 @@ class NativePass(MixerPass):
             spans=self._table(b"".join(spans)),
             span_count=len(spans),
         )
-        return jobs.Pinned(batch)
+        return jobs.PinnedStructs(batch)
 
-    def _recurrent_batch(self, recurrent: DeltaNetBatch) -> jobs.Pinned:
+    def _recurrent_batch(self, recurrent: DeltaNetBatch) -> jobs.PinnedStructs:
         spec, rows = recurrent
         layers, structs = len(rows[0].state), []
         state = (layers, spec.value_heads, spec.key_dim, spec.value_dim)
@@ -70,42 +69,44 @@ class NativePass(MixerPass):
                 settle=row.settle,
             )
             structs.append(struct)
-        return jobs.Pinned(jobs.RecurrentBatch(rows=self._table(b"".join(structs)), row_count=len(rows), layers=layers))
+        return jobs.PinnedStructs(
+            jobs.RecurrentBatch(rows=self._table(b"".join(structs)), row_count=len(rows), layers=layers)
+        )
 
     def attend(
-        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores: bool = True
+        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores_kv: bool = True
     ) -> Tensor:
         spec, layout, *_ = self._paged[group]
-        out = self._queue.output(self.tokens, spec.heads * spec.head_dim)
+        out = self._runner.output(self.tokens, spec.heads * spec.head_dim)
         call = jobs.attention(
             batch=self.batches[group].address,
-            qkv=self._queue.input(qkv, self.tokens, (spec.heads + 2 * stores * spec.kv_heads) * spec.head_dim),
+            qkv=self._runner.input(qkv, self.tokens, (spec.heads + 2 * stores_kv * spec.kv_heads) * spec.head_dim),
             out=out.data_ptr(),
             q_norm=address(q_norm, spec.head_dim),
             k_norm=address(k_norm, spec.head_dim),
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
-            rotated=len(spec.frequencies),
+            rotary_pairs=len(spec.frequencies),
             layer=range(layout.layers)[layer],
             window=spec.window,
             format=jobs.FORMATS[_KV_FORMATS[layout.dtype]],
-            stores=stores,
+            stores_kv=stores_kv,
             value_norm=spec.value_norm,
             scale=spec.scale,
             soft_cap=spec.soft_cap,
             eps=spec.eps,
         )
-        self._queue.submit(call)
+        self._runner.submit(call)
         return out
 
     def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
         assert self._recurrent
         spec, rows = self._recurrent
-        out = self._queue.output(self.tokens, spec.value_heads * spec.value_dim)
+        out = self._runner.output(self.tokens, spec.value_heads * spec.value_dim)
         call = jobs.delta_net(
             batch=self.batches[-1].address,
-            x=self._queue.input(x, self.tokens, spec.width),
+            x=self._runner.input(x, self.tokens, spec.width),
             out=out.data_ptr(),
             convolution=address(weights.convolution, spec.kernel, spec.channels),
             rate=address(weights.rate, spec.value_heads),
@@ -118,5 +119,5 @@ class NativePass(MixerPass):
             tiled=spec.tiled,
             layer=range(len(rows[0].state))[layer],
         )
-        self._queue.submit(call)
+        self._runner.submit(call)
         return out

@@ -1,4 +1,4 @@
-"""The ops on the C kernels."""
+"""Implements the ops with the C kernels."""
 
 import array
 from collections.abc import Sequence
@@ -10,21 +10,21 @@ from torch import Tensor
 from draftwire.errors import require
 from draftwire.runtime.backends.cpu import _kernels, jobs
 from draftwire.runtime.backends.cpu.mixers import NativePass
-from draftwire.runtime.backends.cpu.packing import Packed, Packer
-from draftwire.runtime.backends.cpu.queue import Queue, Tape, address
+from draftwire.runtime.backends.cpu.packing import PackedMatrix, Packer
+from draftwire.runtime.backends.cpu.runner import CallRecorder, KernelRunner, address
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
-from draftwire.runtime.backends.ops import Experts, LayerStack, Matrix, Ops, Pick
-from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
+from draftwire.runtime.backends.ops import Experts, LayerStack, Matrix, Ops, SampleRequest, Samples
+from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, ExpertsSpec
 
-_KEPT_RECORDINGS = 32  # tokens; a longer pass takes so long that recording it again costs nothing
+_MAX_REPLAYED_TOKENS = 32  # a longer pass is so slow that recording it anew costs nothing
 
 
 class _Recording(NamedTuple):
-    tape: Tape
+    recorder: CallRecorder
     inputs: Sequence[Tensor]
     outputs: tuple[Tensor, ...]
-    batches: Sequence[jobs.Pinned]  # where its calls look for the pass's rows
+    batches: Sequence[jobs.PinnedStructs]  # where its calls read the pass's rows from
 
 
 class NativeOps(Ops):
@@ -36,47 +36,41 @@ class NativeOps(Ops):
         level = level or levels[0]
         require(level in levels, f"this CPU runs the kernel levels {', '.join(levels)}, but not {level!r}")
         self.name, self.threads = f"native-{level}", threads
-        self._queue = Queue(level, threads)
-        self._packer = Packer(self._queue)
-        self._dense = level.startswith("avx512")
+        self._runner = KernelRunner(level, threads)
+        self._packer = Packer(self._runner)
+        self._can_compress = level.startswith("avx512")
 
     def pack(
-        self,
-        parts: Sequence[StoredMatrix],
-        bias: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
-        dense: bool = True,
-    ) -> Packed:
+        self, parts: Sequence[StoredMatrix], bias: Tensor | None = None, *, quantization: WeightFormat | None = None
+    ) -> PackedMatrix:
         bias = None if bias is None else bias.float().clone()
-        dense = dense and self._dense and not quantization and all(part.format.name == "BF16" for part in parts)
-        return (dense and self._packer.condense(parts, bias)) or self._packer.pack([parts], bias, quantization)
+        compressible = self._can_compress and not quantization and all(part.format.name == "BF16" for part in parts)
+        compressed = self._packer.compress_bf16(parts, bias) if compressible else None
+        return compressed or self._packer.pack([parts], bias, quantization)
+
+    def pack_uncompressed(self, parts: Sequence[StoredMatrix], bias: Tensor | None = None) -> PackedMatrix:
+        return self._packer.pack([parts], None if bias is None else bias.float().clone(), None)
 
     def pack_experts(
-        self,
-        spec: ExpertsSpec,
-        stored: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]],
-        scales: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
+        self, spec: ExpertsSpec, stored: StoredExperts, scales: Tensor | None, quantization: WeightFormat | None = None
     ) -> Experts:
-        """All the experts' matrices of one kind are one stack."""
+        """Pack all the experts' gate and up matrices as one tensor, and their down matrices as another."""
         stacks = [each[:2] for each in stored], [each[2:] for each in stored]
         up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
         return Experts(spec, [up], [down], scales)
 
     def load_embeddings(self, table: StoredMatrix, packed: Matrix | None = None) -> StoredMatrix | Matrix:
-        if isinstance(packed, Packed) and not packed.dense:
+        if isinstance(packed, PackedMatrix) and not packed.compressed:
             return packed
         return self._packer.pack([[table]], None, None) if table.format.quantised else super().load_embeddings(table)
 
     def embed(self, table: StoredMatrix | Matrix, tokens: Sequence[int]) -> Tensor:
-        if not isinstance(table, Packed):
+        if not isinstance(table, PackedMatrix):
             return super().embed(table, tokens)
         if tokens and not 0 <= min(tokens) <= max(tokens) < table.outputs:
             raise IndexError("a token has no embedding")
-        (segment,), ids, out = table.segments, array.array("q", tokens), self._queue.output(len(tokens), table.inputs)
-        self._queue.submit(
+        (segment,), ids, out = table.segments, array.array("q", tokens), self._runner.output(len(tokens), table.inputs)
+        self._runner.submit(
             jobs.embed(weight=segment.weight.address, tokens=ids.buffer_info()[0], out=out.data_ptr(), rows=len(ids))
         )
         return out
@@ -85,24 +79,24 @@ class NativeOps(Ops):
         recordings: dict[int, _Recording] = {}
 
         def record(given: Sequence[Tensor], mixers: NativePass) -> _Recording:
-            with self._queue.recording() as tape:
-                inputs = [tape.empty(*each.shape) for each in given]
+            with self._runner.recording() as recorder:
+                inputs = [recorder.empty(*each.shape) for each in given]
                 outputs = stack(inputs[0], mixers, *inputs[1:])
             for each in (*inputs, *outputs):
-                tape.check(each)
-            return _Recording(tape, inputs, outputs, mixers.batches)
+                recorder.check(each)
+            return _Recording(recorder, inputs, outputs, mixers.batches)
 
         def replay(x: Tensor, mixers: MixerPass, *more: Tensor) -> tuple[Tensor, ...]:
             if not isinstance(mixers, NativePass) or mixers.tokens != len(x):
                 raise ValueError("the mixers were prepared for another pass")
             recording = recordings.get(mixers.tokens) or record([x, *more], mixers)
-            if mixers.tokens <= _KEPT_RECORDINGS:
+            if mixers.tokens <= _MAX_REPLAYED_TOKENS:
                 recordings[mixers.tokens] = recording
             for buffer, given in zip(recording.inputs, (x, *more), strict=True):
                 buffer.copy_(given)
             for slot, batch in zip(recording.batches, mixers.batches, strict=True):
                 slot.overwrite(batch)
-            self._queue.submit(recording.tape.calls)
+            self._runner.submit(recording.recorder.calls)
             return recording.outputs
 
         return replay
@@ -111,133 +105,145 @@ class NativeOps(Ops):
         return self._linear(x, matrix, residual)
 
     def _linear(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None, routes: Tensor | None = None, fanout: int = 1
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        residual: Tensor | None,
+        expert_ids: Tensor | None = None,
+        rows_per_input: int = 1,
     ) -> Tensor:
-        assert isinstance(matrix, Packed)
-        queue, rows = self._queue, x.shape[0] * fanout
-        source, out = queue.input(x, x.shape[0], matrix.inputs), queue.output(rows, matrix.outputs)
-        bias, added = address(matrix.bias, matrix.outputs), queue.input(residual, rows, matrix.outputs)
+        assert isinstance(matrix, PackedMatrix)
+        runner, rows = self._runner, x.shape[0] * rows_per_input
+        source, out = runner.input(x, x.shape[0], matrix.inputs), runner.output(rows, matrix.outputs)
+        bias, residual_address = address(matrix.bias, matrix.outputs), runner.input(residual, rows, matrix.outputs)
         for segment in matrix.segments:
-            skip = 4 * segment.first
+            offset = 4 * segment.first
             call = jobs.linear(
                 x=source,
                 weight=segment.weight.address,
-                bias=bias and bias + skip,
-                residual=added and added + skip,
-                out=out.data_ptr() + skip,
+                bias=bias and bias + offset,
+                residual=residual_address and residual_address + offset,
+                out=out.data_ptr() + offset,
                 rows=rows,
                 stride=matrix.outputs,
-                routes=0 if routes is None else routes.data_ptr(),
+                expert_ids=0 if expert_ids is None else expert_ids.data_ptr(),
                 experts=matrix.experts,
-                fanout=fanout,
+                rows_per_input=rows_per_input,
             )
-            queue.submit(call)
+            runner.submit(call)
         return out
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
-        queue, spec, (rows, width) = self._queue, experts.spec, x.shape
+        runner, spec, (rows, width) = self._runner, experts.spec, x.shape
         (up,), (down,) = experts.up, experts.down
-        if not isinstance(up, Packed) or not 0 < spec.top_k <= spec.num_experts == up.experts or down.outputs != width:
+        if (
+            not isinstance(up, PackedMatrix)
+            or not 0 < spec.top_k <= spec.num_experts == up.experts
+            or down.outputs != width
+        ):
             raise ValueError("the experts are not those of their spec")
-        routes, shares = queue.output(rows, spec.top_k), queue.output(rows, spec.top_k)  # the first holds int32
+        expert_ids, expert_weights = (
+            runner.output(rows, spec.top_k),
+            runner.output(rows, spec.top_k),
+        )  # the first holds int32
         call = jobs.route(
-            scores=queue.input(scores, rows, spec.num_experts),
+            scores=runner.input(scores, rows, spec.num_experts),
             scales=address(experts.scales, spec.num_experts),
-            routes=routes.data_ptr(),
-            shares=shares.data_ptr(),
+            expert_ids=expert_ids.data_ptr(),
+            expert_weights=expert_weights.data_ptr(),
             rows=rows,
             experts=spec.num_experts,
             top_k=spec.top_k,
             normalised=spec.renormalize,
         )
-        queue.submit(call)
-        inner = self.gated(self._linear(x, up, None, routes, spec.top_k), spec.activation)
-        each, out = self._linear(inner, down, None, routes), queue.output(rows, width)
+        runner.submit(call)
+        inner = self.gated(self._linear(x, up, None, expert_ids, spec.top_k), spec.activation)
+        each, out = self._linear(inner, down, None, expert_ids), runner.output(rows, width)
         call = jobs.combine(
             x=each.data_ptr(),
-            shares=shares.data_ptr(),
-            residual=queue.input(residual, rows, width),
+            expert_weights=expert_weights.data_ptr(),
+            residual=runner.input(residual, rows, width),
             out=out.data_ptr(),
             rows=rows,
             top_k=spec.top_k,
             width=width,
         )
-        queue.submit(call)
+        runner.submit(call)
         return out
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        queue, rows, width = self._queue, x.shape[0], weight.shape[0]
-        runs, out = x.shape[1] // width, queue.output(*x.shape)
+        runner, rows, width = self._runner, x.shape[0], weight.shape[0]
+        num_norms, out = x.shape[1] // width, runner.output(*x.shape)
         call = jobs.norm(
-            x=queue.input(x, rows, runs * width),
+            x=runner.input(x, rows, num_norms * width),
             weight=address(weight, width),
-            residual=queue.input(residual, *x.shape),
+            residual=runner.input(residual, *x.shape),
             out=out.data_ptr(),
             rows=rows,
-            runs=runs,
+            num_norms=num_norms,
             width=width,
             eps=eps,
             scale=scale,
         )
-        queue.submit(call)
+        runner.submit(call)
         return out
 
     def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
-        queue, (rows, columns) = self._queue, x.shape
+        runner, (rows, columns) = self._runner, x.shape
         width = columns // 2 if values is None else values.shape[1]
-        shared, out = columns == 1, queue.output(rows, width)
-        gates = queue.input(x, rows, 2 * width if values is None else 1 if shared else width)
+        broadcast_gate, out = columns == 1, runner.output(rows, width)
+        gates = runner.input(x, rows, 2 * width if values is None else 1 if broadcast_gate else width)
         call = jobs.gated(
             gates=gates,
-            values=gates + 4 * width if values is None else queue.input(values, rows, width),
+            values=gates + 4 * width if values is None else runner.input(values, rows, width),
             out=out.data_ptr(),
             rows=rows,
             width=width,
             gate_stride=columns,
             value_stride=columns if values is None else width,
-            shared=shared,
+            broadcast_gate=broadcast_gate,
             activation=jobs.ACTIVATIONS[activation.name],
         )
-        queue.submit(call)
+        runner.submit(call)
         return out
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         rows, width = x.shape
-        source = self._queue.input(x, rows, width)
-        self._queue.submit(jobs.soft_cap(x=source, out=source, rows=rows, width=width, cap=cap))
+        source = self._runner.input(x, rows, width)
+        self._runner.submit(jobs.soft_cap(x=source, out=source, rows=rows, width=width, cap=cap))
         return x
 
     def begin(self, paged: Sequence[AttentionBatch], recurrent: DeltaNetBatch | None) -> MixerPass:
-        return NativePass(self._queue, paged, recurrent)
+        return NativePass(self._runner, paged, recurrent)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         rows, width = logits.shape
-        source, out = self._queue.input(logits, rows, width), self._queue.output(rows)
-        self._queue.submit(jobs.logsumexp(x=source, out=out.data_ptr(), rows=rows, width=width))
+        source, out = self._runner.input(logits, rows, width), self._runner.output(rows)
+        self._runner.submit(jobs.logsumexp(x=source, out=out.data_ptr(), rows=rows, width=width))
         return out
 
-    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
+    def sample(self, logits: Tensor, picks: Sequence[SampleRequest], ids: Tensor | None = None) -> Samples:
         rows, width = len(picks), logits.shape[1]
         if ids is not None and (ids.shape != (width,) or ids.dtype is not torch.int64 or not ids.is_contiguous()):
             raise ValueError("expected one int64 id for each column")
-        table = jobs.Pinned(b"".join(map(_pick, picks)))
+        table = jobs.PinnedStructs(b"".join(map(_sample_request, picks)))
         tokens, confidences = array.array("q", [0]) * rows, array.array("f", [0]) * rows
         call = jobs.sample(
-            logits=self._queue.input(logits, rows, width),
-            picks=table.address,
+            logits=self._runner.input(logits, rows, width),
+            sample_requests=table.address,
             ids=0 if ids is None else ids.data_ptr(),
             tokens=tokens.buffer_info()[0],
             confidences=confidences.buffer_info()[0],
             rows=rows,
             width=width,
         )
-        self._queue.submit(call)
+        self._runner.submit(call)
         return tokens.tolist(), confidences.tolist()
 
 
-def _pick(pick: Pick) -> bytes:
+def _sample_request(pick: SampleRequest) -> bytes:
     sampling, (banned, also_banned, *_) = pick.sampling, (*pick.banned, -1, -1)
-    return jobs.Pick(
+    return jobs.SampleRequest(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         min_p=sampling.min_p,

@@ -1,1 +1,1 @@
-"""The ops on an NVIDIA GPU."""
+"""The CUDA backend: the ops as Triton kernels."""

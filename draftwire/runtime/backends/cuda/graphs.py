@@ -1,4 +1,4 @@
-"""Runs a model's layers from recordings, one for each padded shape, since launching them takes longer than they do."""
+"""Runs a model's layers as CUDA graphs, one for each padded shape, since a launch takes longer than its kernel."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from draftwire.runtime.backends.cuda.mixers import TritonPass
 from draftwire.runtime.backends.mixers import MixerPass
 from draftwire.runtime.backends.ops import LayerStack
 
-Work = Callable[[], tuple[Tensor, ...]]
-Record = Callable[[Work], Work]
-"""Records work without doing it. What it returns does it, on whatever is then at the addresses that it used."""
+GraphFunction = Callable[[], tuple[Tensor, ...]]
+Capture = Callable[[GraphFunction], GraphFunction]
+"""Captures a function as a graph, and returns one that replays it on whatever is then at the same addresses."""
 
 _MAX_TOKENS = 256  # a larger pass is long enough to hide its launches
 _MAX_GRAPHS = 128
@@ -19,14 +19,14 @@ _MAX_GRAPHS = 128
 
 class _Graph(NamedTuple):
     inputs: list[Tensor]
-    replay: Work
+    replay: GraphFunction
 
 
 class Graphs:
-    """A `LayerStack`."""
+    """A `LayerStack` that captures a graph for each new shape, and replays it from then on."""
 
-    def __init__(self, stack: LayerStack, record: Record) -> None:
-        self._stack, self._record = stack, record
+    def __init__(self, stack: LayerStack, capture: Capture) -> None:
+        self._stack, self._capture = stack, capture
         self._graphs: dict[tuple[int, ...], _Graph] = {}
 
     def __call__(self, x: Tensor, mixers: MixerPass, *more: Tensor) -> tuple[Tensor, ...]:
@@ -38,7 +38,10 @@ class Graphs:
             return tuple(output[: len(x)] for output in graph.replay())
         outputs = self._stack(x, mixers, *more)  # this compiles any kernel that is new, which a recording could not
         if mixers.tokens <= _MAX_TOKENS and len(self._graphs) < _MAX_GRAPHS:
-            inputs, blank = [each.new_zeros(mixers.tokens, each.shape[1]) for each in (x, *more)], mixers.blank()
-            replay = self._record(lambda: self._stack(inputs[0], blank, *inputs[1:]))
-            self._graphs[mixers.shape] = _Graph(inputs + blank.tables, replay)
+            inputs, empty_pass = (
+                [each.new_zeros(mixers.tokens, each.shape[1]) for each in (x, *more)],
+                mixers.empty_copy(),
+            )
+            replay = self._capture(lambda: self._stack(inputs[0], empty_pass, *inputs[1:]))
+            self._graphs[mixers.shape] = _Graph(inputs + empty_pass.tables, replay)
         return outputs

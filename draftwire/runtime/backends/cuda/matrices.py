@@ -1,4 +1,4 @@
-"""Weights on the device, and the launches that multiply by them."""
+"""Holds weights on the GPU, and launches the kernels that multiply by them."""
 
 import functools
 import itertools
@@ -17,8 +17,8 @@ from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.runtime.weights.layouts import PackedLayout
 
 
-class Segment(NamedTuple):
-    """Neighbouring outputs that share a format."""
+class DeviceSegment(NamedTuple):
+    """Consecutive outputs that share a format."""
 
     data: Tensor  # [experts, outputs, inputs] of floats, or each expert's panels
     layout: PackedLayout | None
@@ -27,12 +27,12 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Segmented(Matrix):
-    segments: Sequence[Segment] = ()
+class DeviceMatrix(Matrix):
+    segments: Sequence[DeviceSegment] = ()
 
 
 class Tile(NamedTuple):
-    """One program's share of a product. It changes the speed, and no bit of the result."""
+    """The part of a product that one Triton program computes. It changes the speed, but no bit of the result."""
 
     tokens: int
     outputs: int
@@ -42,12 +42,12 @@ class Tile(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """What `rowwise.route` leaves."""
+    """The (token, expert) pairs grouped by expert, as `rowwise.route` writes them."""
 
     tiles: Tensor
     members: Tensor
-    room: int
-    sharing: int  # pairs that read one row of the input
+    capacity: int
+    pairs_per_input: int  # pairs that read one row of the input
 
 
 TILE_TOKENS = (8, 16, 64, 128)
@@ -57,8 +57,8 @@ def tile_tokens(tokens: int) -> int:
     return next((each for each in TILE_TOKENS if tokens <= each), TILE_TOKENS[-1])
 
 
-def choose_tile(tokens: int, segment: Segment) -> Tile:
-    """Sums are never split, so a matrix with few outputs needs narrow tiles to reach every multiprocessor."""
+def choose_tile(tokens: int, segment: DeviceSegment) -> Tile:
+    """Choose a tile. Sums are never split, so few outputs need narrow tiles to reach every multiprocessor."""
     if segment.data.dtype is torch.float32:  # no tensor core keeps its precision
         return Tile(tokens, 32, 32, 4, 2)
     if segment.layout:
@@ -71,8 +71,8 @@ def choose_tile(tokens: int, segment: Segment) -> Tile:
 def multiply(
     x: Tensor, matrix: Matrix, out: Tensor, residual: Tensor | None, tokens: int, routes: Routes | None = None
 ) -> Tensor:
-    """`tokens` is that of a tile."""
-    assert isinstance(matrix, Segmented) and x.shape[1] == matrix.inputs and x.is_contiguous()
+    """Write x @ matrix^T + bias + residual to `out`. `tokens` is the number of tokens in a tile."""
+    assert isinstance(matrix, DeviceMatrix) and x.shape[1] == matrix.inputs and x.is_contiguous()
     assert residual is None or (residual.shape == out.shape and residual.is_contiguous())
     for segment in matrix.segments if len(out) else ():
         tile, (data, layout, first, outputs) = choose_tile(tokens, segment), segment
@@ -104,7 +104,7 @@ def multiply(
     return out
 
 
-class Packer:
+class DevicePacker:
     def __init__(self, device: torch.device, threads: int) -> None:
         self._device, self._threads = device, threads
 
@@ -119,20 +119,20 @@ class Packer:
 
     def pack(
         self, stack: Sequence[Sequence[StoredMatrix]], bias: Tensor | None, quantization: WeightFormat | None
-    ) -> Segmented:
-        """`stack` has the parts of one matrix, or of each expert's."""
+    ) -> DeviceMatrix:
+        """Pack one matrix, or one for each expert, from its parts."""
         shapes = {tuple((part.format, len(part), part.columns) for part in parts) for parts in stack}
         alike = len(shapes) == len({part.columns for part in stack[0]}) == 1
         require(alike, "the parts of a matrix, or a layer's experts, differ in their type or shape", Code.DATA_LOSS)
         segments, first = [], 0
         for _, run in itertools.groupby(range(len(stack[0])), lambda index: stack[0][index].format):
             indices = list(run)
-            laid = [self._lay_out([parts[index] for index in indices], quantization) for parts in stack]
-            data = torch.stack([each for each, _ in laid]) if len(laid) > 1 else laid[0][0][None]
-            segments.append(Segment(data, laid[0][1], first, sum(len(stack[0][index]) for index in indices)))
+            packed = [self._lay_out([parts[index] for index in indices], quantization) for parts in stack]
+            data = torch.stack([each for each, _ in packed]) if len(packed) > 1 else packed[0][0][None]
+            segments.append(DeviceSegment(data, packed[0][1], first, sum(len(stack[0][index]) for index in indices)))
             first += segments[-1].outputs
         bias = None if bias is None else bias.to(self._device, torch.float32, copy=True)
-        return Segmented(segments[0].data, first, stack[0][0].columns, bias, segments)
+        return DeviceMatrix(segments[0].data, first, stack[0][0].columns, bias, segments)
 
     def _lay_out(
         self, parts: Sequence[StoredMatrix], quantization: WeightFormat | None

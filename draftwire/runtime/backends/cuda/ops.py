@@ -1,4 +1,4 @@
-"""The ops on the Triton kernels. They hold nothing particular to a GPU, so Triton's interpreter runs them too."""
+"""Implements the ops with the Triton kernels. Nothing here needs a GPU, so Triton's interpreter runs it too."""
 
 import math
 import struct
@@ -10,22 +10,22 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from draftwire.runtime.backends.cuda.kernels import UNFUSED, linear, rowwise, sampling
-from draftwire.runtime.backends.cuda.matrices import Packer, Routes, Segmented, multiply, tile_tokens
+from draftwire.runtime.backends.cuda.matrices import DeviceMatrix, DevicePacker, Routes, multiply, tile_tokens
 from draftwire.runtime.backends.cuda.mixers import TritonPass, integers
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
-from draftwire.runtime.backends.ops import Experts, Matrix, Ops, PendingPicks, Pick
+from draftwire.runtime.backends.ops import Experts, Matrix, Ops, PendingSamples, SampleRequest, Samples
 from draftwire.runtime.cache.page_pool import PooledLayout
 from draftwire.runtime.cache.paged import KVLayout
-from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
+from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 
-_BLOCK = 1024  # columns for one program, where a row is shared out
+_BLOCK = 1024  # columns for one program, where several programs share a row
 _ROW_BLOCK = 8192  # logits at a time, where one program reads a whole row
-_PICK = struct.Struct("dddqQQqq")
+_SAMPLE_REQUEST = struct.Struct("dddqQQqq")
 
 
-class _Cell(int):
-    """A token that is still on the device: minus its address, which is good for as long as this lives."""
+class _FeedCell(int):
+    """A token that is still on the device. Its value is minus its address, which is valid while this object lives."""
 
     memory: Tensor
 
@@ -37,29 +37,19 @@ class TritonOps(Ops):
 
     def __init__(self, device: torch.device, threads: int = 1) -> None:
         self.device, self.threads = device, threads
-        self._packer = Packer(device, threads)
+        self._packer = DevicePacker(device, threads)
         self._ids: dict[int, Tensor] = {}  # the device's copies of vocabularies, by the identity of the host's
 
     def page_layout(self, spec: AttentionSpec, layers: int, dtype: torch.dtype) -> KVLayout:
         return PooledLayout(layers, spec.kv_heads, spec.head_dim, dtype, self.device)
 
     def pack(
-        self,
-        parts: Sequence[StoredMatrix],
-        bias: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
-        dense: bool = True,
+        self, parts: Sequence[StoredMatrix], bias: Tensor | None = None, *, quantization: WeightFormat | None = None
     ) -> Matrix:
         return self._packer.pack([parts], bias, quantization)
 
     def pack_experts(
-        self,
-        spec: ExpertsSpec,
-        stored: Sequence[tuple[StoredMatrix, StoredMatrix, StoredMatrix]],
-        scales: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
+        self, spec: ExpertsSpec, stored: StoredExperts, scales: Tensor | None, quantization: WeightFormat | None = None
     ) -> Experts:
         stacks = [each[:2] for each in stored], [each[2:] for each in stored]
         up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
@@ -71,8 +61,8 @@ class TritonOps(Ops):
         return kept
 
     def embed(self, table: StoredMatrix | Matrix, tokens: Sequence[int]) -> Tensor:
-        assert isinstance(table, Segmented)
-        if not all(0 <= token < table.outputs or isinstance(token, _Cell) for token in tokens):
+        assert isinstance(table, DeviceMatrix)
+        if not all(0 <= token < table.outputs or isinstance(token, _FeedCell) for token in tokens):
             raise IndexError("a token has no embedding")
         (segment,), out = table.segments, torch.empty(len(tokens), table.inputs, device=self.device)
         if tokens:
@@ -107,19 +97,29 @@ class TritonOps(Ops):
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         spec, (up,), (down,) = experts.spec, experts.up, experts.down
         pairs, tile = len(x) * spec.top_k, 16 if len(x) <= 64 else 64  # an expert gets a small part of the tokens
-        room, most = cdiv(len(x), tile) * tile, min(pairs, spec.num_experts + pairs // tile)
-        sizes = [spec.num_experts * room, spec.num_experts + 4 - spec.num_experts % 4, most]
+        capacity, most = cdiv(len(x), tile) * tile, min(pairs, spec.num_experts + pairs // tile)
+        sizes = [spec.num_experts * capacity, spec.num_experts + 4 - spec.num_experts % 4, most]
         members, counts, tiles = x.new_full((sum(sizes),), -1, dtype=torch.int32).split_with_sizes(sizes)
-        shares, out = x.new_empty(pairs), torch.empty_like(x)
+        expert_weights, out = x.new_empty(pairs), torch.empty_like(x)
         choice = spec.num_experts, spec.top_k, spec.renormalize, next_power_of_2(spec.num_experts)
         rowwise.route[(len(x),)](
-            scores, experts.scales, shares, counts, tiles, members, room, tile, *choice, num_warps=1, **UNFUSED
+            scores,
+            experts.scales,
+            expert_weights,
+            counts,
+            tiles,
+            members,
+            capacity,
+            tile,
+            *choice,
+            num_warps=1,
+            **UNFUSED,
         )
-        both = multiply(x, up, x.new_empty(pairs, up.outputs), None, tile, Routes(tiles, members, room, spec.top_k))
+        both = multiply(x, up, x.new_empty(pairs, up.outputs), None, tile, Routes(tiles, members, capacity, spec.top_k))
         inner, outputs = self.gated(both, spec.activation), x.new_empty(pairs, down.outputs)
-        multiply(inner, down, outputs, None, tile, Routes(tiles, members, room, 1))
+        multiply(inner, down, outputs, None, tile, Routes(tiles, members, capacity, 1))
         rowwise.combine[len(x), cdiv(down.outputs, _BLOCK)](
-            outputs, shares, residual, out, down.outputs, spec.top_k, _BLOCK, **UNFUSED
+            outputs, expert_weights, residual, out, down.outputs, spec.top_k, _BLOCK, **UNFUSED
         )
         return out
 
@@ -127,18 +127,20 @@ class TritonOps(Ops):
         return TritonPass(paged, recurrent, self.upload)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
-        logits, (rows, width) = self._here(logits), logits.shape
+        logits, (rows, width) = self._to_device(logits), logits.shape
         out, block = logits.new_empty(rows), min(_ROW_BLOCK, next_power_of_2(width))
         sampling.logsumexp[(rows,)](logits, out, width, block, num_warps=_warps(block), **UNFUSED)
         return out
 
-    def sample(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> tuple[list[int], list[float]]:
-        return self.pick(logits, picks, ids).read()
+    def sample(self, logits: Tensor, picks: Sequence[SampleRequest], ids: Tensor | None = None) -> Samples:
+        return self.start_sampling(logits, picks, ids).read()
 
-    def pick(self, logits: Tensor, picks: Sequence[Pick], ids: Tensor | None = None) -> PendingPicks:
-        logits, (rows, width) = self._here(logits), logits.shape
+    def start_sampling(
+        self, logits: Tensor, picks: Sequence[SampleRequest], ids: Tensor | None = None
+    ) -> PendingSamples:
+        logits, (rows, width) = self._to_device(logits), logits.shape
         assert rows == len(picks) and width <= sampling.COLUMNS.value and (ids is None or ids.shape == (width,))
-        table = self.upload(torch.frombuffer(bytearray(b"".join(map(_encoded, picks))), dtype=torch.int64))
+        table = self.upload(torch.frombuffer(bytearray(b"".join(map(_encode_request, picks))), dtype=torch.int64))
         tops, edges, out = logits.new_empty(rows), table.new_empty(rows), table.new_empty(rows, 2)
         count, block = cdiv(width, _BLOCK), min(_ROW_BLOCK, next_power_of_2(width))
         slices = logits.new_empty(rows, count, 3, dtype=torch.float64)
@@ -146,23 +148,23 @@ class TritonOps(Ops):
         sampling.truncate[(rows,)](logits, table, tops, edges, width, block, num_warps=_warps(block), **UNFUSED)
         sampling.score[rows, count](logits, table, tops, edges, *draft_vocab, slices, width, _BLOCK, **UNFUSED)
         sampling.choose[(rows,)](slices, tops, out, count, next_power_of_2(count), **UNFUSED)
-        cells, fetched = [_Cell(-out.data_ptr() - 16 * row) for row in range(rows)], self.fetch(out)
+        cells, fetched = [_FeedCell(-out.data_ptr() - 16 * row) for row in range(rows)], self.fetch(out)
         for cell in cells:
             cell.memory = out
 
-        def read() -> tuple[list[int], list[float]]:
+        def read() -> Samples:
             tokens, confidences = fetched().unbind(dim=1)
             return tokens.tolist(), confidences.view(torch.float64).tolist()
 
-        return PendingPicks(cells, read)
+        return PendingSamples(cells, read)
 
-    def _here(self, logits: Tensor) -> Tensor:
-        """Logits that were read back return to the device, so that they are picked from as any others are."""
+    def _to_device(self, logits: Tensor) -> Tensor:
+        """Return logits on the device. Those that were read back go up again, so that one kernel samples all."""
         return logits.contiguous() if logits.device == self.device else self.upload(logits.contiguous())
 
     def _vocabulary(self, ids: Tensor) -> Tensor:
         if id(ids) not in self._ids:
-            self._ids[id(ids)] = self._here(ids.clone())
+            self._ids[id(ids)] = self._to_device(ids.clone())
             weakref.finalize(ids, self._ids.pop, id(ids))
         return self._ids[id(ids)]
 
@@ -171,7 +173,9 @@ def _warps(block: int) -> int:
     return min(16, max(1, block // 512))
 
 
-def _encoded(pick: Pick) -> bytes:
+def _encode_request(pick: SampleRequest) -> bytes:
     s = pick.sampling
     lowest = s.temperature * math.log(s.min_p) if s.min_p and s.temperature else -math.inf
-    return _PICK.pack(s.temperature, s.top_p, lowest, s.top_k, s.seed, pick.position, *(*pick.banned, -1, -1)[:2])
+    return _SAMPLE_REQUEST.pack(
+        s.temperature, s.top_p, lowest, s.top_k, s.seed, pick.position, *(*pick.banned, -1, -1)[:2]
+    )

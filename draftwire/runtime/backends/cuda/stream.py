@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from draftwire.runtime.backends.cuda.graphs import Graphs, Work
+from draftwire.runtime.backends.cuda.graphs import GraphFunction, Graphs
 from draftwire.runtime.backends.cuda.matrices import TILE_TOKENS
 from draftwire.runtime.backends.cuda.ops import TritonOps
 from draftwire.runtime.backends.ops import LayerStack, Matrix
 from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 
-_RECORDING = threading.Lock()  # torch records one graph at a time in a process
+_CAPTURE_LOCK = threading.Lock()  # torch records one graph at a time in a process
 
 
 class CudaOps(TritonOps):
@@ -22,15 +22,14 @@ class CudaOps(TritonOps):
     needs_invariance_check = True
 
     def __init__(self, device: torch.device, threads: int = 1) -> None:
-        super().__init__(
-            torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index), threads
-        )
-        self._stream, self._recording = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index), threads)
+        self._stream, self._capture_stream = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
         self._compiled: set[object] = set()
         self.activate()
 
     def activate(self) -> None:
-        """The stream starts behind an event of the last one that this thread used: the loader's, or another queue's."""
+        """Switch to this stream, after the work of the thread's last one: the loader's, or another queue's."""
         torch.cuda.set_device(self.device)
         if (previous := torch.cuda.current_stream(self.device)) != self._stream:
             self._stream.wait_event(previous.record_event())
@@ -55,14 +54,9 @@ class CudaOps(TritonOps):
         self._stream.record_event().synchronize()
 
     def pack(
-        self,
-        parts: Sequence[StoredMatrix],
-        bias: Tensor | None = None,
-        *,
-        quantization: WeightFormat | None = None,
-        dense: bool = True,
+        self, parts: Sequence[StoredMatrix], bias: Tensor | None = None, *, quantization: WeightFormat | None = None
     ) -> Matrix:
-        """It also compiles a new kind of matrix for every tile, so that no request has to."""
+        """Pack a matrix, and compile the kernels for a new kind of matrix, so that no request has to."""
         self.activate()
         matrix = super().pack(parts, bias, quantization=quantization)
         kind = quantization, bias is None, *((part.format, *part.data.shape) for part in parts)
@@ -74,12 +68,12 @@ class CudaOps(TritonOps):
         return matrix
 
     def replayable(self, stack: LayerStack) -> LayerStack:
-        """Its graphs share their memory, since the results of one are used up before the next runs."""
+        """Wrap the layers in CUDA graphs. They share a memory pool, since one's results are used before the next."""
         first: list[torch.cuda.CUDAGraph] = []  # keeps that memory's pool alive
 
-        def record(work: Work) -> Work:
+        def capture(work: GraphFunction) -> GraphFunction:
             graph = torch.cuda.CUDAGraph()
-            with _RECORDING, torch.cuda.stream(self._recording), contextlib.ExitStack() as after:
+            with _CAPTURE_LOCK, torch.cuda.stream(self._capture_stream), contextlib.ExitStack() as after:
                 if gc.isenabled():  # to free an old graph or pinned memory now would end the recording
                     gc.disable()
                     after.callback(gc.enable)
@@ -94,4 +88,4 @@ class CudaOps(TritonOps):
 
             return replay
 
-        return Graphs(stack, record)
+        return Graphs(stack, capture)

@@ -11,6 +11,6 @@ int main(int count, char **arguments) {
     char *image = mmap((void *)(1L << 36), lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
     Level levels[MAX_LEVELS];
     for (int i = supported_levels(levels); i--;)
-        if (!strcmp(levels[i].name, arguments[1])) return run_calls(&(Queue){levels[i], pool_create(2)}, image, atol(arguments[3]));
+        if (!strcmp(levels[i].name, arguments[1])) return run_calls(&(Runner){levels[i], pool_create(2)}, image, atol(arguments[3]));
     return 9;
 }

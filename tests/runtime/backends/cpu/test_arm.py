@@ -39,7 +39,7 @@ def multiply_on_arm(program, cpu, level, file, stored, x):
         image.extend(bytes(data) + bytes(-len(data) % 64))
         return BASE + start
 
-    here, described = NativeOps(1).pack([stored], dense=False), 0
+    here, described = NativeOps(1).pack_uncompressed([stored]), 0
     if layout := LAYOUTS.get(stored.format.name):
         sizes = ("span", "minimums_at", "scales_at", "minimum_scales_at", "codes_at", "chunk_bytes")
         fields = asdict(layout) | {name: getattr(layout, name) for name in sizes}
@@ -48,9 +48,10 @@ def multiply_on_arm(program, cpu, level, file, stored, x):
     number, size, source = jobs.FORMATS[stored.format.name], here.data.nbytes, stored.data.view(torch.uint8).numpy()
     shape = {"inputs": INPUTS, "outputs": OUTPUTS, "group_bytes": size // 2}
     weight = place(jobs.Weight(data=place(bytes(size)), format=number, layout=described, **shape))
-    rows = {"rows": OUTPUTS, "row_bytes": source.shape[1], "first": 0, "misfits": 0}
+    rows = {"rows": OUTPUTS, "row_bytes": source.shape[1], "first": 0, "inexact_flag": 0}
     calls = jobs.repack(source=place(source.tobytes()), format=number, weight=weight, **rows)
-    rest = {"x": place(x.numpy().tobytes()), "bias": 0, "residual": 0, "routes": 0, "experts": 1, "fanout": 1}
+    rest = {"x": place(x.numpy().tobytes()), "bias": 0, "residual": 0, "expert_ids": 0, "experts": 1}
+    rest["rows_per_input"] = 1
     outs = {count: place(bytes(4 * count * OUTPUTS)) for count in ROWS}
     calls += b"".join(jobs.linear(weight=weight, out=out, rows=n, stride=OUTPUTS, **rest) for n, out in outs.items())
     image[: len(calls)] = calls
@@ -68,6 +69,6 @@ def multiply_on_arm(program, cpu, level, file, stored, x):
 def test_arm_gives_the_bits_of_this_cpu(program, tmp_path, cpu, level, name):
     floats = name not in LAYOUTS and StoredMatrix.of(randn(0, OUTPUTS, INPUTS).to(getattr(torch, name)))
     stored, x, ops = floats or random_stored(name, OUTPUTS, INPUTS), randn(1, max(ROWS), INPUTS), NativeOps(1)
-    expected = ops.linear(x, ops.pack([stored], dense=False))
+    expected = ops.linear(x, ops.pack_uncompressed([stored]))
     for result in multiply_on_arm(program, cpu, level, tmp_path / "image", stored, x):
         assert torch.equal(result, expected[: len(result)])

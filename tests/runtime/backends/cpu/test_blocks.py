@@ -51,7 +51,7 @@ def test_a_quantised_expert_is_the_feed_forward_of_its_own_matrices(ops):
     names, spec, x = ("Q4_K", "Q5_K", "Q6_K"), ExpertsSpec(3, 1, 256, Activation.SILU), randn(0, 17, 256)
     stored = [tuple(random_stored(name, 256, 256, seed) for name in names) for seed in range(3)]
     scores = randn(1, 17, 3)
-    routed = ops.experts(x, scores, ops.pack_experts(spec, stored))
+    routed = ops.experts(x, scores, ops.pack_experts(spec, stored, None))
     for expert, (gate, up, down) in enumerate(stored):
         own = scores.argmax(dim=1) == expert
         inner = ops.gated(ops.linear(x[own], ops.pack([gate, up])), spec.activation)

@@ -7,7 +7,7 @@ import torch
 
 from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.cpu.queue import Queue
+from draftwire.runtime.backends.cpu.runner import KernelRunner
 from draftwire.runtime.backends.mixers import DeltaNetBatch
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.sources.blocks import DeltaNetSpec
@@ -19,10 +19,10 @@ NOTHING = jobs.logsumexp(x=0, out=0, rows=0, width=0)
     "calls", [struct.pack("16q", op, *[0] * 15) for op in (-1, 99)] + [NOTHING[:-1], NOTHING + b"1"]
 )
 def test_an_unknown_op_or_a_cut_job_is_an_error(calls):
-    queue = Queue("portable", 1)
-    queue.submit(NOTHING)
+    runner = KernelRunner("portable", 1)
+    runner.submit(NOTHING)
     with pytest.raises(ValueError, match="unknown op"):
-        queue.submit(calls)
+        runner.submit(calls)
 
 
 def test_a_field_that_the_kernels_lack_or_need_is_named():

@@ -11,7 +11,7 @@ import triton
 from draftwire import DraftwireError
 from draftwire.runtime.backends.devices import device_identity
 from draftwire.runtime.backends.handoff import record_handoff
-from draftwire.runtime.backends.ops import Pick
+from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.models.model import RowInput
 from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
 from draftwire.runtime.weights.layouts import LAYOUTS
@@ -56,12 +56,14 @@ def test_logits_have_the_same_bits_however_rows_are_chunked_and_batched(ops, tmp
 
 
 def test_a_chain_of_fed_passes_waits_for_the_device_once(ops, tiny):
-    model, pick = decoder_of(tiny, ops), [Pick(Sampling(0.8, 5, 0.9, 0.1), 1, [2])]
+    model, pick = decoder_of(tiny, ops), [SampleRequest(Sampling(0.8, 5, 0.9, 0.1), 1, [2])]
 
     def chain(feed):
         cache, picked = model.new_cache(), []
         for _ in range(5):
-            picked.append(ops.pick(model.extend([RowInput(cache, feed(picked[-1]) if picked else [5], 1)]), pick))
+            picked.append(
+                ops.start_sampling(model.extend([RowInput(cache, feed(picked[-1]) if picked else [5], 1)]), pick)
+            )
         return picked
 
     expected = [each.read() for each in chain(lambda picked: picked.read()[0])]

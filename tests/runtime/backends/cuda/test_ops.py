@@ -12,7 +12,7 @@ import triton.language as tl
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.cuda.kernels.sampling import gumbel
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
-from draftwire.runtime.backends.ops import NO_TOKEN, Pick
+from draftwire.runtime.backends.ops import NO_TOKEN, SampleRequest
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import Pages
 from draftwire.runtime.cache.recurrent import RecurrentRow
@@ -164,7 +164,9 @@ def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, d
     logits = (2 * randn(0, rows, width)).round() / 2 if tied else 3 * randn(0, rows, width)
     choices = [0, 1e-40, 0.3, 1.0, 1.0, 5.0], [0, 0, 1, 3, 20, 1000], [1.0, 0.9137, 0.3711, 1e-9], [0, 0, 0.0513, 1]
     picks = [
-        Pick(Sampling(*map(rng.choice, choices), rng.getrandbits(64)), row, logits[row].topk(row % 3).indices.tolist())
+        SampleRequest(
+            Sampling(*map(rng.choice, choices), rng.getrandbits(64)), row, logits[row].topk(row % 3).indices.tolist()
+        )
         for row in range(rows)
     ]
     ids = 7 * torch.arange(width) + 1 if draft_vocab else None
@@ -176,8 +178,8 @@ def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, d
 def test_unusable_logits_give_no_token_and_a_cell_feeds_the_next_pass(ops):
     logits = torch.tensor([[0, math.nan, 1], [0, math.inf, 1], [-math.inf, 2, -math.inf], [0, 1, 3.0]])
     for sampling in (Sampling(), Sampling(0.01, 2, 0.5)):
-        picked = ops.pick(logits, [Pick(sampling, 0, banned) for banned in ([1], [], [1], [1])])
+        picked = ops.start_sampling(logits, [SampleRequest(sampling, 0, banned) for banned in ([1], [], [1], [1])])
         assert picked.read()[0] == [2, NO_TOKEN, NO_TOKEN, 2]
-    assert ops.sample(logits[:1], [Pick(sampling, 0)]) == ([NO_TOKEN], [0])
+    assert ops.sample(logits[:1], [SampleRequest(sampling, 0)]) == ([NO_TOKEN], [0])
     table = stored("F32", 3, 8)
     assert torch.equal(ops.embed(ops.load_embeddings(table), [*picked.cells, 1]).cpu(), table.data[[2, 0, 0, 2, 1]])

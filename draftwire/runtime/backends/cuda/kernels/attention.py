@@ -21,13 +21,13 @@ TILE_WORDS = tl.constexpr(6)
 
 @triton.jit
 def _head(pages, layer, head, TYPE: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr):
-    """The keys of one head in each page, which its values follow."""
+    """Return the address of one head's keys in each page. Its values follow them."""
     starts = tl.multiple_of((pages * ALIGNMENT).to(tl.pointer_type(TYPE)), ALIGNMENT)
     return starts + (layer * KV_HEADS + head) * (2 * WIDTH * PAGE)
 
 
 @triton.jit
-def _turned(source, weight, rotary, eps, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def _apply_rope(source, weight, rotary, eps, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr):
     dims = tl.arange(0, BLOCK)
     turns, partners = dims < 2 * HALF, tl.where(dims < HALF, dims + HALF, dims - HALF)
     own, other = tl.load(source + dims, dims < DIM, 0), tl.load(source + partners, turns, 0)
@@ -57,18 +57,20 @@ def place(
     VALUE_NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One head of one token: a query to `queries`, which has the cache's type, and a key or a value to its page."""
+    """Norm and rotate one head of one token. A query goes to `queries`, and a key or a value to its page."""
     token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     source, live = qkv + (token * tl.num_programs(1) + head) * DIM, dims < DIM
     rotary += token * 2 * HALF
     position, page = tl.load(tokens + token * TOKEN_WORDS), tl.load(tokens + token * TOKEN_WORDS + 1)
     if head < HEADS:
-        query = _turned(source, q_norm, rotary, eps, DIM, HALF, BLOCK)
+        query = _apply_rope(source, q_norm, rotary, eps, DIM, HALF, BLOCK)
         tl.store(queries + (token * HEADS + head) * DIM + dims, query, live)
     elif position >= 0:
         keys = _head(page, layer, (head - HEADS) % KV_HEADS, queries.dtype.element_ty, KV_HEADS, WIDTH)
         if head < HEADS + KV_HEADS:
-            tl.store(keys + dims * PAGE + position % PAGE, _turned(source, k_norm, rotary, eps, DIM, HALF, BLOCK), live)
+            tl.store(
+                keys + dims * PAGE + position % PAGE, _apply_rope(source, k_norm, rotary, eps, DIM, HALF, BLOCK), live
+            )
         else:
             value = tl.load(source + dims, live, 0)
             if VALUE_NORM:
@@ -77,10 +79,10 @@ def place(
 
 
 @triton.jit
-def _splits(first, last, lane, WINDOW: tl.constexpr, SPLIT_SUFFIX: tl.constexpr):
-    """A lane's first split for the queries from position `first` to `last`, and where their splits end."""
-    lowest = tl.maximum(first - WINDOW + 1, 0) // SPLIT_SUFFIX if WINDOW else 0
-    return lowest + (lane - lowest & LANES - 1), (last + SPLIT_SUFFIX) // SPLIT_SUFFIX
+def _splits(first, last, lane, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
+    """Return a lane's first split for the queries at positions `first` to `last`, and the end of their splits."""
+    lowest = tl.maximum(first - WINDOW + 1, 0) // SPLIT if WINDOW else 0
+    return lowest + (lane - lowest & LANES - 1), (last + SPLIT) // SPLIT
 
 
 @triton.jit(do_not_specialize=["layer"])
@@ -99,17 +101,17 @@ def attend(
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
     QUERIES: tl.constexpr,
-    SPLIT_SUFFIX: tl.constexpr,
+    SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One lane of one tile. A row's queries are its tokens times the heads that share this head of keys."""
+    """Attend for one lane of one tile. A row's queries are its tokens times the heads that share this KV head."""
     SHARING: tl.constexpr = HEADS // KV_HEADS
     TYPE: tl.constexpr = queries.dtype.element_ty
     tile, head, lane = tiles + tl.program_id(0) * TILE_WORDS, tl.program_id(1), tl.program_id(2)
     first, token, count = tl.load(tile).to(tl.int32), tl.load(tile + 1), tl.load(tile + 2).to(tl.int32)
     length, start, table = tl.load(tile + 3).to(tl.int32), tl.load(tile + 4).to(tl.int32), tables + tl.load(tile + 5)
     last = length + tl.minimum((first + QUERIES - 1) // SHARING, count - 1)
-    begin, end = _splits(length + first // SHARING, last, lane, WINDOW, SPLIT_SUFFIX)
+    begin, end = _splits(length + first // SHARING, last, lane, WINDOW, SPLIT)
     if begin >= end:
         return
     own, dims = first + tl.arange(0, QUERIES), tl.arange(0, BLOCK)
@@ -120,10 +122,10 @@ def attend(
     top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
     for split in range(begin, end, LANES):
-        at = split * SPLIT_SUFFIX + tl.arange(0, SPLIT_SUFFIX)
+        at = split * SPLIT + tl.arange(0, SPLIT)
         # A page that the row lacks reads as its nearest one, whose keys are masked as any unseen key is.
         pages = tl.load(table + tl.minimum(tl.maximum(at // PAGE, start // PAGE), last // PAGE))
-        pages, slots = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH), tl.arange(0, SPLIT_SUFFIX) % PAGE
+        pages, slots = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH), tl.arange(0, SPLIT) % PAGE
         keys = (pages + slots)[None, :] + dims[:, None] * PAGE
         keys = tl.max_contiguous(tl.multiple_of(keys, (1, ALIGNMENT)), (1, PAGE))  # or each is loaded alone
         keys = tl.load(keys, dims[:, None] < DIM, 0)
@@ -155,12 +157,12 @@ def merge(
     out,
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
-    SPLIT_SUFFIX: tl.constexpr,
+    SPLIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     token, lanes, dims = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, BLOCK)
     query, position = token * tl.num_programs(1) + tl.program_id(1), tl.load(tokens + token * TOKEN_WORDS).to(tl.int32)
-    begin, end = _splits(position, position, lanes, WINDOW, SPLIT_SUFFIX)
+    begin, end = _splits(position, position, lanes, WINDOW, SPLIT)
     places, used = query * LANES + lanes, begin < end
     tops, totals = tl.load(statistics + 2 * places, used, -1e30), tl.load(statistics + 2 * places + 1, used, 0)
     mixed = tl.load(partial + places[:, None] * DIM + dims, used[:, None] & (dims < DIM), 0)

@@ -9,7 +9,7 @@ ROW_WORDS = tl.constexpr(8)
 
 @triton.jit
 def _input(index, past, new, known, layers, WIDTH: tl.constexpr):
-    """Where a row's input is: among the `known` past ones, or in this pass."""
+    """Return the address of a row's input, which is among the `known` past ones or in this pass."""
     old, fresh = (past + index * layers * WIDTH).to(tl.int64), (new + (index - known) * WIDTH).to(tl.int64)
     return tl.where(index < known, old, fresh).to(tl.pointer_type(tl.float32))
 
@@ -32,7 +32,7 @@ def _softplus(x):
 
 @triton.jit(do_not_specialize=["layer", "layers"])
 def recur(x, rows, taps, rate, bias, out, layer, layers, SPEC: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr):
-    """`VALUES` columns of the state of one head of one row."""
+    """Run the recurrence for `VALUES` columns of the state of one head of one row."""
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
     row, head = rows + tl.program_id(0) * ROW_WORDS, tl.program_id(1)
     known, count, settle, token = tl.load(row + 4), tl.load(row + 5), tl.load(row + 6), tl.load(row + 7)

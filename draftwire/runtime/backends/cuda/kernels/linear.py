@@ -31,7 +31,7 @@ def _field(data, rows, at, inputs, entry, live, START: tl.constexpr, TYPE: tl.co
 
 @triton.jit
 def _codes(data, rows, first, inputs, live, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
-    """[rows, words, the inputs in a word]"""
+    """Load the quantised codes as [rows, words, the inputs in a word]."""
     EACH: tl.constexpr = 4 if LAYOUT.bits == 8 else 8
     at = first + tl.arange(0, DEPTH // EACH) * EACH
     block, word = at % LAYOUT.span // BLOCK * LAYOUT.bits, tl.arange(0, DEPTH // EACH) % (BLOCK // EACH)
@@ -50,7 +50,7 @@ def _codes(data, rows, first, inputs, live, LAYOUT: tl.constexpr, DEPTH: tl.cons
 
 @triton.jit
 def _weights(data, rows, first, outputs, inputs, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
-    """[rows, DEPTH] from input `first` on, and zero beyond the matrix. weights/layouts.py has the quantised layouts."""
+    """Dequantise [rows, DEPTH] from input `first` on, with zeros beyond the matrix. See weights/layouts.py."""
     if LAYOUT is None:
         at = first + tl.arange(0, DEPTH)[None, :]
         weights = tl.load(data + rows[:, None].to(tl.int64) * inputs + at, (rows[:, None] < outputs) & (at < inputs), 0)
@@ -102,7 +102,7 @@ def linear(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """`outputs` columns of `out`, which is `width` wide. With `tiles`, each tile has its own expert: see `route`."""
+    """Compute `outputs` columns of `out`, which is `width` wide. With `tiles`, each has its own expert: see `route`."""
     if tiles is None:
         targets = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
         live, sources = targets < tokens, targets
@@ -133,7 +133,7 @@ def linear(
 
 @triton.jit
 def embed(tokens, data, out, outputs, inputs, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
-    """A negative token is minus the address of the cell that holds it."""
+    """Read the embeddings of tokens. A negative token is minus the address of the feed cell that holds it."""
     token = tl.load(tokens + tl.program_id(0))
     if token < 0:
         token = tl.maximum(tl.load((-token).to(tl.pointer_type(tl.int64))), 0)

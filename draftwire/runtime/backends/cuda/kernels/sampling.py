@@ -8,7 +8,7 @@ import triton.language as tl
 
 GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
 COLUMNS = tl.constexpr(1 << 24)
-"""The most that a rank has room for."""
+"""The most columns that a rank can encode."""
 LOWEST = tl.constexpr(-(1 << 60))
 PICK_WORDS = tl.constexpr(8)
 """Temperature, top-p and the lowest score that min-p keeps, as fp64; top-k, seed, position and two banned columns."""
@@ -29,8 +29,8 @@ def gumbel(seed, position, ids):
 
 
 @triton.jit
-def _setting(pick, INDEX_FILE: tl.constexpr):
-    return tl.load(pick + INDEX_FILE).to(tl.float64, bitcast=True)
+def _setting(pick, INDEX: tl.constexpr):
+    return tl.load(pick + INDEX).to(tl.float64, bitcast=True)
 
 
 @triton.jit
@@ -41,14 +41,14 @@ def _allowed(logits, pick, columns, width):
 
 @triton.jit
 def _rank(values, columns):
-    """An integer that rises with the logit, and among equal ones falls with the column."""
+    """Return a sort key that rises with the logit, and among equal logits falls with the column."""
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0 ties with +0
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) * COLUMNS + (COLUMNS - 1 - columns)
 
 
 @triton.jit
-def _survey(logits, pick, width, edge, top, sharpness, WEIGHED: tl.constexpr, BLOCK: tl.constexpr):
-    """The count or the weight of the ranks from `edge` up, the lowest of them, and the highest of the others."""
+def _mass_above(logits, pick, width, edge, top, sharpness, WEIGHED: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the count or weight of the ranks from `edge` up, the lowest of them, and the highest of the others."""
     mass = tl.zeros((BLOCK,), tl.float32)
     above, below = tl.full((BLOCK,), -LOWEST, tl.int64), tl.full((BLOCK,), LOWEST, tl.int64)
     for first in range(0, width, BLOCK):
@@ -62,11 +62,13 @@ def _survey(logits, pick, width, edge, top, sharpness, WEIGHED: tl.constexpr, BL
 
 
 @triton.jit
-def _edge(logits, pick, width, low, need, top, sharpness, WEIGHED: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest rank from which up the mass reaches `need`. Each halving lands on a rank that occurs, so few do."""
+def _find_cutoff(logits, pick, width, low, need, top, sharpness, WEIGHED: tl.constexpr, BLOCK: tl.constexpr):
+    """Bisect for the highest rank from which up the mass reaches `need`. Each step lands on a rank that occurs."""
     high = _rank(top, 0)
     while low < high:
-        mass, above, below = _survey(logits, pick, width, low + (high - low + 1) // 2, top, sharpness, WEIGHED, BLOCK)
+        mass, above, below = _mass_above(
+            logits, pick, width, low + (high - low + 1) // 2, top, sharpness, WEIGHED, BLOCK
+        )
         enough = (mass >= need) & (mass > 0)
         low, high = tl.where(enough, above, low), tl.where(enough, high, below)
     return low
@@ -74,7 +76,7 @@ def _edge(logits, pick, width, low, need, top, sharpness, WEIGHED: tl.constexpr,
 
 @triton.jit(do_not_specialize_on_alignment=["logits"])
 def truncate(logits, picks, tops, edges, width, BLOCK: tl.constexpr):
-    """A row's highest logit, with infinity for NaN, and the lowest rank that top-k and top-p keep."""
+    """Find a row's highest logit, with infinity for NaN, and the lowest rank that top-k and top-p keep."""
     row = tl.program_id(0).to(tl.int64)
     logits, pick = logits + row * width, picks + row * PICK_WORDS
     highest = tl.full((BLOCK,), -float("inf"), tl.float32)
@@ -86,17 +88,17 @@ def truncate(logits, picks, tops, edges, width, BLOCK: tl.constexpr):
     if (temperature > 0) & (tl.abs(top) < float("inf")):
         sharpness = tl.minimum(1 / temperature, 1e30).to(tl.float32)
         if (top_k > 0) & (top_k < width):
-            edge = _edge(logits, pick, width, edge, top_k.to(tl.float64), top, sharpness, False, BLOCK)
+            edge = _find_cutoff(logits, pick, width, edge, top_k.to(tl.float64), top, sharpness, False, BLOCK)
         if top_p < 1:
-            total, edge, _ = _survey(logits, pick, width, edge, top, sharpness, True, BLOCK)
-            edge = _edge(logits, pick, width, edge, top_p * total, top, sharpness, True, BLOCK)
+            total, edge, _ = _mass_above(logits, pick, width, edge, top, sharpness, True, BLOCK)
+            edge = _find_cutoff(logits, pick, width, edge, top_p * total, top, sharpness, True, BLOCK)
     tl.store(tops + row, top)
     tl.store(edges + row, edge)
 
 
 @triton.jit(do_not_specialize=["has_ids"], do_not_specialize_on_alignment=["logits"])
 def score(logits, picks, tops, edges, ids, has_ids, slices, width, BLOCK: tl.constexpr):
-    """A slice's best score, the token that has it, and the weight of all its scores against the best."""
+    """Add noise to a slice, and find its best score, that token, and the weight of all scores against the best."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pick = picks + row * PICK_WORDS
     values, tokens = _allowed(logits + row * width, pick, columns, width), columns.to(tl.int64)
@@ -116,7 +118,7 @@ def score(logits, picks, tops, edges, ids, has_ids, slices, width, BLOCK: tl.con
 
 @triton.jit
 def choose(slices, tops, out, count, BLOCK: tl.constexpr):
-    """`out` is [rows, 2]: the token, or -1, and the bits of its confidence as fp64."""
+    """Choose the best slice. `out` is [rows, 2]: the token, or -1, and the bits of its confidence as fp64."""
     row, each = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     slices, live = slices + (row * count + each) * 3, each < count
     scores, usable = tl.load(slices, live, -float("inf")), tl.abs(tl.load(tops + row)) < float("inf")

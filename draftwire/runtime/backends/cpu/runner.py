@@ -1,7 +1,7 @@
-"""Runs kernel calls at once, or records them on a tape, so that a whole pass can later be run in one call.
+"""Runs kernel calls at once, or records them so that a whole pass can be replayed in one C call.
 
-Between two ops Python would have to win the GIL back from the event loop, with caches that the
-weights have just flushed. On a small model that is a third of the pass.
+Between two ops Python would have to take the GIL back from the event loop, with CPU caches that the weights have just
+flushed. On a small model that is a third of the pass.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from draftwire.runtime.backends.cpu import _kernels
 
 
 def address(tensor: Tensor | None, *shape: int) -> int:
-    """The kernels trust their addresses, so every shape is checked on its way to them."""
+    """Return a tensor's address, or 0 for None. It checks the shape, because the kernels do not."""
     if tensor is None:
         return 0
     if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
@@ -27,7 +27,7 @@ def address(tensor: Tensor | None, *shape: int) -> int:
     return tensor.data_ptr()
 
 
-class Tape:
+class CallRecorder:
     """Recorded calls, and the buffers that they write."""
 
     def __init__(self) -> None:
@@ -36,44 +36,44 @@ class Tape:
         self._own: set[int] = set()
 
     def empty(self, *shape: int) -> Tensor:
-        """Calls run in the order that they were recorded, so a buffer is free once Python drops its tensor."""
+        """Return an output buffer. Calls replay in order, so it can be reused once Python drops its tensor."""
         free = self._free[math.prod(shape)]
         buffer = free.pop() if free else torch.empty(math.prod(shape), dtype=torch.float32).numpy()
-        lease = buffer.reshape(shape)
-        weakref.finalize(lease, free.append, buffer).atexit = False
-        tensor = torch.from_numpy(lease)
+        view = buffer.reshape(shape)
+        weakref.finalize(view, free.append, buffer).atexit = False
+        tensor = torch.from_numpy(view)
         self._own.add(tensor.data_ptr())
         return tensor
 
     def check(self, tensor: Tensor) -> None:
-        """What torch computed is either not one of these buffers, or one that has been written in place."""
+        """Raise if torch computed or changed this tensor, which a replay would leave out."""
         if tensor.data_ptr() not in self._own or tensor._version:
             raise RuntimeError("torch arithmetic cannot be recorded, and a replay would leave it out; use an op")
 
 
-class Queue:
+class KernelRunner:
     def __init__(self, level: str, threads: int) -> None:
-        self._handle = _kernels.open_queue(level, threads)
-        self._tape: Tape | None = None
+        self._handle = _kernels.open_runner(level, threads)
+        self._recorder: CallRecorder | None = None
 
     def input(self, activations: Tensor | None, *shape: int) -> int:
-        if self._tape and activations is not None:
-            self._tape.check(activations)
+        if self._recorder and activations is not None:
+            self._recorder.check(activations)
         return address(activations, *shape)
 
     def output(self, *shape: int) -> Tensor:
-        return self._tape.empty(*shape) if self._tape else torch.empty(*shape, dtype=torch.float32)
+        return self._recorder.empty(*shape) if self._recorder else torch.empty(*shape, dtype=torch.float32)
 
     def submit(self, calls: bytes | bytearray) -> None:
-        if self._tape:
-            self._tape.calls += calls
+        if self._recorder:
+            self._recorder.calls += calls
         else:
             _kernels.run(self._handle, calls)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[Tape]:
-        self._tape = Tape()
+    def recording(self) -> Iterator[CallRecorder]:
+        self._recorder = CallRecorder()
         try:
-            yield self._tape
+            yield self._recorder
         finally:
-            self._tape = None
+            self._recorder = None

@@ -17,7 +17,7 @@ from draftwire.errors import DraftwireError
 from draftwire.runtime.backends.devices import open_ops
 from draftwire.runtime.backends.mixers import AttentionBatch
 from draftwire.runtime.backends.ops import Matrix, Ops, SampleRequest
-from draftwire.runtime.cache.paged import Pages
+from draftwire.runtime.cache.paged import PageTable
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.model import RowInput
 from draftwire.runtime.models.self_check import check_batch_invariance
@@ -68,7 +68,7 @@ def medians(*actions: Callable[[], object], repeats: int = 30) -> list[float]:
     return [statistics.median(each[3:]) for each in times]
 
 
-def recorded(work: Callable[[], object]) -> Callable[[], None]:
+def log_request(work: Callable[[], object]) -> Callable[[], None]:
     """As a graph, so that neither side pays for its launches."""
     work()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -137,9 +137,9 @@ def products(model: Decoder) -> None:
         narrow = {inputs: each.bfloat16() for inputs, each in x.items()}
 
         def ours(matrices: Sequence[Matrix]) -> Callable[[], None]:
-            return recorded(lambda: [ops.linear(x[each.inputs], each) for each in matrices])
+            return log_request(lambda: [ops.linear(x[each.inputs], each) for each in matrices])
 
-        theirs = recorded(lambda: [functional.linear(narrow[each.inputs], each.data[0]) for each in stored])
+        theirs = log_request(lambda: [functional.linear(narrow[each.inputs], each.data[0]) for each in stored])
         return medians(theirs, *map(ours, kinds.values()))
 
     for tokens in (1, 8, 16, 64, 512, 2048):
@@ -155,7 +155,7 @@ def attentions(ops: Ops, spec: AttentionSpec, layers: int = 16) -> None:
             return torch.randn(shape, dtype=torch.float16, device=ops.device)
 
         layout, tokens = ops.page_layout(spec, layers, torch.float16), rows * positions
-        shares = [Pages(layout, 0).extend(context, positions, 0) for _ in range(rows)]
+        shares = [PageTable(layout, 0).extend(context, positions, 0) for _ in range(rows)]
         for page in (page for share in shares for page in share.pages):
             page.normal_()
         mixers = ops.begin([AttentionBatch(spec, layout, shares, torch.rand(tokens, 2, len(spec.frequencies)))], None)
@@ -164,8 +164,10 @@ def attentions(ops: Ops, spec: AttentionSpec, layers: int = 16) -> None:
         past = randn(layers, 2, rows, spec.kv_heads, context + positions, spec.head_dim)
         attend = functional.scaled_dot_product_attention
         with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
-            theirs = recorded(lambda: [attend(queries, k, v, is_causal=not context, enable_gqa=True) for k, v in past])
-        return medians(theirs, recorded(lambda: [mixers.attend(0, n, qkv, None, None) for n in range(layers)]))
+            theirs = log_request(
+                lambda: [attend(queries, k, v, is_causal=not context, enable_gqa=True) for k, v in past]
+            )
+        return medians(theirs, log_request(lambda: [mixers.attend(0, n, qkv, None, None) for n in range(layers)]))
 
     for case in ((1, 1, 500), (1, 8, 500), (1, 1, 16000), (1, 8, 16000), (32, 1, 2000), (1, 512, 0), (1, 512, 16000)):
         print("{:4} {:9} {:7}".format(*case) + "".join(f"{1e6 * seconds / layers:8.0f}" for seconds in row(*case)))

@@ -29,12 +29,12 @@ CAP_BYTES = 1 << 30  # above what the verifier has mapped once it is warm
 
 
 def write_model(folder: str) -> None:
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
     config = AutoConfig.from_pretrained(DRAFTER, num_attention_heads=4, num_key_value_heads=1, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(DRAFTER).save_pretrained(folder)
+    PreTrainedTokenizerFast.from_pretrained(DRAFTER).save_pretrained(folder)
 
 
 def post(verifier: Service, route: str, body: bytes) -> str:

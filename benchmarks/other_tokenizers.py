@@ -134,11 +134,11 @@ def cost(target: str = GPT2, draft_model: str = DRAFTER, context: int = 4000) ->
     text = " ".join([*QUESTIONS, *(prompt for prompts in TEXTS.values() for prompt in prompts)])
     tokens = theirs.encode(text, add_special_tokens=False).ids
     tokens = (tokens * (2 + (context + 1000) // len(tokens)))[: context + 1000]
-    row, seconds = [*translator.start, *translator.spell(tokens[:context])], []
+    row, seconds = [*translator.start, *translator.to_model_tokens(tokens[:context])], []
     for at in range(context, len(tokens) - 10, 3):
-        guesses = translator.spell(tokens[at + 3 : at + 10])[: DEPTH + 1]
+        guesses = translator.to_model_tokens(tokens[at + 3 : at + 10])[: DEPTH + 1]
         started = time.perf_counter()
-        kept, new = translator.follow(row, tokens[at : at + 3])
+        kept, new = translator.append_target_tokens(row, tokens[at : at + 3])
         row[kept:] = new
         for length in range(1, len(guesses) + 1):
             translator.draft(guesses[:length], [0.5] * length)

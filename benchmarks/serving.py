@@ -34,9 +34,9 @@ def handoff_bounds(verifier: Service) -> str:
 @app.command()
 def transformers(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 64) -> None:
     """Plain and speculative decoding over gRPC against transformers' generate, with memory and handoff."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(TARGET)
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(TARGET)
     model: Any = AutoModelForCausalLM.from_pretrained(TARGET, dtype="auto")
 
     def generate(prompt: Prompt) -> Run:

@@ -18,7 +18,7 @@ __all__ = ["TLS", "AsyncClient", "Client", "Code", "Completion", "DrafterClient"
 
 
 def __getattr__(name: str) -> Any:
-    """gRPC and pydantic load on first use, since every module of ours comes through here."""
+    """Import the public names on first use, so that importing any one module does not load gRPC and pydantic."""
     if name in ("draft", "plan", "provider", "verify", "v1"):
         return importlib.import_module(f"draftwire.{name}")
     if name in __all__:

@@ -24,7 +24,7 @@ _OPTIONS: Options = (
 
 
 def keepalive(seconds: float, timeout: float) -> Options:
-    """Finds a peer that is frozen or cut off."""
+    """Return the channel options that detect a frozen or unreachable peer."""
     return (
         ("grpc.keepalive_time_ms", int(seconds * 1000)),
         ("grpc.keepalive_timeout_ms", int(timeout * 1000)),
@@ -52,7 +52,7 @@ class TLS:
     key: "str | os.PathLike[str] | None" = None
 
     def read(self) -> tuple[bytes | None, bytes | None, bytes | None]:
-        """The CA, key and certificate. They are tried here, since gRPC would only fail later and vaguely."""
+        """Return the CA, key and certificate. They are validated here, since gRPC would fail later and vaguely."""
         require(bool(self.cert) == bool(self.key), "a TLS certificate and its key go together")
         ca, key, cert = (read_secret(path) if path else None for path in (self.ca, self.key, self.cert))
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -69,7 +69,7 @@ class TLS:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A service and how to be let in."""
+    """A service's address and the credentials for it."""
 
     address: str
     token: str | None = field(default=None, repr=False)
@@ -101,7 +101,7 @@ class Endpoint:
 
     @contextmanager
     def errors(self) -> Iterator[None]:
-        """Turns gRPC's errors into ours."""
+        """Raise gRPC's errors as `DraftwireError`."""
         try:
             yield
         except grpc.RpcError as error:

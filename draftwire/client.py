@@ -7,7 +7,8 @@ from draftwire import draft, verify
 from draftwire.channels import TLS, Endpoint
 from draftwire.errors import DraftwireError
 from draftwire.generation import Completion, Info
-from draftwire.link.remote import describe, open_draft_call
+from draftwire.link.handshake import handshake
+from draftwire.link.remote import open_draft_call
 from draftwire.provider import TargetView
 from draftwire.request import Request, Tool
 from draftwire.streams import AsyncStream, Call, Stream
@@ -15,7 +16,7 @@ from draftwire.v1 import verifier_pb2, verifier_pb2_grpc
 from draftwire.v1.drafter_pb2_grpc import DrafterServiceStub
 from draftwire.wire import draft as draft_wire
 from draftwire.wire import verify as verify_wire
-from draftwire.wire.failover import Attempts, Verifiers
+from draftwire.wire.failover import FailoverAttempts, VerifierList
 from draftwire.wire.generate import read_completion, read_info, write_request
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -25,7 +26,7 @@ _GET_INFO = verifier_pb2.GetInfoRequest()
 
 
 class Options(TypedDict, total=False):
-    """For type checkers alone. `Request` has the defaults and ranges, and docs/requests.md the meanings."""
+    """The options of a request, for type checkers. `Request` has the defaults, and docs/requests.md the meanings."""
 
     raw: bool
     max_tokens: int | None
@@ -88,7 +89,7 @@ def _detokenize(token_ids: Sequence[int], skip_special_tokens: bool) -> verifier
     return verifier_pb2.DetokenizeRequest(token_ids=checked, skip_special_tokens=skip_special_tokens)
 
 
-class _Connected:
+class _ChannelOwner:
     def __init__(self, endpoints: Sequence[Endpoint]) -> None:
         self._channels = [endpoint.channel() for endpoint in endpoints]
 
@@ -103,7 +104,7 @@ class _Connected:
         self.close()
 
 
-class Client(_Connected):
+class Client(_ChannelOwner):
     """A verifier's client. Threads may share one.
 
     Given several addresses of the same model, it moves on when one is unavailable, in the middle of an answer too.
@@ -112,34 +113,34 @@ class Client(_Connected):
     def __init__(
         self, address: str | Sequence[str] = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None
     ) -> None:
-        self._verifiers = Verifiers(address, token, tls)
+        self._verifiers = VerifierList(address, token, tls)
         super().__init__(self._verifiers.endpoints)
         self._stubs = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 
-    def _ask(self, method: str, request: object, timeout: float | None) -> Any:
-        attempts = Attempts(self._verifiers, timeout)
+    def _call_with_failover(self, method: str, request: object, timeout: float | None) -> Any:
+        attempts = FailoverAttempts(self._verifiers, timeout)
         while True:
             with attempts.guard():
                 return getattr(self._stubs[attempts.index], method)(request, **attempts.options)
 
     def info(self, timeout: float | None = 10) -> Info:
-        return read_info(self._ask("GetInfo", _GET_INFO, timeout))
+        return read_info(self._call_with_failover("GetInfo", _GET_INFO, timeout))
 
     def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> list[int]:
-        """The ids that `generate` would make of the same prompt and options."""
+        """Return the ids that `generate` would make of the same prompt and options."""
         request = verifier_pb2.TokenizeRequest(request=_request(prompt, options))
-        return list((self._ask("Tokenize", request, timeout)).token_ids)
+        return list((self._call_with_failover("Tokenize", request, timeout)).token_ids)
 
     def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout: float | None = None
     ) -> str:
-        return str((self._ask("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text)
+        return str((self._call_with_failover("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text)
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
-        """The answer, round by round. Closing the generator cancels the request."""
-        request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
+        """Yield the answer round by round. Closing the generator cancels the request."""
+        request, attempts = _request(prompt, options), FailoverAttempts(self._verifiers, timeout)
         while not attempts.finished:
             call = self._stubs[attempts.index].Generate(request, **attempts.options)
             with attempts.guard(call):
@@ -150,7 +151,7 @@ class Client(_Connected):
         return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
 
     def verify(self) -> Stream[verify.Command, verify.Reply]:
-        """A Verify stream, for the commands of `draftwire.verify`. It stays on the verifier that is in use now."""
+        """Open a Verify stream, for the commands of `draftwire.verify`. It stays on the verifier that is in use now."""
         at = self._verifiers.current
         call = Call(self._verifiers.endpoints[at], self._stubs[at].Verify)
         return Stream(call, verify_wire.write_commands, verify_wire.ReplyReader())
@@ -162,32 +163,34 @@ class AsyncClient:
     def __init__(
         self, address: str | Sequence[str] = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None
     ) -> None:
-        self._verifiers = Verifiers(address, token, tls)
+        self._verifiers = VerifierList(address, token, tls)
         self._channels = [endpoint.async_channel() for endpoint in self._verifiers.endpoints]
         self._stubs: list[Any] = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 
-    async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
-        attempts = Attempts(self._verifiers, timeout)
+    async def _call_with_failover(self, method: str, request: object, timeout: float | None) -> Any:
+        attempts = FailoverAttempts(self._verifiers, timeout)
         while True:
             with attempts.guard():
                 return await getattr(self._stubs[attempts.index], method)(request, **attempts.options)
 
     async def info(self, timeout: float | None = 10) -> Info:
-        return read_info(await self._ask("GetInfo", _GET_INFO, timeout))
+        return read_info(await self._call_with_failover("GetInfo", _GET_INFO, timeout))
 
     async def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> list[int]:
         request = verifier_pb2.TokenizeRequest(request=_request(prompt, options))
-        return list((await self._ask("Tokenize", request, timeout)).token_ids)
+        return list((await self._call_with_failover("Tokenize", request, timeout)).token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, timeout: float | None = None
     ) -> str:
-        return str((await self._ask("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text)
+        return str(
+            (await self._call_with_failover("Detokenize", _detokenize(token_ids, skip_special_tokens), timeout)).text
+        )
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
-        request, attempts = _request(prompt, options), Attempts(self._verifiers, timeout)
+        request, attempts = _request(prompt, options), FailoverAttempts(self._verifiers, timeout)
         while not attempts.finished:
             call = self._stubs[attempts.index].Generate(request, **attempts.options)
             with attempts.guard(call):
@@ -213,8 +216,8 @@ class AsyncClient:
         await self.close()
 
 
-class DrafterClient(_Connected):
-    """A drafter's client, for those who run the target themselves."""
+class DrafterClient(_ChannelOwner):
+    """A drafter's client, for programs that run the target themselves."""
 
     def __init__(self, address: str = "127.0.0.1:50052", *, token: str | None = None, tls: TLS | None = None) -> None:
         self._endpoint = Endpoint(address, token, tls)
@@ -222,10 +225,10 @@ class DrafterClient(_Connected):
         self._stub = DrafterServiceStub(self._channels[0])
 
     def describe(self, target: TargetView | None = None, timeout: float | None = 10) -> draft.DrafterInfo:
-        """With a target, such as `Client.info().target`, it raises unless the drafter can draft for it."""
-        return describe(self._endpoint, self._stub, target, timeout)
+        """Return the drafter's info. Given a target, such as `Client.info().target`, raise if it does not fit."""
+        return handshake(self._endpoint, self._stub, target, timeout)
 
     def draft(self, target: TargetView) -> Stream[draft.Command, draft.Reply]:
-        """A Draft stream, for the commands of `draftwire.draft`."""
+        """Open a Draft stream, for the commands of `draftwire.draft`."""
         call = open_draft_call(self._endpoint, self._stub, target)
         return Stream(call, draft_wire.write_commands, draft_wire.read_replies)

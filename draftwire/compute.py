@@ -1,7 +1,6 @@
-"""Where a process computes, so that a verifier can tell whether drafting ahead would slow its target."""
+"""Describes where a process computes, so that a verifier can tell whether lookahead would slow its target."""
 
 import hashlib
-import math
 import os
 import socket
 from dataclasses import dataclass, fields
@@ -14,13 +13,11 @@ def _cpus() -> tuple[int, ...]:
     return tuple(sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
-def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The cores that this process may use, which in a container can be far fewer than the host has."""
-    try:
-        quota, period = quota_file.read_text().split()
-        return max(1, min(len(_cpus()), math.floor(int(quota) / int(period))))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return len(_cpus())
+def usable_cores() -> int:
+    """Return the cores that this process may use, under its affinity mask and its container's quota."""
+    import loky  # not at the top, since a client imports this module and never calls this
+
+    return int(loky.cpu_count())
 
 
 @dataclass(frozen=True)

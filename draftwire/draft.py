@@ -81,10 +81,10 @@ class Path:
     compute_seconds: float = 0.0
 
     def remainder(self, committed: "Sequence[int] | NDArray[Any]") -> Sequence[int]:
-        """What it guesses beyond the committed tokens. Nothing if they have contradicted it."""
-        passed = len(committed) - self.position
-        stands = 0 <= passed < len(self.token_ids) and list(self.token_ids[:passed]) == list(committed[self.position :])
-        return self.token_ids[passed:] if stands else ()
+        """Return the path's tokens beyond the committed ones, or nothing if those contradict it."""
+        num_committed = len(committed) - self.position
+        matches = num_committed >= 0 and list(self.token_ids[:num_committed]) == list(committed[self.position :])
+        return self.token_ids[num_committed:] if matches else ()
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class DraftwireError(Exception):
 
 
 class FieldError(DraftwireError):
-    """A refusal that names the field at fault."""
+    """An error that names the field at fault."""
 
     def __init__(self, field: str, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
         super().__init__(f"{field}: {message}", code)
@@ -62,5 +62,5 @@ def require(condition: object, message: str, code: Code = Code.INVALID_ARGUMENT)
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception, cut to what fits in one of our messages."""
+    """Return the first line of a library's exception, cut to fit in one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -7,7 +7,6 @@ from typing import Any, Literal
 from draftwire.draft import DrafterInfo
 from draftwire.plan import Plan
 from draftwire.provider import TargetView
-from draftwire.request import Request as Request
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -28,7 +27,7 @@ class PositionLogprobs:
 
 @dataclass
 class ToolCall:
-    """A call or, in a piece, what the piece adds to the call of this index. The id and the name come once."""
+    """A tool call or, in a streamed piece, a delta of the call with this index. The id and the name come once."""
 
     index: int = 0
     id: str = ""
@@ -76,7 +75,7 @@ class Speculation:
         return Speculation(*map(sum, zip(*(vars(each).values() for each in counts), strict=True)))
 
     def summary(self) -> dict[str, int]:
-        """The object of `generate --json` and of the HTTP front."""
+        """Return the counts as `generate --json` and the HTTP responses give them."""
         return {"rounds": self.rounds, "drafted": self.drafted, "accepted": self.accepted}
 
 

@@ -1,9 +1,8 @@
-"""Speculation with a checkpoint's own prediction head, for those who drive their own loop.
+"""Speculation with a checkpoint's own prediction head, for programs that run their own loop.
 
 examples/mtp_loop.py is a whole loop. Sequences are named by any integer; a call that names none means sequence 0.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Self
 from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.inputs.tokens import check_token_ids
-from draftwire.plan import MAX_DRAFT_TOKENS
+from draftwire.inputs.tokens import MAX_DRAFT_TOKENS, check_token_ids
+from draftwire.provider import DraftLimit
 from draftwire.runtime.backends.devices import open_ops
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.cache.tap_log import TapLog
@@ -40,7 +39,7 @@ __all__ = [
 
 
 class MtpError(DraftwireError):
-    """A call that raises one of these has changed nothing."""
+    """The base of this module's errors. A call that raises one has changed nothing."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, self._code)
@@ -80,6 +79,11 @@ class Batch:
     """By sequence, [positions, vocabulary]: after the last token of a prompt, and after every token otherwise."""
 
 
+class _PerTokenLimit(DraftLimit):
+    def allows_more(self, confidences: Sequence[float]) -> bool:
+        return len(confidences) < self.depth and min(confidences, default=1) >= self.min_confidence
+
+
 @dataclass
 class _Sequence:
     prompt: list[int]
@@ -117,10 +121,8 @@ class MtpSpeculative:
         target = load_model(source.target, ops)
         require(not target.speculation_problem, str(target.speculation_problem), Code.FAILED_PRECONDITION)
         self._taps = source.tap_layers
-        self._models: tuple[Model, Head] | None = (
-            target,
-            load_head(source, ops, quantization=FORMATS["Q8_0"], target=target)[0],
-        )
+        head, _ = load_head(source, ops, quantization=FORMATS["Q8_0"], target=target)
+        self._models: tuple[Model, Head] | None = target, head
         self._sequences: dict[int, _Sequence] = {}
 
     def __enter__(self) -> Self:
@@ -157,19 +159,19 @@ class MtpSpeculative:
         return ids
 
     def begin(self, prompt: Sequence[int], seq: int = 0) -> None:
-        """Starts a sequence, or starts it again. Its prompt is decoded next, whole or in chunks."""
+        """Start a sequence, or start it again. Its prompt is decoded next, whole or in chunks."""
         (target, head), tokens = self._open(), self._tokens("the prompt", prompt, 0)
         cache = target.new_cache()
         cache.states = TapLog(self._taps)
         self._sequences[seq] = _Sequence(tokens, cache, drafting.HeadRow(tokens[:1], head.new_cache()))
 
     def end(self, seq: int = 0) -> None:
-        """Frees one sequence."""
+        """Free one sequence."""
         self._sequence(seq, processed=False)
         del self._sequences[seq]
 
     def decode(self, tokens: Sequence[int] | Mapping[int, Sequence[int]]) -> Batch:
-        """Runs the target once, on tokens by sequence. After a draft they are `id_last` and then the draft."""
+        """Run the target once, on tokens by sequence. After a draft they are `id_last` and then the draft."""
         (target, _), rows = self._open(), {}
         for seq, given in (tokens if isinstance(tokens, Mapping) else {0: tokens}).items():
             state = self._sequence(seq)
@@ -190,26 +192,26 @@ class MtpSpeculative:
         return batch
 
     def process(self, batch: Batch) -> None:
-        """Hands the hidden states of a batch to the head. Those of a draft wait for `accept`."""
+        """Give the hidden states of a batch to the head. Those of a draft wait for `accept`."""
         head, states = self._open()[1], [state for state in self._sequences.values() if state.batch is batch]
         if not states:
             raise OutOfOrder("this batch has been processed already")
         for state in states:
             state.batch = None
             if not state.verified:
-                _follow(state, state.decoded)
-        drafting.catch_up(head, [state.head for state in states])
+                _sync_head(state, state.decoded)
+        drafting.prefill(head, [state.head for state in states])
 
     def draft(self, n_past: int, id_last: int, seq: int = 0) -> list[int]:
-        """Guesses what follows `id_last`, the token picked after the `n_past` that the target has kept.
+        """Draft what follows `id_last`, the token sampled after the `n_past` that the target has kept.
 
         An empty draft needs no `accept`: decode `id_last` alone.
         """
         return self.draft_many({seq: (n_past, id_last)})[seq]
 
     def draft_many(self, asks: Mapping[int, tuple[int, int]]) -> dict[int, list[int]]:
-        """`draft` for several sequences in shared passes, from `(n_past, id_last)` by sequence."""
-        (target, head), rows, depths = self._open(), [], []
+        """Draft for several sequences in shared passes, from `(n_past, id_last)` by sequence."""
+        (target, head), rows, limits = self._open(), [], []
         for seq, (n_past, id_last) in asks.items():
             state = self._sequence(seq)
             if state.pending:
@@ -219,25 +221,20 @@ class MtpSpeculative:
             self._tokens("id_last", [id_last], n_past)
         for seq, (n_past, id_last) in asks.items():
             state = self._sequences[seq]
-            _follow(state, [*state.decoded, int(id_last)])
+            _sync_head(state, [*state.decoded, int(id_last)])
             rows.append(state.head)
-            depths.append(min(self._n_max, target.max_context - n_past - 1))
-        guesses = drafting.draft(head, rows, [functools.partial(self._wants_more, depth) for depth in depths])
+            limits.append(_PerTokenLimit(min(self._n_max, target.max_context - n_past - 1), self._p_min))
         drafts = {}
-        for seq, guess in zip(asks, guesses, strict=True):
-            sure = [
-                token for token, chance in zip(guess.tokens, guess.confidences, strict=True) if chance >= self._p_min
-            ]
+        for seq, guess in zip(asks, drafting.draft(head, rows, limits), strict=True):
+            doubtful = (index for index, confidence in enumerate(guess.confidences) if confidence < self._p_min)
+            sure = list(guess.tokens[: next(doubtful, None)])
             drafts[seq] = sure if len(sure) >= self._n_min else []
             state = self._sequences[seq]
             state.pending = [state.head.tokens[-1], *drafts[seq]] if drafts[seq] else None
         return drafts
 
-    def _wants_more(self, depth: int, confidences: Sequence[float]) -> bool:
-        return len(confidences) < depth and min(confidences, default=1) >= self._p_min
-
     def accept(self, n: int, seq: int = 0) -> None:
-        """Keeps `id_last` and the first `n` tokens of the verified draft, and rolls both caches back to them."""
+        """Keep `id_last` and the first `n` tokens of the verified draft, and roll both caches back to them."""
         state = self._sequence(seq)
         if not state.pending:
             raise NoDraft(f"sequence {seq} has no draft to accept")
@@ -248,11 +245,11 @@ class MtpSpeculative:
         del state.decoded[len(state.decoded) - len(state.pending) + 1 + n :]
         state.target.truncate(len(state.decoded))
         state.pending, state.verified = None, False
-        _follow(state, state.decoded)
+        _sync_head(state, state.decoded)
 
 
-def _follow(state: _Sequence, tokens: Sequence[int]) -> None:
-    """Gives the head the tokens that it lacks, each with the state before it."""
+def _sync_head(state: _Sequence, tokens: Sequence[int]) -> None:
+    """Give the head the tokens that it lacks, each with the hidden state before it."""
     row, known = state.head, len(state.head.tokens)
     if row.tokens[-1] != tokens[known - 1]:  # after an empty draft the caller went on with another token
         row.tokens.pop()

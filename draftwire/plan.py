@@ -8,37 +8,37 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 from draftwire.errors import DraftwireError
 from draftwire.inputs.address import Address
 from draftwire.inputs.textfile import parse_json, read_json
-from draftwire.inputs.tokens import MAX_DRAFT_TOKENS as MAX_DRAFT_TOKENS
+from draftwire.inputs.tokens import MAX_DRAFT_TOKENS
 
 __all__ = ["Device", "Disabled", "Embedded", "External", "OnDevice", "OnTarget", "Plan", "Remote", "load", "parse"]
 
 DEFAULT_DRAFT_TOKENS = 6
 
 
-class _Part(BaseModel):
+class _StrictPlanModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class Device(_Part):
+class Device(_StrictPlanModel):
     backend: Literal["torch"] = "torch"
     device: str = Field(min_length=1)
 
 
-class OnTarget(_Part):
-    """In the verifier, on the target's queue."""
+class OnTarget(_StrictPlanModel):
+    """The drafter runs in the verifier, on the target's queue."""
 
     mode: Literal["target"] = "target"
 
 
-class OnDevice(_Part):
-    """In the verifier, on a queue of its own."""
+class OnDevice(_StrictPlanModel):
+    """The drafter runs in the verifier, on a queue of its own."""
 
     mode: Literal["device"] = "device"
     device: Device
 
 
-class Remote(_Part):
-    """In drafter services."""
+class Remote(_StrictPlanModel):
+    """The drafter runs in drafter services."""
 
     mode: Literal["remote"] = "remote"
     addresses: list[str] = Field(min_length=1)
@@ -52,19 +52,19 @@ class Remote(_Part):
             raise ValueError(error.message) from None
 
 
-class Disabled(_Part):
+class Disabled(_StrictPlanModel):
     """The target decodes alone."""
 
     mode: Literal["disabled"] = "disabled"
 
 
-class _Drafting(_Part):
+class _Drafting(_StrictPlanModel):
     max_draft_tokens: int = Field(DEFAULT_DRAFT_TOKENS, ge=1, le=MAX_DRAFT_TOKENS, strict=True)
     lookahead: bool = Field(False, strict=True)
     adaptive_lookahead: bool = Field(False, strict=True)
 
     @model_validator(mode="after")
-    def _adapts_something(self) -> Self:
+    def _adaptive_needs_lookahead(self) -> Self:
         if self.adaptive_lookahead and not self.lookahead:
             raise ValueError("adaptive_lookahead needs lookahead to be true")
         return self
@@ -96,7 +96,7 @@ _ADAPTER: TypeAdapter[Plan] = TypeAdapter(Annotated[Plan, Field(discriminator="m
 
 
 def parse(data: object, source: str = "plan") -> Plan:
-    """A plan from decoded JSON. One error lists every field that is wrong."""
+    """Validate decoded JSON as a plan. One error lists every field that is wrong."""
     try:
         return _ADAPTER.validate_python(data)
     except ValidationError as error:
@@ -104,7 +104,7 @@ def parse(data: object, source: str = "plan") -> Plan:
 
 
 def load(file_or_json: str) -> Plan:
-    """A plan from inline JSON, or from the file of that name."""
+    """Read a plan from inline JSON, or from the file of that name."""
     if file_or_json.lstrip().startswith("{"):
         return parse(parse_json(file_or_json, "plan"))
     return parse(read_json(Path(file_or_json)), file_or_json)

@@ -11,8 +11,8 @@ A method that needs only a row's tokens subclasses `HistoryProvider` and writes 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from draftwire.sampling import Sampling
 
@@ -88,20 +88,20 @@ class Checkpoint:
         return 8 * len(self.tokens)
 
     def cropped(self, length: int) -> "Checkpoint | None":
-        """The state after fewer tokens, or None if this kind of state cannot be rolled back."""
+        """Return the state after fewer tokens, or None if this kind of state cannot be rolled back."""
         return Checkpoint(self.tokens[:length]) if type(self) is Checkpoint else None
 
     def tensors(self) -> "Mapping[str, Tensor] | None":
-        """What `Provider.load_checkpoint` needs besides the tokens; None keeps it off the disk. On another thread."""
+        """Return what `Provider.load_checkpoint` needs, or None to keep it off the disk. Another thread calls this."""
         return {}
 
 
 class _Observer:
     def observe(self, row: int, states: "Tensor") -> None:
-        """Only for a provider that taps the target: fp32 [positions, tapped layers, hidden size] on the host.
+        """Take the hidden states that a tapping provider asked for: fp32 [positions, tapped layers, hidden size].
 
-        They come just before tokens are read or committed, and are the states at the position before each
-        of those tokens. A row's first token has none.
+        They are on the host, come just before tokens are read or committed, and are the states at the position before
+        each of those tokens. A row's first token has none.
         """
         raise NotImplementedError("a provider that taps layers must implement observe in both its groups")
 
@@ -111,19 +111,19 @@ class PrefillGroup(_Observer, ABC):
 
     @abstractmethod
     def append(self, checkpoint: Checkpoint | None, target: TargetView) -> None:
-        """Adds a row. Without a checkpoint it is cold."""
+        """Add a row. Without a checkpoint it starts empty."""
 
     @abstractmethod
     def extend(self, chunks: Sequence[Sequence[int]]) -> None:
-        """Reads one chunk, possibly empty, for each row."""
+        """Prefill one chunk, possibly empty, for each row."""
 
     @abstractmethod
     def capture(self, row: int) -> Checkpoint:
-        """The state after all tokens that the row has read."""
+        """Return the state after all tokens that the row has read."""
 
     @abstractmethod
     def drop(self, row: int) -> None:
-        """Removes a row."""
+        """Remove a row."""
 
 
 class DraftGroup(_Observer, ABC):
@@ -131,16 +131,16 @@ class DraftGroup(_Observer, ABC):
 
     @abstractmethod
     def append(self, checkpoint: Checkpoint, sampling: Sampling, constraints: Constraints, target: TargetView) -> None:
-        """Adds a row."""
+        """Add a row."""
 
     @abstractmethod
     def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
-        """One draft for each row, and no commit: it may be called again with a greater depth."""
+        """Return one draft for each row. It commits nothing, and may be called again with a greater depth."""
 
     def branch(
         self, drafts: Sequence[Draft], limits: Sequence[DraftLimit], counts: Sequence[int]
     ) -> Sequence[Sequence[Draft]]:
-        """For each row, up to `count` paths that prepare for the likeliest outcomes of its last draft.
+        """Return for each row up to `count` paths that continue the likeliest outcomes of its last draft.
 
         A path is the accepted part of the draft, a guess at the target's own token, and a new block
         within `limit`. This default gives the one path on which the whole draft is accepted.
@@ -151,15 +151,15 @@ class DraftGroup(_Observer, ABC):
 
     @abstractmethod
     def commit(self, row: int, tokens: Sequence[int]) -> None:
-        """Appends tokens that the target has committed."""
+        """Append tokens that the target has committed."""
 
     @abstractmethod
     def capture(self, row: int) -> Checkpoint:
-        """The state after the row's committed tokens, or as many as it has read, with no trace of drafts."""
+        """Return the state after the row's committed tokens, or as many as it has read, without any draft."""
 
     @abstractmethod
     def drop(self, row: int) -> None:
-        """Removes a row."""
+        """Remove a row."""
 
 
 class Provider(ABC):
@@ -180,7 +180,7 @@ class Provider(ABC):
 
     @abstractmethod
     def open_prefill(self, checkpoints: Sequence[Checkpoint | None], target: Sequence[TargetView]) -> PrefillGroup:
-        """A group with one row for each checkpoint. The arguments are per row, and may be empty."""
+        """Return a prefill group with one row for each checkpoint. The arguments are per row, and may be empty."""
 
     @abstractmethod
     def open(
@@ -190,22 +190,22 @@ class Provider(ABC):
         constraints: Sequence[Constraints],
         target: Sequence[TargetView],
     ) -> DraftGroup:
-        """A group with one row for each checkpoint. The arguments are per row, and may be empty."""
+        """Return a draft group with one row for each checkpoint. The arguments are per row, and may be empty."""
 
     def checkpoint_namespace(self) -> str:
-        """The identity of saved state, as `<schema>-v1:<digest>`. Empty if none is worth keeping."""
+        """Return the identity of saved state, as `<schema>-v1:<digest>`, or "" if none is worth keeping."""
         return ""
 
     def load_checkpoint(self, tokens: tuple[int, ...], tensors: "Mapping[str, Tensor]") -> Checkpoint:
-        """Rebuilds a checkpoint of this namespace from its `tensors()`."""
+        """Rebuild a checkpoint of this namespace from its `tensors()`."""
         return Checkpoint(tokens)
 
     def draft_vocabulary(self, target: TargetView) -> Sequence[int] | None:
-        """The ascending token ids that rows select over, or None for all."""
+        """Return the ascending token ids that rows select over, or None for all."""
         return None
 
     def target_tap_layers(self, target: TargetView) -> Sequence[int]:
-        """The target layers whose hidden states each row needs, in capture order.
+        """Return the target layers whose hidden states each row needs, in capture order.
 
         Layer i is what enters decoder layer i, and `target.num_layers` is the output of the final norm.
         Raise a `DraftwireError` for a target that does not fit.
@@ -213,18 +213,50 @@ class Provider(ABC):
         return ()
 
 
-class HistoryProvider(Provider):
-    """A provider whose only state is a row's tokens."""
+@dataclass(eq=False)
+class TokenRow:
+    """A row's committed tokens and its settings. Not part of the public interface, like the four classes below."""
+
+    tokens: list[int]
+    sampling: Sampling = field(default_factory=Sampling, kw_only=True)
+    constraints: Constraints = field(default_factory=Constraints, kw_only=True)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+
+
+R = TypeVar("R", bound=TokenRow)
+
+
+class RowProvider(Provider, Generic[R]):
+    """A provider whose groups are lists of row objects. Every built-in provider is one."""
 
     supports_external_tokens = True
     supports_target_adapters = True
 
     @abstractmethod
-    def propose(self, tokens: Sequence[int], depth: int) -> Sequence[int]:
-        """Up to `depth` guesses at what follows `tokens`."""
+    def restore_row(self, checkpoint: Checkpoint | None, target: TargetView) -> R: ...
+
+    @abstractmethod
+    def capture_row(self, row: R) -> Checkpoint: ...
+
+    @abstractmethod
+    def draft_rows(self, rows: Sequence[R], limits: Sequence[DraftLimit]) -> Sequence[Draft]: ...
+
+    def prefill_rows(self, rows: Sequence[R]) -> None:
+        """Compute the state of the committed tokens that the rows' caches lack."""
+
+    def observe_row(self, row: R, states: "Tensor") -> None:
+        raise NotImplementedError("a provider that taps layers must implement observe in both its groups")
+
+    def new_draft_group(self) -> "RowDraftGroup[R]":
+        return RowDraftGroup(self)
 
     def open_prefill(self, checkpoints: Sequence[Checkpoint | None], target: Sequence[TargetView]) -> PrefillGroup:
-        return _HistoryPrefill(checkpoints)
+        group = _RowPrefillGroup(self)
+        for row in zip(checkpoints, target, strict=True):
+            group.append(*row)
+        return group
 
     def open(
         self,
@@ -233,53 +265,68 @@ class HistoryProvider(Provider):
         constraints: Sequence[Constraints],
         target: Sequence[TargetView],
     ) -> DraftGroup:
-        return _HistoryDrafts(self, checkpoints, constraints)
+        group = self.new_draft_group()
+        for row in zip(checkpoints, sampling, constraints, target, strict=True):
+            group.append(*row)
+        return group
 
 
-class _HistoryRows:
-    def __init__(self, checkpoints: Sequence[Checkpoint | None]) -> None:
-        self.rows = [list(checkpoint.tokens) if checkpoint else [] for checkpoint in checkpoints]
+class RowGroup(Generic[R]):
+    def __init__(self, provider: RowProvider[R]) -> None:
+        self.provider = provider
+        self.rows: list[R] = []
+
+    def observe(self, row: int, states: "Tensor") -> None:
+        self.provider.observe_row(self.rows[row], states)
 
     def capture(self, row: int) -> Checkpoint:
-        return Checkpoint(tuple(self.rows[row]))
+        return self.provider.capture_row(self.rows[row])
 
     def drop(self, row: int) -> None:
         del self.rows[row]
 
 
-class _HistoryPrefill(_HistoryRows, PrefillGroup):
+class _RowPrefillGroup(RowGroup[R], PrefillGroup):
     def append(self, checkpoint: Checkpoint | None, target: TargetView) -> None:
-        self.rows.append(list(checkpoint.tokens) if checkpoint else [])
+        self.rows.append(self.provider.restore_row(checkpoint, target))
 
     def extend(self, chunks: Sequence[Sequence[int]]) -> None:
-        for tokens, chunk in zip(self.rows, chunks, strict=True):
-            tokens.extend(chunk)
+        for row, chunk in zip(self.rows, chunks, strict=True):
+            if chunk:
+                row.commit(chunk)
+        self.provider.prefill_rows(self.rows)
 
 
-class _HistoryDrafts(_HistoryRows, DraftGroup):
-    def __init__(
-        self, provider: HistoryProvider, checkpoints: Sequence[Checkpoint], constraints: Sequence[Constraints]
-    ) -> None:
-        super().__init__(checkpoints)
-        self._provider = provider
-        self._constraints = list(constraints)
-
+class RowDraftGroup(RowGroup[R], DraftGroup):
     def append(self, checkpoint: Checkpoint, sampling: Sampling, constraints: Constraints, target: TargetView) -> None:
-        self.rows.append(list(checkpoint.tokens))
-        self._constraints.append(constraints)
+        self.rows.append(row := self.provider.restore_row(checkpoint, target))
+        row.sampling, row.constraints = sampling, constraints
 
     def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
-        drafts = []
-        for tokens, constraints, limit in zip(self.rows, self._constraints, limits, strict=True):
-            guess = list(constraints.forced[: limit.depth])
-            if len(guess) < limit.depth:
-                guess += self._provider.propose([*tokens, *guess], limit.depth - len(guess))
-            drafts.append(Draft(guess))
-        return drafts
+        return self.provider.draft_rows(self.rows, limits)
 
     def commit(self, row: int, tokens: Sequence[int]) -> None:
-        self.rows[row].extend(tokens)
+        self.rows[row].commit(tokens)
 
-    def drop(self, row: int) -> None:
-        super().drop(row)
-        del self._constraints[row]
+
+class HistoryProvider(RowProvider[TokenRow]):
+    """A provider whose only state is a row's tokens."""
+
+    @abstractmethod
+    def propose(self, tokens: Sequence[int], depth: int) -> Sequence[int]:
+        """Return up to `depth` guesses at what follows `tokens`."""
+
+    def restore_row(self, checkpoint: Checkpoint | None, target: TargetView) -> TokenRow:
+        return TokenRow(list(checkpoint.tokens) if checkpoint else [])
+
+    def capture_row(self, row: TokenRow) -> Checkpoint:
+        return Checkpoint(tuple(row.tokens))
+
+    def draft_rows(self, rows: Sequence[TokenRow], limits: Sequence[DraftLimit]) -> Sequence[Draft]:
+        drafts = []
+        for row, limit in zip(rows, limits, strict=True):
+            guess = list(row.constraints.forced[: limit.depth])
+            if len(guess) < limit.depth:
+                guess += self.propose([*row.tokens, *guess], limit.depth - len(guess))
+            drafts.append(Draft(guess))
+        return drafts

@@ -17,7 +17,7 @@ from draftwire.sampling import Sampling
 
 T = TypeVar("T")
 
-PUBLISHED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+GENERATION_CONFIG_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 """The fields for which a model's publisher may state a default."""
 
 # Fields that cannot change an answer, and values at which the others ask for nothing.
@@ -27,7 +27,7 @@ _IGNORED = {
     *("cache_control", "cache_prompt", "include_obfuscation", "continuous_usage_stats"),
     *("parsed", "parsed_arguments", "refusal", "annotations", "provider_specific_fields", "index"),
 }
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+_NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -35,25 +35,25 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
 }
-_MOST_KEYS = 128  # more than any shape has, so an unknown one is among these
+_MAX_KEYS = 128  # more than any model has, so an unknown key is among these
 
 
-def _meant(data: Any) -> Any:
-    """An object less its nulls and the fields that ask for nothing."""
-    if isinstance(data, BaseModel) and not isinstance(data, Shape):
+def _without_unset(data: Any) -> Any:
+    """Return an object without its nulls and the fields that ask for nothing."""
+    if isinstance(data, BaseModel) and not isinstance(data, StrictModel):
         data = data.model_dump()  # such as a message that the openai package returned
     if not isinstance(data, Mapping):
         return data
-    meant = (
+    kept = (
         (key, value)
         for key, value in data.items()
-        if value is not None and key not in _IGNORED and not any(value == each for each in _NEUTRAL.get(key, ()))
+        if value is not None and key not in _IGNORED and not any(value == each for each in _NO_OP_VALUES.get(key, ()))
     )
-    return dict(itertools.islice(meant, _MOST_KEYS))
+    return dict(itertools.islice(kept, _MAX_KEYS))
 
 
-def _joined(content: Any) -> Any:
-    """Text from a list of OpenAI's content parts."""
+def _join_text_parts(content: Any) -> Any:
+    """Join a list of OpenAI's content parts into one text."""
     if not isinstance(content, list):
         return content
     for part in content:
@@ -72,22 +72,22 @@ def _json_text(value: Any) -> Any:
 
 Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each of a million items would take gigabytes
 Strings = Annotated[Items[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Tolerant = Annotated[T, BeforeValidator(_meant)]
-Text = Annotated[str, BeforeValidator(_joined)]
+Tolerant = Annotated[T, BeforeValidator(_without_unset)]
+Text = Annotated[str, BeforeValidator(_join_text_parts)]
 JsonText = Annotated[str, BeforeValidator(_json_text)]
 Count = Annotated[int, Field(ge=0, lt=2**32)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class Shape(BaseModel):
-    """An object from a client. Null means unset, and a field that might matter but is unknown is refused by name."""
+class StrictModel(BaseModel):
+    """An object from a client. Null means unset, and an unknown field that might matter is refused by name."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _tolerate(cls, data: Any) -> Any:
-        return _meant(data)
+    def _drop_unset(cls, data: Any) -> Any:
+        return _without_unset(data)
 
     @classmethod
     def read(cls, data: object) -> Self:
@@ -122,7 +122,7 @@ class Message(TypedDict):
 
 
 def _message(data: Any) -> Any:
-    if not isinstance(data := _meant(data), dict):
+    if not isinstance(data := _without_unset(data), dict):
         return data
     if "reasoning_content" in data:
         data["reasoning"] = data.pop("reasoning_content")
@@ -137,26 +137,26 @@ class Tool:
     strict: bool = False
 
 
-def _function(data: Any) -> Any:
-    """OpenAI wraps a tool, and the choice of one, as {"type": "function", "function": ...}."""
+def _unwrap_function(data: Any) -> Any:
+    """Unwrap a tool, or the choice of one, from OpenAI's {"type": "function", "function": ...}."""
     if not isinstance(data, Mapping):
         return data
     if (kind := data.get("type", "function")) != "function":
         raise ValueError(f"only function tools are supported, not {str(kind)[:100]}")
-    return _meant(data.get("function", {**data, "type": None}))
+    return _without_unset(data.get("function", {**data, "type": None}))
 
 
-class _Named(Shape):
+class _Named(StrictModel):
     name: str
 
 
-class _Allowed(Shape):
+class _Allowed(StrictModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[Annotated[_Named, BeforeValidator(_function)]]
+    tools: Items[Annotated[_Named, BeforeValidator(_unwrap_function)]]
 
 
-class Request(Shape):
-    """Exactly one of the first four is set, and at most one of the four grammars."""
+class Request(StrictModel):
+    """A generation request. Exactly one of the first four fields is set, and at most one of the four grammars."""
 
     prompt: str | None = None
     messages: Items[Annotated[Message, BeforeValidator(_message)]] | None = None
@@ -168,7 +168,7 @@ class Request(Shape):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"] = ""
-    tools: Items[Annotated[Tool, BeforeValidator(_function)]] = []
+    tools: Items[Annotated[Tool, BeforeValidator(_unwrap_function)]] = []
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: Strings = []
     parallel_tool_calls: bool = True
@@ -212,10 +212,10 @@ class Request(Shape):
     @model_validator(mode="before")
     @classmethod
     def _other_spellings(cls, data: Any) -> Any:
-        """What clients of other servers write."""
-        if not isinstance(data := _meant(data), dict):
+        """Translate the spellings that clients of other servers use."""
+        if not isinstance(data := _without_unset(data), dict):
             return data
-        data.setdefault("server_defaults", [name for name in PUBLISHED if name not in data])
+        data.setdefault("server_defaults", [name for name in GENERATION_CONFIG_FIELDS if name not in data])
         for name in ("max_tokens", "seed", "top_k"):
             if data.get(name) == -1:
                 del data[name]
@@ -226,7 +226,7 @@ class Request(Shape):
                 if choice.get("type") == "allowed_tools":
                     allowed = _Allowed.read(choice.get("allowed_tools"))
                     return data | {"tool_choice": allowed.mode, "allowed_tools": [tool.name for tool in allowed.tools]}
-                name = _Named.read(_function(choice)).name
+                name = _Named.read(_unwrap_function(choice)).name
             except (FieldError, ValueError) as error:
                 raise FieldError("tool_choice", str(error)) from None
             return data | {"tool_choice": "required", "allowed_tools": [name], "parallel_tool_calls": False}

@@ -1,4 +1,4 @@
-"""How a token is picked. docs/protocol.md defines the noise."""
+"""Sampling parameters. docs/protocol.md defines the noise."""
 
 import math
 import secrets

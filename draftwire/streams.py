@@ -45,7 +45,7 @@ class Call:
             self._outbox.put(message)
 
     def responses(self) -> Iterator[Any]:
-        """Always ends by raising the reason why the call ended."""
+        """Yield the responses, and then raise the reason why the call ended."""
         try:
             with self._endpoint.errors():
                 yield from self._call
@@ -59,7 +59,7 @@ class Call:
 
 
 class Stream(Generic[Command, Reply]):
-    """Its rows end when it is closed. A row's error is a reply; only the stream's own failure is raised."""
+    """A stream of commands and replies. A row's error is a reply; only the stream's own failure is raised."""
 
     def __init__(
         self,
@@ -80,11 +80,11 @@ class Stream(Generic[Command, Reply]):
             self._replies.put(error)
 
     def send(self, *commands: Command) -> None:
-        """Sends the commands together and returns at once."""
+        """Send the commands together, and return at once."""
         self._call.write(self._write(commands))
 
     def receive(self, timeout: float | None = None) -> Reply:
-        """The next reply. A timeout raises DEADLINE_EXCEEDED and leaves the stream usable."""
+        """Return the next reply. A timeout raises DEADLINE_EXCEEDED and leaves the stream usable."""
         try:
             reply = self._replies.get(timeout=timeout)
         except queue.Empty:

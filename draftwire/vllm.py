@@ -17,7 +17,7 @@ __all__ = ["Proposer"]
 
 log = logging.getLogger(__name__)
 
-_AUTO_WAIT = (0.005, 0.25)  # seconds, around the time of vLLM's own step
+_AUTO_WAIT_SECONDS = (0.005, 0.25)  # the range of the wait, which follows the time of vLLM's own step
 
 
 def _setting(name: str) -> str | None:
@@ -40,13 +40,13 @@ def _tensor_parallel_group(config: Any) -> Any:
 
 
 class Proposer:
-    """Bad settings stop vLLM's start. After that, whatever happens to the drafters only means no drafts."""
+    """The proposer class for vLLM. Bad settings stop vLLM's start; after that, a failure only means no drafts."""
 
     def __init__(self, vllm_config: Any) -> None:
         self._depth = int(vllm_config.speculative_config.num_speculative_tokens)
         self._context = int(vllm_config.model_config.max_model_len)
         self._timeout, self._group = _timeout(), _tensor_parallel_group(vllm_config)
-        self._step_seconds, self._left_at = _AUTO_WAIT[0], time.monotonic()
+        self._step_seconds, self._returned_at = _AUTO_WAIT_SECONDS[0], time.monotonic()
         self._drafter: SequenceDrafter | None = None
         self._reported = False
         files = [_setting(f"TLS_{name}") for name in ("CA", "CERT", "KEY")]
@@ -59,12 +59,12 @@ class Proposer:
             self._drafter = SequenceDrafter(RemoteLink(endpoints), target)
 
     def load_model(self, *arguments: object, **named: object) -> None:
-        """vLLM's CPU runner calls this. The draft model is elsewhere."""
+        """Do nothing, since the draft model is in another process. vLLM's CPU runner calls this."""
 
     def propose(
         self, sampled_token_ids: Sequence[Sequence[int]], num_tokens_no_spec: Any, token_ids_cpu: Any, **unused: object
     ) -> list[list[int]]:
-        """A draft for each slot of vLLM's batch. Every tensor-parallel rank must get the same."""
+        """Return a draft for each slot of vLLM's batch, the same on every tensor-parallel rank."""
         drafts: list[list[int]] = [[] for _ in sampled_token_ids]
         if self._drafter:
             try:
@@ -79,13 +79,15 @@ class Proposer:
                 if not self._reported:
                     log.exception("drafting failed, so this step has no drafts; later failures are not logged")
                 self._reported = True
-            self._left_at = time.monotonic()
+            self._returned_at = time.monotonic()
         return drafts if self._group is None else list(self._group.broadcast_object(drafts, src=0))
 
     def _wait(self) -> float:
-        """A draft saves about one step, so that is the most that it is worth waiting."""
-        self._step_seconds += 0.2 * (min(time.monotonic() - self._left_at, _AUTO_WAIT[1]) - self._step_seconds)
-        return max(_AUTO_WAIT[0], self._step_seconds) if self._timeout is None else self._timeout
+        """Return how long to wait for drafts. A draft saves about one step, so by default it is that long."""
+        self._step_seconds += 0.2 * (
+            min(time.monotonic() - self._returned_at, _AUTO_WAIT_SECONDS[1]) - self._step_seconds
+        )
+        return max(_AUTO_WAIT_SECONDS[0], self._step_seconds) if self._timeout is None else self._timeout
 
     def close(self) -> None:
         if self._drafter:

@@ -6,7 +6,7 @@ python examples/mtp_loop.py ./model-with-head "Why is the sky blue?"
 import sys
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from draftwire.mtp import MtpSpeculative
 
@@ -14,7 +14,7 @@ MAX_TOKENS = 64
 
 
 def main(model: str, question: str) -> None:
-    tokenizer: Any = AutoTokenizer.from_pretrained(model)
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(model)
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True
     ).input_ids

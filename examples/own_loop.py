@@ -6,7 +6,7 @@ python examples/own_loop.py 127.0.0.1:50051 "Repeat three times: the quick brown
 
 import sys
 
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from draftwire import Client
 from draftwire.verify import Commit, Open, Step
@@ -44,7 +44,7 @@ def generate(client: Client, prompt: list[int], max_tokens: int) -> tuple[list[i
 
 def main(address: str, question: str) -> None:
     with Client(address) as client:
-        tokenizer = AutoTokenizer.from_pretrained(client.info().target.model)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(client.info().target.model)
         chat = [{"role": "user", "content": question}]
         text = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
         answer, passes = generate(client, tokenizer.encode(text, add_special_tokens=False), max_tokens=64)

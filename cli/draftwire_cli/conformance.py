@@ -1,4 +1,4 @@
-"""The rules of docs/protocol.md that a drafter can be seen to keep, each as a check on a stream of its own."""
+"""Checks a drafter against the rules of docs/protocol.md, each rule on a stream of its own."""
 
 import contextlib
 import math
@@ -11,7 +11,8 @@ import numpy as np
 from draftwire.channels import Endpoint
 from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.link.remote import describe, open_draft_call
+from draftwire.link.handshake import handshake
+from draftwire.link.remote import open_draft_call
 from draftwire.provider import Sampling, TargetView
 from draftwire.streams import Call, Stream
 from draftwire.v1 import common_pb2, drafter_pb2
@@ -34,7 +35,7 @@ class _Probe:
         stack: contextlib.ExitStack,
     ) -> None:
         self.endpoint, self.stub, self.timeout, self._stack = endpoint, stub, timeout, stack
-        self.info = describe(endpoint, stub, target, timeout)
+        self.info = handshake(endpoint, stub, target, timeout)
         self.depth = min(4, self.info.max_depth or 4)
         self.target = target
         self.call = open_draft_call(endpoint, stub, self.target)
@@ -47,7 +48,7 @@ class _Probe:
         return _Probe(self.endpoint, self.stub, self.target, self.timeout, self._stack)
 
     def send(self, *commands: Command) -> None:
-        """Well-formed commands, each followed by made-up states for its new tokens if the drafter taps layers."""
+        """Send well-formed commands, each followed by dummy hidden states if the drafter taps layers."""
         shape, whole = (len(self.info.target_tap_layers), self.target.hidden_size), []
         for command in commands:
             whole.append(command)
@@ -58,7 +59,7 @@ class _Probe:
         self.stream.send(*whole)
 
     def next(self) -> Reply:
-        """The next reply that answers a command. Paths sent ahead are allowed at any time."""
+        """Return the next reply that answers a command. Paths sent ahead are allowed at any time."""
         for _ in range(1000):
             reply = self.stream.receive(self.timeout)
             if not (isinstance(reply, Path) and reply.ahead):
@@ -74,12 +75,12 @@ class _Probe:
         return reply
 
     def answers(self, *asks: Advance) -> dict[int, Path]:
-        owed, paths = {ask.row: ask for ask in asks}, {}
-        while owed:
+        unanswered, paths = {ask.row: ask for ask in asks}, {}
+        while unanswered:
             reply = self.next()
-            if not isinstance(reply, Path) or reply.row not in owed:
-                raise DraftwireError(f"expected a draft for row {min(owed)}, got {reply}")
-            ask = owed.pop(reply.row)
+            if not isinstance(reply, Path) or reply.row not in unanswered:
+                raise DraftwireError(f"expected a draft for row {min(unanswered)}, got {reply}")
+            ask = unanswered.pop(reply.row)
             position = ask.position + len(ask.token_ids)
             require(reply.position == position, f"the draft starts at {reply.position}, not at {position}")
             require(len(reply.token_ids) <= ask.depth, f"{len(reply.token_ids)} tokens came for a depth of {ask.depth}")
@@ -119,14 +120,14 @@ def _describes(probe: _Probe) -> None:
     require(probe.info.model, "the model is empty")
     schema, _, digest = probe.info.checkpoint_namespace.partition(":")
     require(not schema or ("-v" in schema and digest), "the namespace is not <schema>-v<N>:<digest>")
-    again = describe(probe.endpoint, probe.stub, probe.target, probe.timeout)
+    again = handshake(probe.endpoint, probe.stub, probe.target, probe.timeout)
     require(again.checkpoint_namespace == probe.info.checkpoint_namespace, "the namespace changed between two calls")
 
 
 def _refuses_other_tokenizers(probe: _Probe) -> None:
     if probe.info.tokenizer_fingerprint:
         other = replace(probe.target, tokenizer_fingerprint="0" * 64)
-        _raises(Code.FAILED_PRECONDITION, lambda: describe(probe.endpoint, probe.stub, other, probe.timeout))
+        _raises(Code.FAILED_PRECONDITION, lambda: handshake(probe.endpoint, probe.stub, other, probe.timeout))
         stream = probe.over(open_draft_call(probe.endpoint, probe.stub, other))
         _raises(Code.FAILED_PRECONDITION, lambda: stream.receive(probe.timeout))
 
@@ -200,7 +201,7 @@ def _keeps_salts_apart(probe: _Probe) -> None:
 
 
 def _refusal(code: Code, row: int, command: Command | drafter_pb2.DraftCommand) -> Callable[[_Probe], None]:
-    """Rows 1 and 2 are open. The command must be refused for its own row, and row 1 must go on."""
+    """Return a check that opens rows 1 and 2, and that the command is refused for its own row while row 1 goes on."""
 
     def check(probe: _Probe) -> None:
         probe.open(1)
@@ -215,7 +216,7 @@ def _refusal(code: Code, row: int, command: Command | drafter_pb2.DraftCommand) 
     return check
 
 
-_TORN = drafter_pb2.TapStates(
+_MALFORMED_TAPS = drafter_pb2.TapStates(
     states=common_pb2.Tensor(dtype=common_pb2.DATA_TYPE_FLOAT32, shape=[1, 1, 1], data=b"12345")
 )
 _CHECKS: dict[str, Callable[[_Probe], None]] = {
@@ -237,20 +238,20 @@ _CHECKS: dict[str, Callable[[_Probe], None]] = {
     "an id outside the vocabulary is INVALID_ARGUMENT": _refusal(Code.INVALID_ARGUMENT, 3, Open(3, (_VOCAB_SIZE,))),
     "an empty command is INVALID_ARGUMENT": _refusal(Code.INVALID_ARGUMENT, 2, drafter_pb2.DraftCommand(row=2)),
     "a malformed tensor is INVALID_ARGUMENT": _refusal(
-        Code.INVALID_ARGUMENT, 2, drafter_pb2.DraftCommand(row=2, taps=_TORN)
+        Code.INVALID_ARGUMENT, 2, drafter_pb2.DraftCommand(row=2, taps=_MALFORMED_TAPS)
     ),
 }
 
 
 def run_checks(endpoint: Endpoint, target: TargetView | None, timeout: float) -> Iterator[tuple[str, str | None]]:
-    """Each rule, with how the drafter broke it if it did. Raises if there is no drafter to check."""
+    """Yield each rule, with how the drafter broke it if it did. Raise if there is no drafter to check."""
     with endpoint.channel() as channel:
         stub = DrafterServiceStub(channel)
-        fingerprint = describe(endpoint, stub, target, timeout).tokenizer_fingerprint
+        fingerprint = handshake(endpoint, stub, target, timeout).tokenizer_fingerprint
         if target is None:
             target = TargetView("conformance", "conformance", fingerprint, _VOCAB_SIZE, 1, 1)
             try:
-                describe(endpoint, stub, target, timeout)
+                handshake(endpoint, stub, target, timeout)
             except DraftwireError as error:
                 raise DraftwireError(f"it refuses a made-up target, so name its own with --model: {error}") from None
         for rule, check in _CHECKS.items():

@@ -1,4 +1,4 @@
-"""How `generate`, `chat` and `bench` reach a verifier: at an address, or in a pair that they start."""
+"""Connects `generate`, `chat` and `bench` to a verifier: at an address, or in a pair that they start."""
 
 import contextlib
 import os
@@ -60,17 +60,15 @@ class Connection:
 
     @contextlib.contextmanager
     def _private_pair(self, draft_model: str | None, plan: str | None) -> "Iterator[Client]":
-        """On free loopback ports. Yields once the two have shaken hands."""
+        """Start a pair on free loopback ports, and yield a client once the handshake is done."""
         # A deployment's tokens, certificates and ports are not meant for this pair.
-        environment = {
-            k: v for k, v in os.environ.items() if not k.startswith(("DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"))
-        }
+        ignored = "DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
         model, link = self.model or options.TARGET, reserve_address() if draft_model else None
         both = {"tokenizer": self.tokenizer, "device": self.device, "threads": self.threads}
         both |= {"metrics_listen": "off", "log_level": "error"}
-        own = {
-            name: getattr(self, name) for name in ("quantization", "chat_template", "max_draft_tokens", "fixed_depth")
-        }
+        names = "quantization", "chat_template", "max_draft_tokens", "fixed_depth"
+        own = {name: getattr(self, name) for name in names}
         own |= {"model": model, "plan": plan, "drafter": link, "listen": "127.0.0.1:0", "http_listen": "off"}
         drafter = both | {"model": draft_model, "target": model, "listen": link} if link else None
         with Pair(both | own, drafter, environment) as pair:
@@ -81,20 +79,20 @@ class Connection:
 
             addresses: dict[str, str] = {}
             while len(addresses) < len(pair.services):
-                news = pair.news.get()
-                news.check()
-                if "note" in news.said:
-                    terminal.note(printable(news.said["note"]))
-                if "serving" in news.said:
-                    addresses[news.service] = news.said["serving"]["grpc"]
+                report = pair.next_report()
+                report.check()
+                if "note" in report.fields:
+                    terminal.note(printable(report.fields["note"]))
+                if "serving" in report.fields:
+                    addresses[report.service] = report.fields["serving"]["grpc"]
             with Client(addresses["verifier"]) as client:
-                if link:
+                if link and "drafter" in addresses:
                     _await_handshake(client, link)
                 yield client
 
 
 def _await_handshake(client: "Client", drafter: str) -> None:
-    """A verifier outlives a refusal and tries for ever, so the same questions are asked here, for their answers."""
+    """Wait for the handshake, or raise why it fails. The verifier only retries, so the checks are repeated here."""
     from draftwire import DrafterClient
     from draftwire.link.admission import mismatches
 

@@ -1,4 +1,4 @@
-"""`draftwire generate` and `draftwire chat`."""
+"""The `draftwire generate` and `draftwire chat` commands."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ _HELP = "Ctrl-C stops an answer, /clear starts afresh, /retry answers again, and
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asking(Connection):
+class GenerationFlags(Connection):
     """The flags that the two commands share."""
 
     draft_model: options.DraftModel = None
@@ -36,7 +36,7 @@ class Asking(Connection):
     chat_template_kwargs: options.ChatTemplateKwargs = "{}"
 
     def fields(self, max_tokens: int | None) -> dict[str, Any]:
-        """For a request. They are checked now, before a model is loaded for it."""
+        """Return a request's fields. They are checked now, before a model is loaded."""
         Sampling(self.temperature, self.top_k, self.top_p, seed=self.seed or 0).check()
         fields = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "max_draft_tokens")}
         if variables := options.parse_template_kwargs(self.chat_template_kwargs):
@@ -48,7 +48,7 @@ def _check_text(text: str) -> None:
     require(not any("\ud800" <= char <= "\udfff" for char in text), "the prompt is not UTF-8 text")
 
 
-@options.with_flags(Asking)
+@options.with_flags(GenerationFlags)
 def generate(
     prompt: Annotated[
         str, Argument(help="What to say. It goes through the model's chat template; - reads standard input.")
@@ -58,16 +58,16 @@ def generate(
     **flags: Any,
 ) -> None:
     """Stream one answer. Without --address it starts a drafter and a verifier, and stops them afterwards."""
-    asking = Asking(**flags)
-    fields = asking.fields(max_tokens)
+    settings = GenerationFlags(**flags)
+    fields = settings.fields(max_tokens)
     prompt = decode(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     require(prompt, "the prompt is empty")
     _check_text(prompt)
-    with asking.open(asking.draft_model, asking.plan) as client:
+    with settings.open(settings.draft_model, settings.plan) as client:
         from draftwire import Completion
 
         pieces = client.stream(prompt, **fields)
-        answer = Completion.join(list(pieces if as_json else terminal.shown(pieces)))
+        answer = Completion.join(list(pieces if as_json else terminal.print_pieces(pieces)))
     if as_json:
         fields = {name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason", "seed")}
         fields |= {"reasoning": answer.reasoning} if answer.reasoning else {}
@@ -79,10 +79,10 @@ def generate(
         ahead = {fate: getattr(answer.speculation, f"lookahead_{fate}") for fate in ("drafted", "reused", "discarded")}
         print(json.dumps(fields | counts | {"lookahead": ahead}))
     else:
-        terminal.note(terminal.summary(answer, bool(asking.temperature)))
+        terminal.note(terminal.summary(answer, bool(settings.temperature)))
 
 
-@options.with_flags(Asking)
+@options.with_flags(GenerationFlags)
 def chat(
     source: options.Source = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
@@ -94,14 +94,14 @@ def chat(
     """Talk to a model. Accepted drafts are green. Without --address it runs a drafter and a verifier meanwhile."""
     require(source is None or flags["model"] in (None, source), "give the model once: as MODEL or with --model")
     flags["model"] = source or flags["model"]
-    asking = Asking(**flags)
-    fields = asking.fields(max_tokens)
+    settings = GenerationFlags(**flags)
+    fields = settings.fields(max_tokens)
     _check_text(system or "")
-    opening = [{"role": "system", "content": system}] if system else []
-    with asking.open(asking.draft_model, asking.plan) as client:
+    system_turns = [{"role": "system", "content": system}] if system else []
+    with settings.open(settings.draft_model, settings.plan) as client:
         model = client.info().target.model
         if sys.stdin.isatty():
-            _edit_lines()
+            _enable_line_editing()
             terminal.note(f"This is {model}. {_HELP}")
         turns: Chat = []
         while (line := _read_line()) not in (None, "/exit", "/quit"):
@@ -113,7 +113,7 @@ def chat(
                 asked = turns[:-1] if line == "/retry" else [*turns, {"role": "user", "content": line}]
                 try:
                     _check_text(line)
-                    turns = _continued(client, opening, asked, fields) or turns
+                    turns = _answer_turn(client, system_turns, asked, fields) or turns
                 except DraftwireError as error:
                     if not sys.stdin.isatty():
                         raise  # later lines were written to follow this answer
@@ -121,7 +121,7 @@ def chat(
                     terminal.note("That turn is left out. The up arrow brings it back, and /clear starts afresh.")
 
 
-def _edit_lines() -> None:
+def _enable_line_editing() -> None:
     with contextlib.suppress(ImportError):  # some builds of Python lack it
         import readline
 
@@ -129,7 +129,7 @@ def _edit_lines() -> None:
 
 
 def _read_line() -> str | None:
-    """None at the end of the input. At a terminal, Ctrl-C drops what has been typed."""
+    """Read a line, or return None at the end of the input. At a terminal, Ctrl-C drops what has been typed."""
     if not sys.stdin.isatty():
         line = sys.stdin.buffer.readline()
         return decode(line, "standard input").strip() if line else None
@@ -143,11 +143,11 @@ def _read_line() -> str | None:
         return None
 
 
-def _continued(client: "Client", opening: Chat, turns: Chat, fields: dict[str, Any]) -> Chat | None:
-    """The turns with an answer after them, less the earliest if the context is full. None if no text came."""
+def _answer_turn(client: "Client", system_turns: Chat, turns: Chat, fields: dict[str, Any]) -> Chat | None:
+    """Return the turns with an answer, or None if no text came. The earliest are dropped if the context is full."""
     while True:
         try:
-            text = _answer(client, [*opening, *turns], fields)
+            text = _stream_answer(client, [*system_turns, *turns], fields)
             return [*turns, {"role": "assistant", "content": text}] if text else None
         except DraftwireError as error:
             if len(turns) == 1 or "maximum context length" not in error.message:
@@ -156,14 +156,14 @@ def _continued(client: "Client", opening: Chat, turns: Chat, fields: dict[str, A
         terminal.note("The context is full, so the earliest turn is forgotten.")
 
 
-def _answer(client: "Client", messages: Chat, fields: dict[str, Any]) -> str:
-    """The text, or as much as had come when Ctrl-C stopped it."""
+def _stream_answer(client: "Client", messages: Chat, fields: dict[str, Any]) -> str:
+    """Print an answer as it comes, and return its text, or as much as had come when Ctrl-C stopped it."""
     from draftwire import Completion
 
     pieces: list[Completion] = []
     try:
         with contextlib.closing(client.stream(messages, **fields)) as stream:
-            pieces.extend(terminal.shown(stream))
+            pieces.extend(terminal.print_pieces(stream))
     except KeyboardInterrupt:
         print()
         terminal.note(f"stopped after {sum(len(piece.token_ids) for piece in pieces)} tokens")

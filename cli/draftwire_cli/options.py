@@ -27,6 +27,7 @@ TARGET_NAMES = "The target: ORG/REPO, ORG/REPO@REVISION, a folder, FILE.gguf, OR
 DRAFTER_NAMES = "A model, named as a target is, or ngram, ngram+MODEL, mtp+MODEL, module:Class or an entry point."
 
 SECURITY = "Security"
+HIDDEN_FLAGS = ("supervised", "report", "auto_drafter")  # which only `pair.py` gives
 
 
 class LogFormat(StrEnum):
@@ -67,17 +68,18 @@ Tokenizer = Annotated[
     str | None, Option(help="Take the target's tokenizer from this model, folder or tokenizer.json instead.")
 ]
 TargetQuantization = Annotated[
-    Quantization, Option(help="Round the target's 16- or 32-bit weights as they load. It changes answers a little.")
+    Quantization, Option(help="Quantise the target's 16- or 32-bit weights at load. Answers change a little.")
 ]
+DrafterQuantization = Annotated[DraftQuantization, Option(help="The type that float weights are quantised to.")]
 PlanOption = Annotated[str | None, Option(help="A drafting plan: a file or inline JSON.")]
 MaxDraftTokens = Annotated[
-    int | None, Option(min=0, max=MAX_DRAFT_TOKENS, help="The most drafts in a round; 0 is none.")
+    int | None, Option(min=0, max=MAX_DRAFT_TOKENS, help="The most draft tokens in a round; 0 turns speculation off.")
 ]
-FixedDepth = Annotated[bool, Option("--fixed-depth", help="Always draft the most, instead of what pays.")]
+FixedDepth = Annotated[bool, Option("--fixed-depth", help="Always draft the most tokens; do not adapt the depth.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Compute threads.", show_default="the usable cores")]
 Device = Annotated[str, Option(help="A torch device.")]
 CheckpointDir = Annotated[Path | None, Option(help="Keep the drafter's checkpoints here across restarts.")]
-Temperature = Annotated[float, Option(help="0 is greedy.")]
+Temperature = Annotated[float, Option(help="The sampling temperature; 0 is greedy.")]
 ChatTemplate = Annotated[Path | None, Option(help="A Jinja file, to use instead of the model's chat template.")]
 ChatTemplateKwargs = Annotated[
     str, Option(help='Variables for the chat template, as JSON, such as {"enable_thinking": false}.')
@@ -85,21 +87,21 @@ ChatTemplateKwargs = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 TokenFile = Annotated[Path | None, Option(help="A file that holds the bearer token.", rich_help_panel=SECURITY)]
-Cert = Annotated[Path | None, Option(help="A PEM certificate chain to show. Turns TLS on.", rich_help_panel=SECURITY)]
+Cert = Annotated[Path | None, Option(help="Our PEM certificate chain. Turns TLS on.", rich_help_panel=SECURITY)]
 Key = Annotated[Path | None, Option(help="The certificate's PEM key.", rich_help_panel=SECURITY)]
 CA = Annotated[Path | None, Option(help="Trust peers that this CA signed. Turns TLS on.", rich_help_panel=SECURITY)]
 UseTLS = Annotated[bool, Option("--tls", help="Use TLS, trusting the system's CAs.", rich_help_panel=SECURITY)]
 
 
 def flags_of(settings: type) -> dict[str, inspect.Parameter]:
-    """The fields of a dataclass that are annotated as options, its own before those of its base."""
+    """Return the fields of a dataclass that are annotated as options, its own before those of its base."""
     fields = inspect.signature(settings).parameters
     names = dict.fromkeys([*inspect.get_annotations(settings), *fields])
     return {name: fields[name] for name in names if get_origin(fields[name].annotation) is Annotated}
 
 
 def with_flags(settings: type, *, unset: bool = False, without: Collection[str] = ()) -> Callable[[F], F]:
-    """Gives a command the options of a dataclass, in its `**flags`. With `unset`, one that is not given is None."""
+    """Give a command the options of a dataclass, in its `**flags`. With `unset`, one that is not given is None."""
 
     def left_unset(flag: inspect.Parameter) -> inspect.Parameter:
         if flag.default is None or flag.default is False:
@@ -119,7 +121,7 @@ def with_flags(settings: type, *, unset: bool = False, without: Collection[str] 
 
 
 def parse_size(flag: str, text: str) -> int:
-    """Bytes from 1024, 512MiB, 512Mi or 2GB."""
+    """Return the bytes of a size such as 1024, 512MiB, 512Mi or 2GB."""
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
     class Size(ByteSize):
@@ -153,7 +155,7 @@ def optional_address(text: str) -> str | None:
 
 
 def read_token(file: Path | None, variable: str) -> str | None:
-    """No flag takes the token itself, since any user can read a process's arguments."""
+    """Read a bearer token from a file or a variable. No flag takes one, since any user can read the arguments."""
     if file is None:
         return os.environ.get(variable, "").strip() or None
     secret = read_text(file).strip()

@@ -1,6 +1,5 @@
 """Runs the services as child processes that never outlive this one. It imports little, so that they start at once."""
 
-import contextlib
 import json
 import os
 import queue
@@ -48,7 +47,7 @@ def _arguments(name: str, value: object) -> list[str]:
 
 
 class Processes:
-    """Leaving the block kills what is left. If this process is killed, its children see their input close."""
+    """A context manager that kills its child processes on exit. If this process is killed, their input closes."""
 
     def __init__(self) -> None:
         self.children: list[subprocess.Popen[bytes]] = []
@@ -80,44 +79,51 @@ class Processes:
         signal.signal(signal.SIGTERM, self._previous)
 
 
-class News(NamedTuple):
-    """What a service has said of itself: `fetched`, `note`, `serving` or `error`; and last its exit `status`."""
+class ServiceReport(NamedTuple):
+    """One report of a service: `start_drafter`, `note`, `serving` or `error`, and last its exit `status`."""
 
     service: str
-    said: dict[str, Any]
+    fields: dict[str, Any]
 
     def check(self) -> None:
-        """Raises if the service has failed."""
-        if "error" in self.said:
-            raise DraftwireError(self.said["error"])
-        if (status := self.said.get("status", 0)) < 0:
+        """Raise if the service has failed."""
+        if "error" in self.fields:
+            raise DraftwireError(self.fields["error"])
+        if (status := self.fields.get("status", 0)) < 0:
             hint = "; is there enough memory?" * (status == -signal.SIGKILL)
             raise DraftwireError(f"the {self.service} was ended by {signal.Signals(-status).name}{hint}")
-        if "status" in self.said:
+        if "status" in self.fields:
             raise Exit(status or 1)  # it has said why
 
 
 class Pair(Processes):
-    """A verifier and perhaps a drafter, which load side by side. Each reads and admits its own model."""
+    """A verifier and perhaps a drafter, each a process that loads its own model.
+
+    The drafter starts once the verifier has downloaded its weights and found that it needs one. Requests are then
+    served sooner, and a terminal shows one progress bar at a time.
+    """
 
     def __init__(self, verifier: Flags, drafter: Flags | None, environment: Mapping[str, str]) -> None:
         super().__init__()
-        self._flags = {"verifier": verifier} | ({"drafter": drafter} if drafter else {})
-        self._environment, self._fetched = environment, False
+        is_auto = drafter is not None and drafter["model"] == "auto"
+        self._flags = {"verifier": {**verifier, "auto_drafter": is_auto}} | (
+            {"drafter": {**drafter}} if drafter else {}
+        )
+        self._environment = environment
+        self._reports: queue.Queue[ServiceReport] = queue.Queue()
         self.services: dict[str, subprocess.Popen[bytes]] = {}
-        self.news: queue.Queue[News] = queue.Queue()
 
     def __enter__(self) -> Self:
         super().__enter__()
-        for service in self._flags:
-            self.launch(service)
+        self.launch("verifier")
         return self
 
-    def _pass_turn(self) -> None:
-        """The drafter downloads after the target: requests are served sooner, and a terminal has one bar at a time."""
-        if self._fetched and (drafter := self.services.get("drafter")) and drafter.stdin:
-            with contextlib.suppress(OSError, ValueError):  # it has ended
-                os.write(drafter.stdin.fileno(), b"\n")
+    def next_report(self, timeout: float | None = None) -> ServiceReport:
+        """Wait for a service's next report, and start the drafter if it says to. Raise queue.Empty after `timeout`."""
+        report = self._reports.get(timeout=timeout)
+        if report.fields.get("start_drafter") and "drafter" in self._flags:
+            self.launch("drafter")
+        return report
 
     def launch(self, service: str) -> None:
         if ended := self.services.get(service):
@@ -125,7 +131,6 @@ class Pair(Processes):
                 self.children.remove(ended)
         child = self.start(service, {**self._flags[service], "report": True}, self._environment)
         self.services[service] = child
-        self._pass_turn()
         assert child.stdout
         pipe = os.dup(child.stdout.fileno())
 
@@ -133,10 +138,7 @@ class Pair(Processes):
             with open(pipe, "rb") as lines:
                 for line in lines:
                     if line.startswith(b'{"'):  # not what a library printed before the service took its output over
-                        self.news.put(News(service, said := json.loads(line)))
-                        if "fetched" in said:
-                            self._fetched = True
-                            self._pass_turn()
-            self.news.put(News(service, {"status": child.wait()}))
+                        self._reports.put(ServiceReport(service, json.loads(line)))
+            self._reports.put(ServiceReport(service, {"status": child.wait()}))
 
         threading.Thread(target=listen, daemon=True).start()

@@ -1,4 +1,4 @@
-"""`draftwire serve`."""
+"""The `draftwire serve` command."""
 
 import contextlib
 import os
@@ -13,16 +13,16 @@ from draftwire.errors import require
 from draftwire.inputs.address import Address
 from draftwire.serving.logs import printable
 from draftwire_cli import options
-from draftwire_cli.pair import News, Pair, reserve_address
+from draftwire_cli.pair import Pair, ServiceReport, reserve_address
 from draftwire_cli.services.config import VerifierConfig
 
-_FOR_BOTH = ("tokenizer", "device", "threads", "log_format", "log_level")
+_SHARED_FLAGS = ("tokenizer", "device", "threads", "log_format", "log_level")
 _RESTART_SECONDS = 5.0
-_LAST_WORD_SECONDS = 3.0  # that the URLs wait for a drafter which is still loading, so that they come last
+_ANNOUNCE_DELAY_SECONDS = 3.0  # the URLs wait for a drafter that is still loading, so that they come last
 _STOP_SECONDS = 12.0  # a drafter takes up to ten to write its checkpoints
 
 
-@options.with_flags(VerifierConfig, unset=True, without=("model", "drafter", "supervised", "report"))
+@options.with_flags(VerifierConfig, unset=True, without=("model", "drafter", *options.HIDDEN_FLAGS))
 def serve(
     source: options.Source = None,
     model: options.Model = options.TARGET,
@@ -43,7 +43,7 @@ def serve(
     if draft_model := None if flags["plan"] or flags["max_draft_tokens"] == 0 else draft_model or "auto":
         listen = os.environ.get("DRAFTWIRE_DRAFTER_LISTEN") or reserve_address(50052)
         metrics = os.environ.get("DRAFTWIRE_DRAFTER_METRICS_LISTEN", reserve_address(9465))
-        drafter = {name: flags[name] for name in _FOR_BOTH} | {"listen": listen, "metrics_listen": metrics}
+        drafter = {name: flags[name] for name in _SHARED_FLAGS} | {"listen": listen, "metrics_listen": metrics}
         drafter |= {"model": draft_model, "target": model, "checkpoint_dir": checkpoint_dir}
         flags["drafter"] = _reachable(listen)
     require(drafter or not checkpoint_dir, "--checkpoint-dir is for a drafter service, and none will run")
@@ -53,14 +53,14 @@ def serve(
             _supervise(pair)
         except (KeyboardInterrupt, SystemExit):
             _stop(pair.services["verifier"], None)  # which drains for no longer than it was told to
-        if drafter:  # after the verifier, whose last requests it still speeds up
+        if "drafter" in pair.services:  # after the verifier, whose last requests it still speeds up
             _stop(pair.services["drafter"], _STOP_SECONDS)
         status = pair.services["verifier"].returncode
     sys.exit(128 - status if status < 0 else status)
 
 
 def _say(text: str) -> None:
-    """On standard output, so that standard error holds nothing but logs."""
+    """Print to standard output, so that standard error holds only logs."""
     with contextlib.suppress(OSError):
         os.write(1, f"{text}\n".encode(errors="replace"))
 
@@ -70,28 +70,28 @@ def _reachable(listen: str) -> Address:
     return address._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host))
 
 
-def _urls(news: News) -> str:
-    addresses = {kind: _reachable(address) for kind, address in news.said["serving"].items()}
-    scheme = "https" if news.said["tls"] else "http"
+def _urls(report: ServiceReport) -> str:
+    addresses = {kind: _reachable(address) for kind, address in report.fields["serving"].items()}
+    scheme = "https" if report.fields["tls"] else "http"
     places = [
         ("http", "Chat in a browser", f"{scheme}://{{}}/"),
         ("http", "OpenAI base URL", f"{scheme}://{{}}/v1"),
         ("http", "Anthropic base URL", f"{scheme}://{{}}"),
         ("metrics", "Metrics", f"{scheme}://{{}}/metrics"),
-        ("grpc", "Chat in a terminal", "draftwire chat --address {}" + " --tls" * news.said["tls"]),
+        ("grpc", "Chat in a terminal", "draftwire chat --address {}" + " --tls" * report.fields["tls"]),
     ]
     lines = [f"  {label:20}{form.format(addresses[kind])}" for kind, label, form in places if kind in addresses]
     return "\n".join(["", "Ready.", *lines, ""])
 
 
 def _supervise(pair: Pair) -> None:
-    """Until the verifier ends. A drafter that dies is started again, unless its settings are what is wrong."""
-    served: dict[str, News] = {}
+    """Watch the pair until the verifier ends. A drafter that dies is restarted, unless its settings are wrong."""
+    served: dict[str, ServiceReport] = {}
     launched = time.monotonic()
     due: dict[str, float] = {}
     while True:
         try:
-            news = pair.news.get(timeout=max(0, min(due.values()) - time.monotonic()) if due else None)
+            report = pair.next_report(max(0, min(due.values()) - time.monotonic()) if due else None)
         except queue.Empty:
             del due[task := min(due, key=due.__getitem__)]
             if task == "announce":
@@ -100,27 +100,27 @@ def _supervise(pair: Pair) -> None:
                 pair.launch("drafter")
                 launched = time.monotonic()
             continue
-        match news:
+        match report:
             case (service, {"serving": _}):
-                served[service] = news
+                served[service] = report
                 if service == "verifier" or "announce" in due:
                     # Even with both up, the handshake is still to be logged.
-                    wait = _LAST_WORD_SECONDS if len(served) < len(pair.services) else 0.5
+                    wait = _ANNOUNCE_DELAY_SECONDS if len(served) < len(pair.services) else 0.5
                     due["announce"] = time.monotonic() + wait
             case (service, {"error": _}) if service not in served:
-                news.check()
+                report.check()
             case ("verifier", {"status": _}):
                 if "verifier" not in served:
-                    news.check()
+                    report.check()
                 return
             case ("drafter", {"status": status}):
                 if status > 0 and "drafter" not in served:
-                    news.check()
+                    report.check()
                 due["restart"] = launched + _RESTART_SECONDS
 
 
 def _stop(child: "subprocess.Popen[bytes]", seconds: float | None) -> None:
-    """What is left after so long is killed with the pair."""
+    """Ask a child to stop, and wait for it. If it outlasts `seconds`, it is killed with the pair."""
     child.terminate()
     child.send_signal(signal.SIGCONT)  # or a stopped process would never see it
     with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,45 +1,44 @@
-"""An answer as `generate` and `chat` show it."""
+"""Prints answers for `generate` and `chat`."""
 
-import os
-import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 
 from draftwire.serving.logs import printable
 
 if TYPE_CHECKING:
     from draftwire import Completion
 
-_GREEN, _DIM = "32", "2"
+_OUT, _ERR = Console(), Console(stderr=True)
 
 
-def _write(stream: TextIO, text: str, style: str = "") -> None:
-    """A terminal gets colour and no control characters; a pipe gets the text as it is."""
-    if text and stream.isatty():
-        text = printable(text, keep="\n")
-        if style and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
-            text = f"\x1b[{style}m{text}\x1b[0m"
-    print(text, end="", file=stream, flush=True)
+def _write(console: Console, text: str, style: str = "none") -> None:
+    """Print text as it is to a pipe, or in a style and without control characters to a terminal."""
+    text = printable(text, keep="\n") if console.is_terminal else text
+    console.print(Segments([Segment(text, Style.parse(style))]), crop=False)
 
 
 def note(text: str) -> None:
-    _write(sys.stderr, f"{text}\n", _DIM)
+    _write(_ERR, f"{text}\n", "dim")
 
 
-def shown(pieces: "Iterable[Completion]") -> "Iterator[Completion]":
-    """Prints each piece as it passes, with accepted drafts in green. Reasoning goes dim to standard error."""
+def print_pieces(pieces: "Iterable[Completion]") -> "Iterator[Completion]":
+    """Print and yield each piece. Accepted drafts are green, and reasoning goes dim to standard error."""
     thinking = False
     for piece in pieces:
-        _write(sys.stderr, piece.reasoning[: piece.accepted_reasoning_chars], f"{_DIM};{_GREEN}")
-        _write(sys.stderr, piece.reasoning[piece.accepted_reasoning_chars :], _DIM)
+        _write(_ERR, piece.reasoning[: piece.accepted_reasoning_chars], "dim green")
+        _write(_ERR, piece.reasoning[piece.accepted_reasoning_chars :], "dim")
         thinking = thinking or bool(piece.reasoning)
         if thinking and piece.text:
             thinking = False
-            _write(sys.stderr, "\n\n")
-        _write(sys.stdout, piece.text[: piece.accepted_chars], _GREEN)
-        _write(sys.stdout, piece.text[piece.accepted_chars :])
+            _write(_ERR, "\n\n")
+        _write(_OUT, piece.text[: piece.accepted_chars], "green")
+        _write(_OUT, piece.text[piece.accepted_chars :])
         yield piece
-    print(flush=True)
+    _write(_OUT, "\n")
 
 
 def summary(answer: "Completion", sampled: bool) -> str:

@@ -47,7 +47,7 @@ def check(
     if review.pairing and review.draft and review.draft.source.tokenizer_fingerprint:
         print(f"pairing: {review.pairing.value}")
     print(f"mechanisms: {', '.join(mechanism.name for mechanism in review.needs)}")
-    planning.effective(chosen)
+    planning.warn_of_idle_lookahead(chosen)
 
 
 def health(
@@ -102,7 +102,7 @@ def conform(
 
 def rank_vocabulary(
     corpus: Annotated[list[Path], Argument(help="Text files that are like the answers you expect.")],
-    model: Annotated[str, Option(help="Whose tokenizer to use.")] = options.DRAFTER,
+    model: Annotated[str, Option(help="The model whose tokenizer to use.")] = options.DRAFTER,
     size: Annotated[int, Option(min=1, help="How many token ids to keep.")] = 16384,
     tokenizer: options.Tokenizer = None,
 ) -> None:

@@ -11,26 +11,26 @@ import torch
 from draftwire.compute import Compute
 from draftwire.draft import Advance, Close, Command, DrafterInfo, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.inputs.tokens import check_token_ids, common_prefix
+from draftwire.fairness import round_robin
+from draftwire.inputs.tokens import MAX_DRAFT_TOKENS, check_token_ids, common_prefix
 from draftwire.link.admission import mismatches
-from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.provider import Checkpoint, Draft, DraftLimit, Provider, TargetView
 from draftwire.runtime.compute_queue import ComputeQueue
 from draftwire_drafter.checkpoints.store import Checkpoints, key_of
-from draftwire_drafter.fairness import next_group, victim
-from draftwire_drafter.groups import DrafterRow, Groups, Peer
+from draftwire_drafter.groups import DrafterRow, RowGroups, VerifierStream
 from draftwire_drafter.metrics import DrafterMetrics
 from draftwire_drafter.providers.draft_model import DraftModelProvider
-from draftwire_drafter.providers.rows import RowProvider
+from draftwire_drafter.providers.head import HeadProvider
 
 log = logging.getLogger(__name__)
 
 MAX_ROWS_PER_STREAM = 1024
+MAX_GROUP_ROWS = 64
 _MAX_BRANCHES = 64  # in one group; they lie outside the KV budget
 
 
 class DraftEngine:
-    """The public methods are for any thread. The rest runs on the compute queue."""
+    """Serves all verifiers' rows. Any thread may call the public methods; the rest runs on the compute queue."""
 
     def __init__(
         self, name: str, provider: Provider, checkpoints: Checkpoints, kv_bytes: int, compute: Compute
@@ -38,14 +38,14 @@ class DraftEngine:
         self._compute = compute
         self._name, self._provider, self._checkpoints, self._kv_bytes = name, provider, checkpoints, kv_bytes
         self.tokenizers = provider.target_tokenizers if isinstance(provider, DraftModelProvider) else None
-        self._groups = Groups(provider)
-        self._peers: set[Peer] = set()
-        self._finishing: set[Peer] = set()
+        self._groups = RowGroups(provider)
+        self._streams: set[VerifierStream] = set()
+        self._finishing: set[VerifierStream] = set()
         self._restoring: set[DrafterRow] = set()  # in neither group, while their checkpoints are read from disk
         self._rows = self._tokens = 0
         self.describe = functools.lru_cache(64)(self._describe)
         self.queue = ComputeQueue("drafter", self._step)
-        if isinstance(provider, RowProvider):
+        if isinstance(provider, DraftModelProvider | HeadProvider):
             provider.reserve(kv_bytes + checkpoints.memory_bytes)
             self.queue.post(provider.ops.activate)  # so that an event for the checkpoint writer is on its stream
         self.metrics = metrics = DrafterMetrics()
@@ -56,16 +56,15 @@ class DraftEngine:
         metrics.watch("engine_step_age_seconds", "How long the present step has lasted.", self.queue.busy_seconds)
 
     def _describe(self, target: TargetView | None) -> DrafterInfo:
-        """A drafter that translates for a target answers with that target's fingerprint."""
+        """Return the handshake's answer. A drafter that translates for a target gives that target's fingerprint."""
         provider, fingerprint = self._provider, self._provider.tokenizer_fingerprint
         if target and self.tokenizers:
             unknown = (
                 f"the tokenizers of {self._name!r} and {target.model!r} give different ids to some tokens; "
                 "name the target to the drafter with --target"
             )
-            require(
-                self.tokenizers.find(fingerprint := target.tokenizer_fingerprint), unknown, Code.FAILED_PRECONDITION
-            )
+            fingerprint = target.tokenizer_fingerprint
+            require(self.tokenizers.find(fingerprint), unknown, Code.FAILED_PRECONDITION)
         info = DrafterInfo(
             model=self._name,
             checkpoint_namespace=provider.checkpoint_namespace(),
@@ -84,33 +83,33 @@ class DraftEngine:
             require(not problems, problems, Code.FAILED_PRECONDITION)
         return info
 
-    def connect(self, target: TargetView, deliver: Callable[[Sequence[Reply]], None]) -> Peer:
-        """Raises unless it can draft for this target."""
-        return Peer(target, deliver, len(self.describe(target).target_tap_layers))
+    def connect(self, target: TargetView, deliver: Callable[[Sequence[Reply]], None]) -> VerifierStream:
+        """Open a stream, or raise if the provider cannot draft for this target."""
+        return VerifierStream(target, deliver, len(self.describe(target).target_tap_layers))
 
-    def submit(self, peer: Peer, commands: Sequence[Command | Failure]) -> None:
-        """A `Failure` stands for a command that could not be read."""
+    def submit(self, stream: VerifierStream, commands: Sequence[Command | Failure]) -> None:
+        """Queue a message's commands. A `Failure` stands for a command that could not be read."""
         arrived = time.perf_counter()
-        peer.submitted += 1
+        stream.submitted += 1
 
         def apply() -> None:
-            self._peers.add(peer)
+            self._streams.add(stream)
             for command in commands:
-                self._guarded(self._apply, peer, command, arrived)
-            peer.applied += 1
+                self._run_or_reset(self._apply, stream, command, arrived)
+            stream.applied += 1
 
         self.queue.post(apply)
 
-    def finish(self, peer: Peer) -> None:
-        """The verifier will send no more. Once all that it sent is answered, it gets an empty delivery."""
-        self.queue.post(lambda: self._finishing.add(peer))
+    def finish(self, stream: VerifierStream) -> None:
+        """Note that the verifier will send no more. Once all that it sent is answered, it gets an empty delivery."""
+        self.queue.post(lambda: self._finishing.add(stream))
 
-    def disconnect(self, peer: Peer) -> None:
+    def disconnect(self, stream: VerifierStream) -> None:
         def forget() -> None:
-            while peer.rows:
-                self._guarded(self._close, next(iter(peer.rows.values())))
-            self._peers.discard(peer)
-            self._finishing.discard(peer)
+            while stream.rows:
+                self._run_or_reset(self._close, next(iter(stream.rows.values())))
+            self._streams.discard(stream)
+            self._finishing.discard(stream)
 
         self.queue.post(forget)
 
@@ -118,30 +117,32 @@ class DraftEngine:
         self.queue.stop()
         self._checkpoints.close()
 
-    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
-        """A provider that raises may have left its groups in any state, so all rows start again."""
+    def _run_or_reset(self, action: Callable[..., None], *arguments: object) -> None:
+        """Run an action, and fail all rows if the provider raises, since its groups may then be in any state."""
         try:
             action(*arguments)
         except Exception:
             log.exception("the provider failed")
-            for peer in self._peers:
-                peer.outbox += [Failure(row, DraftwireError("the provider failed", Code.INTERNAL)) for row in peer.rows]
-                self.metrics.refusals.inc(len(peer.rows))
-                peer.rows.clear()
-                peer.deferred = 0
+            for stream in self._streams:
+                stream.outbox += [
+                    Failure(row, DraftwireError("the provider failed", Code.INTERNAL)) for row in stream.rows
+                ]
+                self.metrics.refusals.inc(len(stream.rows))
+                stream.rows.clear()
+                stream.deferred = 0
             self._restoring.clear()
-            self._groups = Groups(self._provider)
+            self._groups = RowGroups(self._provider)
             self._rows = self._tokens = 0
 
-    def _apply(self, peer: Peer, command: Command | Failure, arrived: float) -> None:
-        row = peer.rows.get(command.row)
+    def _apply(self, stream: VerifierStream, command: Command | Failure, arrived: float) -> None:
+        row = stream.rows.get(command.row)
         try:
             match command:
                 case Failure():
                     raise command.error
                 case Open():
                     require(row is None, f"row {command.row} is already open", Code.ALREADY_EXISTS)
-                    self._open(peer, command)
+                    self._open(stream, command)
                 case _ if row is None:
                     raise DraftwireError(f"row {command.row} is not open", Code.NOT_FOUND)
                 case Advance():
@@ -151,50 +152,52 @@ class DraftEngine:
                 case Close():
                     self._close(row)
         except DraftwireError as error:
-            self._refuse(peer, command.row, error)
+            self._refuse(stream, command.row, error)
 
-    def _refuse(self, peer: Peer, row: int, error: DraftwireError) -> None:
+    def _refuse(self, stream: VerifierStream, row: int, error: DraftwireError) -> None:
         self.metrics.refusals.inc()
-        peer.outbox.append(Failure(row, error))
-        if row in peer.rows and error.code is not Code.ALREADY_EXISTS:
-            self._close(peer.rows[row])
+        stream.outbox.append(Failure(row, error))
+        if row in stream.rows and error.code is not Code.ALREADY_EXISTS:
+            self._close(stream.rows[row])
 
     def _bytes(self, rows: int, tokens: int) -> int:
         return rows * self._provider.bytes_per_row + tokens * self._provider.bytes_per_token
 
-    def _make_room(self, peer: Peer, length: int, tokens: Sequence[int]) -> None:
-        check_token_ids("token_ids", tokens, peer.target.vocab_size)
+    def _reserve_tokens(self, stream: VerifierStream, length: int, tokens: Sequence[int]) -> None:
+        check_token_ids("token_ids", tokens, stream.target.vocab_size)
         context = self._provider.max_context or math.inf
         require(length + len(tokens) <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
         while self._bytes(self._rows + (not length), self._tokens + len(tokens)) > self._kv_bytes:
-            spent = DraftwireError("the drafter's KV budget is spent", Code.RESOURCE_EXHAUSTED)
-            if not (other := victim(self._peers, peer, len(tokens))):
-                raise spent
-            self._refuse(other.peer, other.id, spent)
+            error = DraftwireError("the drafter's KV budget is spent", Code.RESOURCE_EXHAUSTED)
+            held = {each: sum(len(row.tokens) for row in each.rows.values()) for each in self._streams}
+            largest = max(held, key=held.__getitem__)
+            if held[stream] + len(tokens) >= held[largest]:  # or two verifiers would take turns at evicting each other
+                raise error
+            self._refuse(largest, next(reversed(largest.rows)), error)
         self._tokens += len(tokens)
 
-    def _open(self, peer: Peer, command: Open) -> None:
+    def _open(self, stream: VerifierStream, command: Open) -> None:
         require(command.token_ids, "a row opens with at least one token")
         command.sampling.check()
         adaptable = self._provider.supports_target_adapters or not command.adapter
         require(adaptable, "this drafter cannot draft for an adapted target", Code.FAILED_PRECONDITION)
-        room = len(peer.rows) < MAX_ROWS_PER_STREAM
+        room = len(stream.rows) < MAX_ROWS_PER_STREAM
         require(room, f"a stream holds at most {MAX_ROWS_PER_STREAM} rows", Code.RESOURCE_EXHAUSTED)
-        self._make_room(peer, 0, command.token_ids)
-        target = peer.target
+        self._reserve_tokens(stream, 0, command.token_ids)
+        target = stream.target
         translated = self._provider.tokenizer_fingerprint not in ("", target.tokenizer_fingerprint)
-        bound = (target.identity, command.adapter) if peer.taps else (target.tokenizer_fingerprint,) * translated
-        key = key_of(command.cache_salt, *bound)
-        row = peer.rows[command.row] = DrafterRow(peer, command.row, list(command.token_ids), command.sampling, key)
+        target_key = (target.identity, command.adapter) if stream.taps else (target.tokenizer_fingerprint,) * translated
+        key = key_of(command.cache_salt, *target_key)
+        row = stream.rows[command.row] = DrafterRow(stream, command.row, list(command.token_ids), command.sampling, key)
         self._rows += 1
         # A tapped row always reads its last token: a cropped checkpoint lacks the output that drafts start from.
-        found, reading = self._checkpoints.find(key, row.tokens[:-1] if peer.taps else row.tokens)
+        found, reading = self._checkpoints.find(key, row.tokens[:-1] if stream.taps else row.tokens)
         if reading is None:
             self._start(row, found)
             return
         self._restoring.add(row)
         reading.add_done_callback(
-            lambda done: self.queue.post(lambda: self._guarded(self._restored, row, done.result(), found))
+            lambda done: self.queue.post(lambda: self._run_or_reset(self._restored, row, done.result(), found))
         )
 
     def _restored(self, row: DrafterRow, load: Callable[[], Checkpoint | None], found: Checkpoint | None) -> None:
@@ -202,14 +205,14 @@ class DraftEngine:
             self._restoring.remove(row)
             self._start(row, load() or found)
             while row.deferred:
-                row.peer.deferred -= 1
-                self._apply(row.peer, row.deferred.pop(0), 0.0)
+                row.stream.deferred -= 1
+                self._apply(row.stream, row.deferred.pop(0), 0.0)
 
     def _start(self, row: DrafterRow, checkpoint: Checkpoint | None) -> None:
         self._groups.add(row, checkpoint)
-        row.cached = row.given
-        self.metrics.restores["hit" if row.given else "miss"].inc()
-        self.metrics.restored_tokens.inc(row.given)
+        row.cached = row.num_given_tokens
+        self.metrics.restores["hit" if row.num_given_tokens else "miss"].inc()
+        self.metrics.restored_tokens.inc(row.num_given_tokens)
 
     def _advance(self, row: DrafterRow, command: Advance, arrived: float) -> None:
         length = len(row.tokens)
@@ -217,45 +220,45 @@ class DraftEngine:
         require(in_order, f"row {row.id} has {length} tokens, not {command.position}", Code.FAILED_PRECONDITION)
         require(command.depth <= MAX_DRAFT_TOKENS, f"depth must be at most {MAX_DRAFT_TOKENS}")
         require(0 <= command.min_confidence <= 1, "min_confidence must be between 0 and 1")
-        check_token_ids("forced_token_ids", command.forced_token_ids, row.peer.target.vocab_size)
-        self._make_room(row.peer, length, command.token_ids)
+        check_token_ids("forced_token_ids", command.forced_token_ids, row.stream.target.vocab_size)
+        self._reserve_tokens(row.stream, length, command.token_ids)
         if row.request:
-            row.peer.outbox.append(Path(row.id, length))  # overtaken, but every request gets its answer
+            row.stream.outbox.append(Path(row.id, length))  # superseded, but every request gets an answer
         row.tokens += command.token_ids
-        right = common_prefix(row.unconfirmed, command.token_ids)
-        row.unconfirmed = row.unconfirmed[right:] if right == len(command.token_ids) else ()
-        self.metrics.confirmed.inc(right)
+        num_confirmed = common_prefix(row.unconfirmed, command.token_ids)
+        row.unconfirmed = row.unconfirmed[num_confirmed:] if num_confirmed == len(command.token_ids) else ()
+        self.metrics.confirmed.inc(num_confirmed)
         row.request, row.requested_at = command if command.depth else None, arrived
         self._catch_up(row)
 
     def _observe(self, row: DrafterRow, command: Taps) -> None:
         count, *shape = command.states.shape
-        require(row.peer.taps, "this drafter taps no layers", Code.FAILED_PRECONDITION)
-        expected = [row.peer.taps, row.peer.target.hidden_size]
+        require(row.stream.taps, "this drafter taps no layers", Code.FAILED_PRECONDITION)
+        expected = [row.stream.taps, row.stream.target.hidden_size]
         require(shape == expected, f"each position's states must have the shape {expected}, not {shape}")
         committed = command.position + count <= len(row.tokens)
         require(committed, f"row {row.id} has only {len(row.tokens)} positions", Code.OUT_OF_RANGE)
         if row in self._restoring:
             row.deferred.append(command)
-            row.peer.deferred += 1
+            row.stream.deferred += 1
             return
-        gap = f"row {row.id} needs states from position {row.observed}, not from {command.position}"
-        require(command.position <= row.observed, gap, Code.DATA_LOSS)
-        if len(new := command.states[row.observed - command.position :]):
+        gap = f"row {row.id} needs states from position {row.num_observed_states}, not from {command.position}"
+        require(command.position <= row.num_observed_states, gap, Code.DATA_LOSS)
+        if len(new := command.states[row.num_observed_states - command.position :]):
             row.states.append(new if isinstance(new, torch.Tensor) else torch.tensor(new))
-            row.observed += len(new)
+            row.num_observed_states += len(new)
             self._catch_up(row)
 
     def _catch_up(self, row: DrafterRow) -> None:
-        whole = row.readable == len(row.tokens)
+        whole = row.num_ready_tokens == len(row.tokens)
         if row.request and whole and row in self._groups.drafting and not self._groups.commit(row):
             self._groups.add(row, self._groups.remove(row))
 
     def _close(self, row: DrafterRow) -> None:
-        del row.peer.rows[row.id]
+        del row.stream.rows[row.id]
         self._rows -= 1
         self._tokens -= len(row.tokens)
-        row.peer.deferred -= len(row.deferred)
+        row.stream.deferred -= len(row.deferred)
         row.deferred.clear()
         if row in self._restoring:
             self._restoring.remove(row)
@@ -265,72 +268,72 @@ class DraftEngine:
         self._checkpoints.keep(row.key, self._groups.remove(row))
 
     def _step(self) -> float | None:
-        """Drafts go first, and then prefill gets one slice, so neither can starve the other."""
+        """Draft, and then prefill one chunk, so that neither can starve the other."""
         for work in (self._promote, self._draft, self._prefill):
-            self._guarded(work)
+            self._run_or_reset(work)
             self._flush()
-        busy = self._groups.reading() | {row.peer for row in self._waiting()}
-        for peer in self._finishing - busy - {row.peer for row in self._restoring}:
-            peer.deliver([])
+        busy = self._groups.prefilling_streams() | {row.stream for row in self._waiting()}
+        for stream in self._finishing - busy - {row.stream for row in self._restoring}:
+            stream.deliver([])
         return 0 if busy else None
 
     def _waiting(self) -> list[DrafterRow]:
-        return [row for row in self._groups.drafting if row.request and row.given == len(row.tokens)]
+        return [row for row in self._groups.drafting if row.request and row.is_complete]
 
     def _flush(self) -> None:
-        for peer in self._peers:
-            if peer.outbox:
-                replies, peer.outbox = peer.outbox, []
-                peer.deliver(replies)
+        for stream in self._streams:
+            if stream.outbox:
+                replies, stream.outbox = stream.outbox, []
+                stream.deliver(replies)
 
     def _prefill(self) -> None:
-        if self._groups.reading():
+        if self._groups.prefilling_streams():
             self.metrics.prefill_tokens.inc(self._groups.prefill())
 
     def _promote(self) -> None:
         for row, checkpoint in self._groups.promote():
             if row.cached is not None:
                 self._checkpoints.keep(row.key, checkpoint)
-                row.peer.outbox.append(Ready(row.id, row.cached))
+                row.stream.outbox.append(Ready(row.id, row.cached))
                 row.cached = None
 
-    def _room(self, row: DrafterRow) -> int:
+    def _max_draft_length(self, row: DrafterRow) -> int:
         return self._provider.max_context - len(row.tokens) if self._provider.max_context else 2 * MAX_DRAFT_TOKENS + 1
 
     def _draft(self) -> None:
-        requests = {row: row.request for row in next_group(self._waiting()) if row.request}
+        """Draft for the waiting rows. Verifiers take turns, so that one delays another by one group at most."""
+        waiting = round_robin(sorted(self._waiting(), key=lambda row: row.requested_at), lambda row: row.stream)
+        requests = {row: row.request for row in waiting[:MAX_GROUP_ROWS] if row.request}
         if not requests:
             return
         started, limits, ahead = time.perf_counter(), {}, {}
         for row, request in requests.items():
             row.request, row.constraints.forced = None, request.forced_token_ids
-            limits[row] = DraftLimit(min(request.depth, self._room(row)), request.min_confidence)
-            if request.lookahead and self._room(row) > 2 * request.depth:
+            limits[row] = DraftLimit(min(request.depth, self._max_draft_length(row)), request.min_confidence)
+            if request.lookahead and self._max_draft_length(row) > 2 * request.depth:
                 ahead[row] = max(request.branches, 1)
         drafts = self._groups.draft(limits)
         seconds = time.perf_counter() - started
         for row, draft in drafts.items():
             waited = started - row.requested_at
-            row.peer.outbox.append(
-                Path(row.id, len(row.tokens), draft.tokens, draft.confidences, False, waited, seconds)
-            )
+            path = Path(row.id, len(row.tokens), draft.tokens, draft.confidences, False, waited, seconds)
+            row.stream.outbox.append(path)
             row.unconfirmed = draft.tokens
-        self._flush()
+            self.metrics.proposed.inc(len(draft.tokens))
+            self.metrics.queue_seconds.observe(waited)
         self.metrics.compute_seconds.observe(seconds)
         self.metrics.group_size.observe(len(drafts))
-        for row, draft in drafts.items():
-            self.metrics.proposed.inc(len(draft.tokens))
-            self.metrics.queue_seconds.observe(started - row.requested_at)
+        self._flush()
         if ahead:
             share = max(1, _MAX_BRANCHES // len(ahead))
             self._draft_ahead({row: (drafts[row], limits[row], min(count, share)) for row, count in ahead.items()})
 
     def _draft_ahead(self, rows: dict[DrafterRow, tuple[Draft, DraftLimit, int]]) -> None:
-        """While the verifier checks these drafts, guesses how that will end and drafts on from there."""
+        """While the verifier checks these drafts, draft on from their likeliest outcomes."""
         started = time.perf_counter()
         branches = self._groups.branch(rows)
         seconds = time.perf_counter() - started
         for row, paths in branches.items():
-            row.peer.outbox += [
+            row.stream.outbox += [
                 Path(row.id, len(row.tokens), path.tokens, path.confidences, True, 0.0, seconds) for path in paths
             ]

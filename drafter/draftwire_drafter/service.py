@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from draftwire.draft import Failure, Reply
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
-from draftwire.serving.host import Host, Service, as_status, readable
+from draftwire.serving.host import Host, Service, as_status, decoded_messages
 from draftwire.serving.mailbox import Mailbox
 from draftwire.v1 import drafter_pb2 as pb
 from draftwire.v1 import drafter_pb2_grpc
 from draftwire.wire.common import Malformed, read_fields, write_drafter_info
 from draftwire.wire.draft import read_command, write_replies
-from draftwire_drafter.groups import Peer
+from draftwire_drafter.groups import VerifierStream
 
 if TYPE_CHECKING:
     from draftwire_drafter.engine import DraftEngine
@@ -25,7 +25,7 @@ _MAX_TOKENIZER_BYTES = 64 << 20  # twice Gemma's
 _UPLOAD_SECONDS = 30
 
 
-class Drafter(Service):
+class DrafterService(Service):
     def __init__(self, engine: "DraftEngine") -> None:
         self.engine, self.metrics = engine, engine.metrics
         self.streams: set[Mailbox[Sequence[Reply]]] = set()
@@ -47,7 +47,7 @@ class Drafter(Service):
 
 
 class _Servicer:
-    def __init__(self, host: Host[Drafter]) -> None:
+    def __init__(self, host: Host[DrafterService]) -> None:
         self._host = host
         self._learning = asyncio.Lock()  # one tokenizer at a time bounds the memory
 
@@ -55,8 +55,10 @@ class _Servicer:
         async with as_status(context):
             target = read_fields(TargetView, request.target) if request.HasField("target") else None
             engine = self._host.service().engine
-            known = engine.tokenizers if request.can_send_tokenizer else None
-            if target and known and known.lacks(target.tokenizer_fingerprint):  # an upload has longer than this call
+            tokenizers = engine.tokenizers if request.can_send_tokenizer else None
+            if (
+                target and tokenizers and tokenizers.is_unknown(target.tokenizer_fingerprint)
+            ):  # an upload has longer than this call
                 return pb.DescribeResponse(needs_tokenizer=True)
             info = await asyncio.to_thread(engine.describe, target)
         return pb.DescribeResponse(info=write_drafter_info(info))
@@ -65,33 +67,33 @@ class _Servicer:
         self, requests: AsyncIterator[pb.AddTokenizerRequest], context: Any
     ) -> pb.AddTokenizerResponse:
         async with as_status(context), self._learning:
-            if not (known := self._host.service().engine.tokenizers):
+            if not (tokenizers := self._host.service().engine.tokenizers):
                 raise DraftwireError("only a draft model drafts for another tokenizer", Code.FAILED_PRECONDITION)
             fingerprint, data = "", bytearray()
             try:
                 async with asyncio.timeout(_UPLOAD_SECONDS):
-                    async for request in readable(requests):
+                    async for request in decoded_messages(requests):
                         fingerprint = fingerprint or request.tokenizer_fingerprint
                         data += request.data
                         require(len(data) <= _MAX_TOKENIZER_BYTES, "a tokenizer has at most 64 MiB")
             except TimeoutError:
                 raise DraftwireError("the tokenizer took too long to arrive", Code.DEADLINE_EXCEEDED) from None
             require(fingerprint, "the tokenizer has no fingerprint")
-            await asyncio.to_thread(known.learn, fingerprint, bytes(data))
+            await asyncio.to_thread(tokenizers.learn, fingerprint, bytes(data))
         return pb.AddTokenizerResponse()
 
     async def Draft(self, requests: AsyncIterator[pb.DraftRequest], context: Any) -> None:
         async with as_status(context):
             drafter = self._host.service()
-            requests = readable(requests)
+            requests = decoded_messages(requests)
             first = await anext(requests, None)
             if first is None:
                 return
             require(first.HasField("target"), "the first message must name the target", Code.FAILED_PRECONDITION)
             mailbox: Mailbox[Sequence[Reply]] = Mailbox()
-            peer = await asyncio.to_thread(drafter.engine.connect, read_fields(TargetView, first.target), mailbox.put)
+            stream = await asyncio.to_thread(drafter.engine.connect, read_fields(TargetView, first.target), mailbox.put)
             drafter.streams.add(mailbox)
-            reader = asyncio.create_task(_read(drafter.engine, peer, first, requests, mailbox))
+            reader = asyncio.create_task(_read(drafter.engine, stream, first, requests, mailbox))
             try:
                 while replies := await mailbox.get():
                     for response in write_replies(replies):
@@ -99,12 +101,12 @@ class _Servicer:
             finally:
                 reader.cancel()
                 drafter.streams.discard(mailbox)
-                drafter.engine.disconnect(peer)
+                drafter.engine.disconnect(stream)
 
 
 async def _read(
     engine: "DraftEngine",
-    peer: Peer,
+    stream: VerifierStream,
     request: pb.DraftRequest | None,
     requests: AsyncIterator[pb.DraftRequest],
     mailbox: Mailbox[Sequence[Reply]],
@@ -112,21 +114,21 @@ async def _read(
     try:
         while request is not None:
             commands = map(read_command, request.commands)
-            engine.submit(peer, [Failure(c.row, c.error) if isinstance(c, Malformed) else c for c in commands])
-            while peer.submitted - peer.applied + peer.deferred + len(mailbox) > _MAX_BACKLOG:  # noqa: ASYNC110 (rare, and cheap)
+            engine.submit(stream, [Failure(c.row, c.error) if isinstance(c, Malformed) else c for c in commands])
+            while stream.submitted - stream.applied + stream.deferred + len(mailbox) > _MAX_BACKLOG:  # noqa: ASYNC110 (rare, and cheap)
                 await asyncio.sleep(0.005)
             request = await anext(requests, None)
     except DraftwireError as error:
         mailbox.put(error)
     else:
-        engine.finish(peer)
+        engine.finish(stream)
 
 
-async def serve(host: Host[Drafter], load: Callable[[], "DraftEngine"]) -> None:
+async def serve(host: Host[DrafterService], load: Callable[[], "DraftEngine"]) -> None:
     servicer: Any = _Servicer(host)
 
     def register(server: Any) -> None:
         drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, server)
         drafter_pb2_grpc.add_TokenizerServiceServicer_to_server(servicer, server)
 
-    await host.run(SERVICE_NAME, register, lambda: Drafter(load()))
+    await host.run(SERVICE_NAME, register, lambda: DrafterService(load()))

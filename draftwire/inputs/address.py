@@ -1,4 +1,4 @@
-"""HOST:PORT."""
+"""Parses HOST:PORT."""
 
 import re
 from typing import NamedTuple

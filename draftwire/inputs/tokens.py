@@ -14,7 +14,7 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many tokens two sequences share from the start."""
+    """Return how many tokens two sequences share from the start."""
     for i, (x, y) in enumerate(zip(a, b, strict=False)):
         if x != y:
             return i

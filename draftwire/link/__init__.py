@@ -10,7 +10,7 @@ from draftwire.provider import TargetView
 
 @dataclass(frozen=True, eq=False)
 class Session:
-    """One stream to one drafter. Its rows die with it, and sending to a dead one does nothing."""
+    """One stream to one drafter. Its rows end with it, and sending on a closed one does nothing."""
 
     name: str
     info: DrafterInfo
@@ -42,10 +42,10 @@ Event = Connected | Disconnected | Replied
 class Link(ABC):
     @abstractmethod
     def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
-        """Returns at once. `deliver` may be called from any thread."""
+        """Start connecting, and return at once. `deliver` may be called from any thread."""
 
-    def lend_queue(self) -> bool:
-        """Lets a drafter that has no queue of its own take one step on the caller's. True if it has more."""
+    def run_drafter_step(self) -> bool:
+        """Let a drafter with no queue of its own take one step on this thread. Return whether it has more work."""
         return False
 
     @abstractmethod

@@ -11,7 +11,7 @@ from draftwire.provider import TargetView
 
 
 class Mechanism(Enum):
-    """The values are those of the protobuf enum."""
+    """A capability that a plan may need. The values are those of the protobuf enum."""
 
     TensorOperations = 1
     NeuralOperations = 2
@@ -44,24 +44,24 @@ _ALWAYS = frozenset(Mechanism) - {
 }
 
 
-Lacks = dict[Mechanism, str]
-"""Each mechanism that is not there, with who lacks it. docs/plans.md names the test behind each of the rest."""
+Unsupported = dict[Mechanism, str]
+"""Each mechanism that is missing, with what lacks it. docs/plans.md names the test behind each of the rest."""
 
 
-def backend_lacks(device: str) -> Lacks:
-    """Second queues and collectives exist for CPUs and CUDA. Any other device has only torch's plain ops."""
+def unsupported_by_backend(device: str) -> Unsupported:
+    """Return what a device lacks. Only CPUs and CUDA have second queues and collectives."""
     if device.partition(":")[0] in ("cpu", "cuda"):
         return {}
     return dict.fromkeys([Mechanism.SameDeviceHandoff, Mechanism.Communication], f"the backend for {device!r}")
 
 
-def model_lacks(native: bool) -> Lacks:
+def unsupported_by_model(native: bool) -> Unsupported:
     runner = "the native decoder" if native else "transformers, which runs this target,"
     return {Mechanism.HyperNeuralOperations if native else Mechanism.Communication: runner}
 
 
-def available(lacks: Lacks) -> frozenset[Mechanism]:
-    return frozenset(Mechanism).difference(lacks)
+def available(unsupported: Unsupported) -> frozenset[Mechanism]:
+    return frozenset(Mechanism).difference(unsupported)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Deployment:
 
 
 def required(plan: Plan, deployment: Deployment) -> dict[Mechanism, str]:
-    """Each mechanism that is needed, with the reason."""
+    """Return each mechanism that is needed, with the reason."""
     needs = dict.fromkeys(sorted(_ALWAYS, key=lambda mechanism: mechanism.value), "every plan needs it")
     for role, stored in (("draft model", deployment.draft_config or {}), ("target", deployment.target_config)):
         config = stored | (stored.get("text_config") or {})
@@ -102,12 +102,14 @@ def same_device(a: str, b: str) -> bool:
     return a.removesuffix(":0") == b.removesuffix(":0")
 
 
-def missing(needs: Mapping[Mechanism, str], lacks: Lacks) -> list[str]:
-    return [f"{reason}, but {lacks[each]} lacks {each.name}" for each, reason in needs.items() if each in lacks]
+def missing(needs: Mapping[Mechanism, str], unsupported: Unsupported) -> list[str]:
+    return [
+        f"{reason}, but {unsupported[each]} lacks {each.name}" for each, reason in needs.items() if each in unsupported
+    ]
 
 
 def mismatches(drafter: DrafterInfo, target: TargetView, expected_model: str | None = None) -> Iterator[str]:
-    """Why this drafter cannot draft for this target. Both sides of the handshake ask."""
+    """Yield each reason why this drafter cannot draft for this target. Both sides of the handshake call this."""
     if drafter.tokenizer_fingerprint not in ("", target.tokenizer_fingerprint):
         yield f"the tokenizers of {drafter.model!r} and {target.model!r} give different ids to some tokens"
     if expected_model not in (None, drafter.model):

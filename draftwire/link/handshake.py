@@ -17,10 +17,10 @@ def handshake(
     endpoint: Endpoint,
     stub: DrafterServiceStub,
     target: TargetView | None,
-    tokenizer: Callable[[], str] | None,
     timeout: float | None,
+    tokenizer: Callable[[], str] | None = None,
 ) -> DrafterInfo:
-    """`tokenizer` gives the target's tokenizer.json, should the drafter ask for it."""
+    """Describe the target, and return the drafter's info. `tokenizer` gives the tokenizer.json, if it is asked for."""
     view = common_pb2.Target(**vars(target)) if target else None
     request = drafter_pb2.DescribeRequest(target=view, can_send_tokenizer=tokenizer is not None)
     with endpoint.errors():

@@ -28,12 +28,6 @@ _KEEPALIVE = keepalive(1, 2)
 _RESOLVE_SECONDS = 1.0
 
 
-def describe(
-    endpoint: Endpoint, stub: DrafterServiceStub, target: TargetView | None, timeout: float | None
-) -> DrafterInfo:
-    return handshake(endpoint, stub, target, None, timeout)
-
-
 def open_draft_call(endpoint: Endpoint, stub: DrafterServiceStub, target: TargetView) -> Call:
     call = Call(endpoint, stub.Draft)
     call.write([drafter_pb2.DraftRequest(target=common_pb2.Target(**vars(target)))])
@@ -48,10 +42,10 @@ class RemoteLink(Link):
         tokenizer: Callable[[], str] | None = None,
     ) -> None:
         self._endpoints = [replace(endpoint, options=_KEEPALIVE) for endpoint in endpoints]
-        self._expected_model, self._tokenizer = expected_model, tokenizer
+        self.expected_model, self.tokenizer = expected_model, tokenizer
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self._listed: dict[str, list[Endpoint]] = {}  # by name
+        self._resolved: dict[str, list[Endpoint]] = {}  # by name
         self._replicas: dict[str, _Replica] = {}
         for endpoint in self._endpoints:
             if endpoint.tls:
@@ -59,28 +53,26 @@ class RemoteLink(Link):
 
     def start(self, target: TargetView, deliver: Callable[[Event], None]) -> None:
         for endpoint in self._endpoints:
-            threading.Thread(target=self._follow, args=(endpoint, target, deliver), name="dns", daemon=True).start()
+            threading.Thread(target=self._watch_dns, args=(endpoint, target, deliver), name="dns", daemon=True).start()
 
-    def _follow(self, named: Endpoint, target: TargetView, deliver: Callable[[Event], None]) -> None:
-        """While a name does not resolve, the replicas that it last had stay."""
+    def _watch_dns(self, endpoint: Endpoint, target: TargetView, deliver: Callable[[Event], None]) -> None:
+        """Keep one `_Replica` for each address of a name. While it does not resolve, its last addresses are kept."""
         failing = False
         while not self._closed.is_set():
             try:
-                found, failing = replicas(named), False
+                found, failing = replicas(endpoint), False
             except OSError as error:
                 if not failing:
-                    log.warning("cannot resolve %s, and will keep trying: %s", named.address, error.strerror)
-                found, failing = self._listed.get(named.address, []), True
+                    log.warning("cannot resolve %s, and will keep trying: %s", endpoint.address, error.strerror)
+                found, failing = self._resolved.get(endpoint.address, []), True
             with self._lock:
-                self._listed[named.address] = found
-                wanted = {each.address: each for listed in self._listed.values() for each in listed}
+                self._resolved[endpoint.address] = found
+                wanted = {each.address: each for resolved in self._resolved.values() for each in resolved}
                 for address in self._replicas.keys() - wanted.keys():
-                    self._replicas[address].leave()
+                    self._replicas[address].stop()
                 self._replicas = {address: each for address, each in self._replicas.items() if each.is_alive()}
                 for address in () if self._closed.is_set() else wanted.keys() - self._replicas.keys():
-                    self._replicas[address] = _Replica(
-                        wanted[address], self._expected_model, self._tokenizer, target, deliver
-                    )
+                    self._replicas[address] = _Replica(wanted[address], self, target, deliver)
                     self._replicas[address].start()
             self._closed.wait(_RESOLVE_SECONDS)
 
@@ -88,48 +80,42 @@ class RemoteLink(Link):
         with self._lock:
             self._closed.set()
             for replica in self._replicas.values():
-                replica.leave()
+                replica.stop()
 
 
 class _Replica(threading.Thread):
     def __init__(
-        self,
-        endpoint: Endpoint,
-        expected_model: str | None,
-        tokenizer: Callable[[], str] | None,
-        target: TargetView,
-        deliver: Callable[[Event], None],
+        self, endpoint: Endpoint, link: RemoteLink, target: TargetView, deliver: Callable[[Event], None]
     ) -> None:
         super().__init__(name="link", daemon=True)
-        self._endpoint, self._expected_model, self._view, self._deliver = endpoint, expected_model, target, deliver
-        self._tokenizer, self._left = tokenizer, threading.Event()
+        self._endpoint, self._link, self._target, self._deliver = endpoint, link, target, deliver
+        self._stopped = threading.Event()
         self._call: Call | None = None
 
     def run(self) -> None:
         endpoint, reported = self._endpoint, None
-        while not self._left.is_set():
+        while not self._stopped.is_set():
             try:
-                with endpoint.channel() as channel:  # a new channel for each attempt has no back-off to sit out
+                with endpoint.channel() as channel:  # a new channel has no reconnection back-off to wait for
                     stub = DrafterServiceStub(channel)
-                    info = handshake(endpoint, stub, self._view, self._tokenizer, _HANDSHAKE_SECONDS)
-                    problems = "; ".join(mismatches(info, self._view, self._expected_model))
+                    info = handshake(endpoint, stub, self._target, _HANDSHAKE_SECONDS, self._link.tokenizer)
+                    problems = "; ".join(mismatches(info, self._target, self._link.expected_model))
                     require(not problems, problems, Code.FAILED_PRECONDITION)
                     log.info("drafting with %r at %s", info.model, endpoint.address)
                     reported = None
-                    self._carry(info, open_draft_call(endpoint, stub, self._view))
+                    self._run_stream(info, open_draft_call(endpoint, stub, self._target))
             except DraftwireError as error:
-                if error.code != reported and not self._left.is_set():
+                if error.code != reported and not self._stopped.is_set():
                     log.warning("no drafts from %s until it answers a handshake: %s", endpoint.address, error.message)
                 reported = error.code
-            self._left.wait(_RETRY_SECONDS)
+            self._stopped.wait(_RETRY_SECONDS)
 
-    def _carry(self, info: DrafterInfo, call: Call) -> None:
+    def _run_stream(self, info: DrafterInfo, call: Call) -> None:
         self._call = call
-        if self._left.is_set():
+        if self._stopped.is_set():
             call.cancel()
-        session = Session(
-            self._endpoint.address, info, lambda commands: call.write(write_commands(commands)), call.unsent_bytes
-        )
+        name = self._endpoint.address
+        session = Session(name, info, lambda commands: call.write(write_commands(commands)), call.unsent_bytes)
         self._deliver(Connected(session))
         try:
             for response in call.responses():
@@ -138,7 +124,7 @@ class _Replica(threading.Thread):
         finally:
             self._deliver(Disconnected(session))
 
-    def leave(self) -> None:
-        self._left.set()
+    def stop(self) -> None:
+        self._stopped.set()
         if self._call:
             self._call.cancel()

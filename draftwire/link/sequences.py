@@ -1,4 +1,4 @@
-"""Drafting for an engine that shows only token sequences: no request ids, no settings, no word when one ends."""
+"""Drafts for an engine that shows only token sequences, with no request ids, settings or notice when one ends."""
 
 import logging
 import threading
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftwire.link import Event, Link, Session
-from draftwire.link.pool import Binding, Drafter, Pool
+from draftwire.link.pool import Binding, DrafterPool, PoolDrafter
 from draftwire.provider import TargetView
 
 log = logging.getLogger(__name__)
@@ -23,88 +23,93 @@ _IDLE_CALLS = 16
 
 
 @dataclass(eq=False)
-class _Sequence:
+class _TrackedSequence:
     tokens: Tokens  # as last seen
-    binding: Binding[Drafter] = field(default_factory=Binding)
+    binding: Binding[PoolDrafter] = field(default_factory=Binding)
     seen_at: float = 0.0
-    seen_in: int = 0
+    seen_in_call: int = 0
 
-    def leads_to(self, tokens: Tokens) -> bool:
+    def is_prefix_of(self, tokens: Tokens) -> bool:
         known = len(self.tokens)
         return known <= len(tokens) and self.tokens[-1] == tokens[known - 1] and (self.tokens == tokens[:known]).all()
 
 
-def _admit(session: Session) -> Drafter | None:
+def _admit(session: Session) -> PoolDrafter | None:
     if session.info.target_tap_layers:
         log.warning("%s needs hidden states, which this engine does not give", session.name)
         return None
-    return Drafter(session)
+    return PoolDrafter(session)
 
 
 class SequenceDrafter:
-    """A slot takes over any sequence whose tokens it starts with. Drafts are greedy, so any such one will do."""
+    """Matches each batch slot to a drafter row whose tokens it starts with. Drafts are greedy, so any will do."""
 
     def __init__(self, link: Link, target: TargetView) -> None:
-        self._link, self._pool = link, Pool(target.vocab_size, _admit)
+        self._link, self._pool = link, DrafterPool(target.vocab_size, _admit)
         self._changed = threading.Condition()
-        self._known: set[_Sequence] = set()
-        self._by_slot: dict[int, _Sequence] = {}
+        self._known: set[_TrackedSequence] = set()
+        self._by_slot: dict[int, _TrackedSequence] = {}
         self._calls = 0
         self._closed = threading.Event()
         link.start(target, self._handle)
-        threading.Thread(target=self._reap, name="draftwire-rows", daemon=True).start()
+        threading.Thread(target=self._expire_periodically, name="draftwire-rows", daemon=True).start()
 
     def draft(self, slots: Mapping[int, Tokens], depth: int, wait: float) -> dict[int, list[int]]:
-        """Returns within `wait` seconds, and never waits for a drafter's prefill."""
+        """Return a draft for each slot within `wait` seconds. It never waits for a drafter's prefill."""
         with self._changed:
             now = time.perf_counter()
             self._calls += 1
             self._by_slot, awaited = self._match(slots), []
             for slot, sequence in self._by_slot.items():
-                sequence.tokens, sequence.seen_at, sequence.seen_in = slots[slot].copy(), now, self._calls
+                sequence.tokens, sequence.seen_at, sequence.seen_in_call = slots[slot].copy(), now, self._calls
                 drafter = self._request(sequence, depth, now, wait)
                 if drafter and sequence.binding.ready and drafter.worth_waiting_for(now):
                     awaited.append(sequence.binding)
             self._expire()
             self._changed.wait_for(lambda: not any(each.request for each in awaited), now + wait - time.perf_counter())
             for drafter in {each.drafter for each in awaited if each.request and each.drafter}:
-                drafter.missed(now, wait)
-            return {slot: list(each.binding.longest(each.tokens)[0][:depth]) for slot, each in self._by_slot.items()}
+                drafter.on_missed_deadline(now, wait)
+            return {
+                slot: list(each.binding.longest_match(each.tokens)[0][:depth]) for slot, each in self._by_slot.items()
+            }
 
-    def _match(self, slots: Mapping[int, Tokens]) -> dict[int, _Sequence]:
+    def _match(self, slots: Mapping[int, Tokens]) -> dict[int, _TrackedSequence]:
         found = {
             slot: each
             for slot, each in self._by_slot.items()
-            if slot in slots and each in self._known and each.leads_to(slots[slot])
+            if slot in slots and each in self._known and each.is_prefix_of(slots[slot])
         }
         free = self._known - set(found.values())
         for slot, tokens in slots.items():
             if slot not in found:
-                fitting = (each for each in free if each.leads_to(tokens))
-                found[slot] = max(fitting, key=lambda each: len(each.tokens), default=None) or _Sequence(tokens)
+                fitting = (each for each in free if each.is_prefix_of(tokens))
+                found[slot] = max(fitting, key=lambda each: len(each.tokens), default=None) or _TrackedSequence(tokens)
                 free.discard(found[slot])
         self._known.update(found.values())
         return found
 
-    def _request(self, sequence: _Sequence, depth: int, now: float, wait: float) -> Drafter | None:
-        """The drafter that was asked, if one was."""
+    def _request(self, sequence: _TrackedSequence, depth: int, now: float, wait: float) -> PoolDrafter | None:
+        """Ask for a draft, and return the drafter that was asked, if any."""
         binding, tokens, pool = sequence.binding, sequence.tokens, self._pool
-        if binding.request or len(tokens) < binding.reopen_at or not pool.connected:
+        if binding.request or len(tokens) < binding.reopen_length or not pool.connected:
             return None
         if not binding.drafter:
-            pool.open(binding, min(pool.connected.values(), key=lambda drafter: drafter.rows), tokens.tolist())
-        pool.advance(binding, tokens[binding.told :].tolist(), depth, now, wait)
+            pool.open(binding, min(pool.connected.values(), key=lambda each: each.num_rows), tokens.tolist())
+        pool.advance(binding, tokens[binding.num_sent_tokens :].tolist(), depth, now, wait)
         return binding.drafter
 
     def _expire(self) -> None:
-        """Closes the rows that no slot has led to for a while, and sends what is due."""
+        """Close the rows that no slot has matched for a while, and send the pending commands."""
         for sequence in list(self._known):
-            if self._calls - sequence.seen_in > _IDLE_CALLS or time.perf_counter() - sequence.seen_at > IDLE_SECONDS:
+            if (
+                self._calls - sequence.seen_in_call > _IDLE_CALLS
+                or time.perf_counter() - sequence.seen_at > IDLE_SECONDS
+            ):
                 self._pool.close(sequence.binding)
                 self._known.remove(sequence)
         self._pool.flush()
 
-    def _reap(self) -> None:
+    def _expire_periodically(self) -> None:
         while not self._closed.wait(IDLE_SECONDS / 5):
             with self._changed:
                 self._expire()

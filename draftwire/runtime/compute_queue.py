@@ -11,18 +11,18 @@ from draftwire.errors import DraftwireError, first_line
 
 log = logging.getLogger(__name__)
 
-Work = Callable[[], float | None]
-"""Does a bounded amount of work and returns how long to wait for mail before the next: None is for ever."""
+Step = Callable[[], float | None]
+"""Does a bounded amount of work, and returns how long to wait for a message before the next. None is for ever."""
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """torch raises a RuntimeError for it on any device, and mmap an OSError."""
-    told = isinstance(error, RuntimeError | OSError) and re.search("out of memory|allocate memory", str(error))
-    return isinstance(error, MemoryError) or bool(told) or type(error).__name__ == "OutOfMemoryError"
+    """Whether an error means that memory ran out. torch raises a RuntimeError for that, and mmap an OSError."""
+    says_so = isinstance(error, RuntimeError | OSError) and re.search("out of memory|allocate memory", str(error))
+    return isinstance(error, MemoryError) or bool(says_so) or type(error).__name__ == "OutOfMemoryError"
 
 
 class ComputeQueue:
-    def __init__(self, name: str, step: Work) -> None:
+    def __init__(self, name: str, step: Step) -> None:
         self._name, self._step = name, step
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -34,18 +34,18 @@ class ComputeQueue:
         self._thread.start()
 
     def post(self, message: Callable[[], None]) -> None:
-        """Runs `message` on the compute thread, between two steps."""
+        """Run `message` on the compute thread, between two steps."""
         self._inbox.put(message)
 
-    def turn(self, wait: float | None) -> float | None:
-        """Reads the mail and takes one step. A queue that was never started is driven through this."""
+    def run_once(self, wait: float | None) -> float | None:
+        """Run the posted messages and one step. A queue that was never started is driven through this."""
         self._busy_since = None
         try:
             first = [self._inbox.get(timeout=wait)]
         except queue.Empty:
             first = []
         self._busy_since = time.monotonic()
-        # Only the mail that is here now, so that a flood cannot starve the step.
+        # Only the messages that are here now, so that a flood cannot starve the step.
         for message in first + [self._inbox.get() for _ in range(self._inbox.qsize())]:
             message()
         wait = self._step()
@@ -56,7 +56,7 @@ class ComputeQueue:
         wait: float | None = 0
         try:
             while not self._stopped:
-                wait = self.turn(wait)
+                wait = self.run_once(wait)
         except DraftwireError as error:
             self._failure = error.message
         except BaseException as error:
@@ -65,18 +65,18 @@ class ComputeQueue:
             self._failure = f"the {self._name}'s engine {cause}: {first_line(error)}"
 
     def busy_seconds(self) -> float:
-        """How long the present step has lasted."""
+        """Return how long the present step has lasted."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
     def problem(self, stall_seconds: float) -> str | None:
-        """Why this queue will do no more work, if so."""
+        """Return why this queue will do no more work, or None."""
         if not self._failure and self.busy_seconds() > stall_seconds:
             return f"the {self._name}'s engine has been in one step for over {stall_seconds:g} s"
         return self._failure
 
     def stop(self, timeout: float = 5.0) -> None:
-        """Stops after the mail that is already posted."""
+        """Stop after the messages that are already posted."""
         self.post(lambda: setattr(self, "_stopped", True))
         if self._thread.is_alive():
             self._thread.join(timeout)

@@ -1,4 +1,4 @@
-"""Large host tensors."""
+"""Allocates large host tensors in huge pages."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def _mapped(size: int) -> torch.Tensor:
-    """Zeros that ask for huge pages, and go back to the OS when they are freed."""
+    """Map zeros that ask for huge pages, and that return to the OS when they are freed."""
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     start = -torch.frombuffer(region, dtype=torch.uint8, count=1).data_ptr() % _HUGE_PAGE
     with contextlib.suppress(OSError, AttributeError):  # the system may have huge pages off, or lack them
@@ -19,7 +19,7 @@ def _mapped(size: int) -> torch.Tensor:
 
 
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A tensor that is streamed through often."""
+    """Return an uninitialised tensor, in huge pages if it is large enough."""
     size = math.prod(shape) * dtype.itemsize
     return torch.empty(shape, dtype=dtype) if size < _HUGE_PAGE else _mapped(size).view(dtype).view(shape)
 
@@ -28,10 +28,10 @@ class Arena:
     """Packs weights side by side, so that small ones get huge pages too. Memory that is never written costs nothing."""
 
     def __init__(self) -> None:
-        self._left = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, size: int) -> torch.Tensor:
-        if size > len(self._left):
-            self._left = _mapped(max(size, 128 * _HUGE_PAGE))
-        taken, self._left = self._left[:size], self._left[size + -size % 64 :]
+        if size > len(self._free):
+            self._free = _mapped(max(size, 128 * _HUGE_PAGE))
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return taken

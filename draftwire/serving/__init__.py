@@ -1,1 +1,1 @@
-"""What both services need to face a network: listeners, security, logs and a life cycle. Private."""
+"""What both services need to serve a network: listeners, security, logs and a life cycle. Private."""

@@ -1,4 +1,4 @@
-"""A service's life: bind, load, serve, drain. Health says SERVING only in between."""
+"""Runs a service through its life cycle: bind, load, serve, drain. Health is SERVING only while it serves."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.serving.listeners import HttpListener, grpc_server, most_connections
+from draftwire.serving.listeners import HttpListener, grpc_server, max_connections
 from draftwire.serving.metrics import Metrics
 from draftwire.serving.security import Security
 
@@ -38,7 +38,7 @@ class Service(ABC):
 
     @abstractmethod
     def problem(self, stall_seconds: float) -> str | None:
-        """Why the engine will do no more work, if so."""
+        """Return why the engine will do no more work, or None."""
 
     @abstractmethod
     def busy(self) -> bool:
@@ -46,13 +46,13 @@ class Service(ABC):
 
     @abstractmethod
     def abort(self, error: DraftwireError) -> None:
-        """Ends every open stream with this error. It must not need the engine's thread."""
+        """End every open stream with this error. This must not need the engine's thread."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def refused(self, status: int) -> None:
-        """Counts a request that was turned away for its token or its origin."""
+        """Count a request that was refused for its token or its origin."""
 
 
 M = TypeVar("M")
@@ -71,14 +71,14 @@ class HostSettings:
 
 @contextlib.asynccontextmanager
 async def as_status(context: Any) -> AsyncIterator[None]:
-    """Ends a gRPC call with the status of any `DraftwireError`."""
+    """End a gRPC call with the status of any `DraftwireError`."""
     try:
         yield
     except DraftwireError as error:
         await context.abort(grpc.StatusCode[error.code.name], error.message[:1000])  # metadata is limited to 8 KiB
 
 
-async def readable(messages: AsyncIterator[M]) -> AsyncIterator[M]:
+async def decoded_messages(messages: AsyncIterator[M]) -> AsyncIterator[M]:
     try:
         async for message in messages:
             yield message
@@ -96,7 +96,7 @@ class Host(Generic[S]):
         self._health = health.aio.HealthServicer()
 
     def service(self) -> S:
-        """The service, if it takes new work."""
+        """Return the service, or raise UNAVAILABLE if it takes no new work."""
         if self._refusal or self._service is None:
             raise DraftwireError(str(self._refusal), Code.UNAVAILABLE)
         return self._service
@@ -121,7 +121,7 @@ class Host(Generic[S]):
     async def run(
         self, name: str, register: Callable[[grpc.aio.Server], None], load: Callable[[], S], app: ASGIApp | None = None
     ) -> None:
-        """Serves the gRPC service of this name until `stopping` is set. Raises if it cannot start or go on."""
+        """Serve the gRPC service of this name until `stopping` is set. Raise if it cannot start or go on."""
         settings = self.settings
         routes = [Route("/metrics", self._metrics_route), Route("/health", self.health_route)]
         async with contextlib.AsyncExitStack() as stack:
@@ -131,16 +131,16 @@ class Host(Generic[S]):
             ):
                 if text and each:
                     guarded = settings.security.guard(each, self._count_refusal, has_page=kind == "http")
-                    listener = HttpListener(text, guarded, settings.security, most_connections(kind))
+                    listener = HttpListener(text, guarded, settings.security, max_connections(kind))
                     self.addresses[kind] = str(listener.address)
                     stack.push_async_callback(listener.stop)
             server, address = grpc_server(settings.listen, settings.security)
             self.addresses["grpc"] = str(address)
             register(server)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-            beside = descriptor_pool.Default().FindServiceByName(name).file.services_by_name.values()
+            services = descriptor_pool.Default().FindServiceByName(name).file.services_by_name.values()
             reflection.enable_server_reflection(
-                [*(each.full_name for each in beside), health.SERVICE_NAME, reflection.SERVICE_NAME], server
+                [*(each.full_name for each in services), health.SERVICE_NAME, reflection.SERVICE_NAME], server
             )
             await self._set_health(name, self._refusal)
             await server.start()
@@ -153,7 +153,7 @@ class Host(Generic[S]):
                 await self._serve(name, service)
 
     async def _load(self, load: Callable[[], S]) -> S | None:
-        """Loads on a thread that nothing waits for, so that a signal need not wait for a download."""
+        """Load the service on a thread, and return None if a signal comes first."""
         loading = asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1, "load"), load)
         stopping = asyncio.create_task(self.stopping.wait())
         either: list[asyncio.Future[Any]] = [loading, stopping]

@@ -13,10 +13,10 @@ from starlette.types import ASGIApp
 from draftwire.channels import keepalive
 from draftwire.errors import Code, DraftwireError
 from draftwire.inputs.address import Address
-from draftwire.serving.door import Door
+from draftwire.serving.connection_limit import ConnectionLimiter
 from draftwire.serving.security import Security, TokenInterceptor
 
-_MOST_FILES = 1 << 15
+_MAX_FILES = 1 << 15
 _GRPC_OPTIONS = (
     ("grpc.server_handshake_timeout_ms", 10_000),  # a connection that says nothing gives its place up
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
@@ -27,10 +27,10 @@ _GRPC_OPTIONS = (
 )
 
 
-def most_connections(port: str) -> int:
-    """The ports share the process's open files, and leave an eighth for everything else."""
+def max_connections(port: str) -> int:
+    """Return a port's share of the process's open files. An eighth is left for everything else."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return min(_MOST_FILES, files if files > 0 else _MOST_FILES) // {"http": 2, "grpc": 4, "metrics": 8}[port]
+    return min(_MAX_FILES, files if files > 0 else _MAX_FILES) // {"http": 2, "grpc": 4, "metrics": 8}[port]
 
 
 def _bind(text: str) -> socket.socket:
@@ -52,7 +52,7 @@ def _bound_address(listener: socket.socket) -> Address:
 def grpc_server(text: str, security: Security) -> tuple[grpc.aio.Server, Address]:
     with _bind(text) as probe:  # gRPC's own error does not say why it could not bind
         address = _bound_address(probe)
-    options = [*_GRPC_OPTIONS, ("grpc.max_allowed_incoming_connections", most_connections("grpc"))]
+    options = [*_GRPC_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections("grpc"))]
     server = grpc.aio.server(interceptors=[TokenInterceptor(security)] if security.token else [], options=options)
     wanted = str(address._replace(port=Address.parse(text).port))
     credentials = security.grpc_credentials()
@@ -64,22 +64,22 @@ def grpc_server(text: str, security: Security) -> tuple[grpc.aio.Server, Address
 
 
 class HttpListener(uvicorn.Server):
-    def __init__(self, text: str, app: ASGIApp, security: Security, most_connections: int) -> None:
-        door = Door(_bind(text), most_connections)
-        self.address = _bound_address(door)
+    def __init__(self, text: str, app: ASGIApp, security: Security, max_connections: int) -> None:
+        limiter = ConnectionLimiter(_bind(text), max_connections)
+        self.address = _bound_address(limiter)
         config = uvicorn.Config(
-            door.watching(app),
+            limiter.track(app),
             log_config=None,
             access_log=False,
             server_header=False,
-            proxy_headers=False,  # the door knows a connection by its true peer
+            proxy_headers=False,  # the limiter identifies a connection by its true peer
             lifespan="off",
             ws="none",
             timeout_graceful_shutdown=2,
             **security.uvicorn_options(),
         )
         super().__init__(config)
-        self._task = asyncio.create_task(self.serve([door]))
+        self._task = asyncio.create_task(self.serve([limiter]))
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

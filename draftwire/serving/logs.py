@@ -1,4 +1,4 @@
-"""Logs as text or JSON, one line for each record whatever it quotes."""
+"""Writes logs as text or JSON, one line for each record whatever it quotes."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Spells out the control characters that could forge a line or drive a terminal."""
+    """Escape the control characters that could forge a log line or control a terminal."""
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
-    """Any thread puts, and one task gets. An error that is put is raised there."""
+    """A queue that any thread puts to and one task gets from. An error that is put is raised by `get`."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -33,5 +33,5 @@ class Metrics:
         return Gauge(f"draftwire_{name}", meaning, labels, registry=self.registry)
 
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
-        """A gauge that is read when it is scraped, from another thread than the engine's."""
+        """Add a gauge that calls `read` when it is scraped, on another thread than the engine's."""
         self.gauge(name, meaning).set_function(read)

@@ -1,4 +1,4 @@
-"""Who may talk to a service: TLS and a bearer token, the same for gRPC and HTTP, and which web pages."""
+"""Access control: TLS and a bearer token, the same for gRPC and HTTP, and the origins of web pages."""
 
 import hmac
 import re
@@ -21,7 +21,7 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*?#@\s]+")
 _LOCAL_HOST = re.compile(r"(?:(?:[\w-]+\.)*localhost|[\d.]+|\[[\da-f:.]+\])(?::\d+)?", re.IGNORECASE)
 
 
-def _as_browsers_send(text: str) -> str:
+def _normalise_origin(text: str) -> str:
     origin = text.strip().lower().removesuffix("/")
     require(_ORIGIN.fullmatch(origin), f"{text!r} is not an origin; write it as https://example.com:8443, or *")
     return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
@@ -29,14 +29,14 @@ def _as_browsers_send(text: str) -> str:
 
 @dataclass(frozen=True)
 class Security:
-    """With a CA in `tls`, clients must show a certificate that it signed."""
+    """A service's access settings. With a CA in `tls`, clients must present a certificate that it signed."""
 
     token: str | None = field(default=None, repr=False)
     tls: TLS | None = None
     cors_origins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        origins = [_as_browsers_send(each) for entry in self.cors_origins for each in entry.split(",")]
+        origins = [_normalise_origin(each) for entry in self.cors_origins for each in entry.split(",")]
         object.__setattr__(self, "cors_origins", origins)
         if self.token is not None:
             check_token(self.token)
@@ -63,7 +63,7 @@ class Security:
         return options | ({"ssl_ca_certs": self.tls.ca, "ssl_cert_reqs": ssl.CERT_REQUIRED} if self.tls.ca else {})
 
     def _admits_origin(self, origin: str, host: str, local_address: str) -> bool:
-        """A browser names the page that a request comes from. Ours come from the very host that they go to."""
+        """Whether a page of this origin may call. The chat page's origin is the host that it calls."""
         if "*" in self.cors_origins or origin in self.cors_origins:
             return True
         scheme, _, place = origin.partition("://")
@@ -74,7 +74,7 @@ class Security:
         return not exposed or bool(_LOCAL_HOST.fullmatch(place))
 
     def guard(self, app: ASGIApp, refused: Callable[[int], None], has_page: bool) -> ASGIApp:
-        """The origin is checked first, then a preflight is answered, and only then is the token asked for."""
+        """Wrap an app so that it checks the origin, then answers a CORS preflight, and then checks the token."""
 
         def refusal(status: int, kind: str, code: str, message: str) -> JSONResponse:
             refused(status)
@@ -86,20 +86,20 @@ class Security:
             page = has_page and scope["method"] in ("GET", "HEAD") and (path == "/" or path.startswith("/static/"))
             offered = (headers.get("authorization"), f"Bearer {headers.get('x-api-key', '')}")
             admitted = path == "/health" or page or any(map(self.admits, offered))
-            then = app if admitted else refusal(401, "authentication_error", "unauthenticated", _REFUSAL)
-            await then(scope, receive, send)
+            next_app = app if admitted else refusal(401, "authentication_error", "unauthenticated", _REFUSAL)
+            await next_app(scope, receive, send)
 
-        shared: ASGIApp = with_token
+        with_cors: ASGIApp = with_token
         if self.cors_origins:
-            shared = CORSMiddleware(with_token, self.cors_origins, ["*"], ["*"], expose_headers=["x-request-id"])
+            with_cors = CORSMiddleware(with_token, self.cors_origins, ["*"], ["*"], expose_headers=["x-request-id"])
 
         async def with_origin(scope: Scope, receive: Receive, send: Send) -> None:
-            headers, then = Headers(scope=scope), shared
+            headers, next_app = Headers(scope=scope), with_cors
             origin = headers.get("origin")
             if origin is not None and not self._admits_origin(origin, headers.get("host", ""), scope["server"][0]):
                 message = f"pages from {origin[:200]!r} may not call this server; --cors-origin allows an origin"
-                then = refusal(403, "permission_error", "permission_denied", message)
-            await then(scope, receive, send)
+                next_app = refusal(403, "permission_error", "permission_denied", message)
+            await next_app(scope, receive, send)
 
         return with_origin
 

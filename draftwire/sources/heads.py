@@ -79,9 +79,7 @@ def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | No
     require(served or named, f"the EAGLE-3 head {name!r} does not name its target; give it with --target")
     target = served if isinstance(served, ModelFiles) else ModelFiles.open(str(served or named))
     nested = dict(config.get("eagle_config") or {})
-    if isinstance(
-        outputs := nested.get(_TAPS_KEY), list
-    ):  # SpecForge counts layer outputs, each the next layer's input
+    if isinstance(outputs := nested.get(_TAPS_KEY), list):  # SpecForge counts layer outputs, not inputs
         nested[_TAPS_KEY] = [layer + 1 if type(layer) is int else layer for layer in outputs]
     flat = {**nested, **config, **(config.get("transformer_layer_config") or {})}
     layer, view = DecoderConfig.parse(flat), target.as_target()
@@ -95,9 +93,8 @@ def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | No
         Code.FAILED_PRECONDITION,
     )
     # Its own max_position_embeddings is only the length that it was trained at.
-    context = (
-        native.max_context if (native := native_config(target.config)) else fallback_max_context(target.text_config)
-    )
+    native = native_config(target.config)
+    context = native.max_context if native else fallback_max_context(target.text_config)
     layer = replace(layer.head_layer(_window(name, flat, layer)), max_context=context)
     return HeadSource(name, target, HeadLayout.EAGLE3, flat | {"target_hidden_size": width}, taps, layer)
 

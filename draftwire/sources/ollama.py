@@ -19,9 +19,9 @@ def find_in_ollama(name: str) -> Path:
     given = parsed[1].split("/")
     relative = Path("manifests", *["registry.ollama.ai", "library"][: 3 - len(given)], *given, parsed[2] or "latest")
     chosen = os.environ.get("OLLAMA_MODELS")
-    stores_kv = [Path(store).expanduser() for store in ([chosen] if chosen else ["~/.ollama/models", _SERVICE_STORE])]
-    if (store := next((store for store in stores_kv if os.path.isfile(store / relative)), None)) is None:
-        where = " or ".join(map(str, stores_kv))
+    stores = [Path(store).expanduser() for store in ([chosen] if chosen else ["~/.ollama/models", _SERVICE_STORE])]
+    if (store := next((store for store in stores if os.path.isfile(store / relative)), None)) is None:
+        where = " or ".join(map(str, stores))
         raise DraftwireError(f"{name!r} is not in {where}; run `ollama pull {short}`", Code.NOT_FOUND)
     try:
         layers = {layer["mediaType"]: layer["digest"] for layer in read_json(store / relative)["layers"]}

@@ -41,12 +41,12 @@ class TokenizerSource(ABC):
     def tokenizer(self) -> Tokenizer: ...
 
     @property
-    @abstractmethod
-    def special_tokens(self) -> dict[str, str]: ...
+    def special_tokens(self) -> dict[str, str]:
+        return {}
 
     @property
-    @abstractmethod
-    def chat_templates(self) -> dict[str, str]: ...
+    def chat_templates(self) -> dict[str, str]:
+        return {}
 
     def as_json(self) -> str:
         return str(self.tokenizer.to_str())
@@ -65,28 +65,16 @@ class JsonTokenizer(TokenizerSource):
             self._stored = Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises nothing narrower
             raise DraftwireError(f"cannot read {path}: {first_line(error)}") from None
+        self._stored.no_truncation()
+        self._stored.no_padding()
         self.vocabulary = self._stored.get_vocab()
 
     def as_json(self) -> str:
         return str(self._stored.to_str())
 
-    def _backend(self) -> Tokenizer:
-        return self._stored
-
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = self._backend()
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
-
-    @property
-    def special_tokens(self) -> dict[str, str]:
-        return {}
-
-    @property
-    def chat_templates(self) -> dict[str, str]:
-        return {}
+        return self._stored
 
 
 class FolderTokenizer(JsonTokenizer):
@@ -104,8 +92,11 @@ class FolderTokenizer(JsonTokenizer):
         except Exception as error:  # transformers raises whatever its parsers do
             raise DraftwireError(f"cannot load the tokenizer in {self._path.parent}: {first_line(error)}") from None
 
-    def _backend(self) -> Tokenizer:
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
         backend: Tokenizer = self._loaded.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
         # An old SentencePiece file puts a space after each special token too. `"legacy": false` says not to.
         prepends_space = backend.normalizer is not None and backend.normalizer.normalize_str("a b") == "▁a▁b"
         if prepends_space and backend.pre_tokenizer is None and self._loaded.init_kwargs.get("legacy") is False:

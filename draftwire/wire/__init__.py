@@ -1,1 +1,1 @@
-"""Protobuf in, plain values out, and back. Protobuf types go no further than the callers of this package."""
+"""Converts between protobuf messages and plain values. Protobuf types go no further than this package's callers."""

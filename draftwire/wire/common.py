@@ -1,4 +1,4 @@
-"""The types that both services share."""
+"""Converts the message types that both services share."""
 
 import math
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class Malformed:
 
 
 def read_fields(kind: type[T], message: Message, **known: Any) -> T:
-    """A dataclass filled from the message's fields of the same names."""
+    """Return a dataclass filled from the message's fields of the same names."""
     for field in fields(kind):  # type: ignore[arg-type]
         if field.name not in known:
             value = getattr(message, field.name)
@@ -92,7 +92,7 @@ def write_tensor(array: NDArray[np.float32]) -> Iterator[pb.Tensor]:
 
 
 def write_small_tensor(array: NDArray[np.float32]) -> pb.Tensor:
-    """In one piece, and as bf16 if that loses nothing."""
+    """Encode a tensor in one piece, as bf16 if that loses nothing."""
     halves = np.ascontiguousarray(array, dtype="<f4").reshape(-1).view("<u2")
     if halves[::2].any():
         return pb.Tensor(dtype=pb.DATA_TYPE_FLOAT32, shape=array.shape, data=halves.tobytes())
@@ -107,7 +107,7 @@ class TensorReader:
         self._form: tuple[int, tuple[int, ...]] | None = None
 
     def add(self, piece: pb.Tensor) -> NDArray[np.float32] | None:
-        """The whole tensor as fp32, once its last piece is in."""
+        """Take a piece, and return the whole tensor as fp32 if it was the last."""
         require(piece.dtype in DTYPES.values(), "the tensor has no known dtype")
         require(0 < len(piece.shape) <= 8 and min(piece.shape) > 0, "the tensor needs 1 to 8 dimensions, none empty")
         form = (piece.dtype, tuple(piece.shape))

@@ -1,4 +1,4 @@
-"""The Draft stream."""
+"""Converts the messages of the Draft stream."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,17 +9,8 @@ import numpy as np
 from draftwire.draft import Advance, Close, Command, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import DraftwireError, require
 from draftwire.v1 import drafter_pb2 as pb
-from draftwire.wire.common import (
-    PIECE_BYTES,
-    Malformed,
-    TensorReader,
-    read_error,
-    read_fields,
-    read_sampling,
-    write_error,
-    write_sampling,
-    write_small_tensor,
-)
+from draftwire.wire import common
+from draftwire.wire.common import PIECE_BYTES, Malformed, TensorReader, read_error, read_fields, read_sampling
 
 _PIECE_TOKENS = PIECE_BYTES // 5  # an id takes at most five bytes
 
@@ -40,7 +31,7 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def _pieces(commands: Iterable[Command]) -> Iterator[Command]:
-    """Cuts long runs of tokens or states into several commands. The request for a draft stays with the last."""
+    """Split long runs of tokens or states into several commands. The request for a draft stays with the last."""
     for command in commands:
         if isinstance(command, Open) and len(command.token_ids) > _PIECE_TOKENS:
             yield replace(command, token_ids=command.token_ids[:_PIECE_TOKENS])
@@ -61,12 +52,12 @@ def _write_command(command: Command) -> pb.DraftCommand:
     row = body.pop("row")
     match command:
         case Open():
-            body["sampling"] = write_sampling(command.sampling)
+            body["sampling"] = common.write_sampling(command.sampling)
             return pb.DraftCommand(row=row, open=pb.OpenDraftRow(**body))
         case Advance():
             return pb.DraftCommand(row=row, advance=pb.AdvanceDraftRow(**body))
         case Taps():
-            body["states"] = write_small_tensor(np.asarray(command.states))
+            body["states"] = common.write_small_tensor(np.asarray(command.states))
             return pb.DraftCommand(row=row, taps=pb.TapStates(**body))
         case Close():
             return pb.DraftCommand(row=row, close=pb.CloseDraftRow())
@@ -100,7 +91,7 @@ def _write_reply(reply: Reply) -> pb.DraftReply:
         case Ready():
             return pb.DraftReply(row=reply.row, ready=pb.DraftRowReady(cached_tokens=reply.cached_tokens))
         case Failure():
-            return pb.DraftReply(row=reply.row, error=write_error(reply.error))
+            return pb.DraftReply(row=reply.row, error=common.write_error(reply.error))
         case Path():
             path = pb.DraftPath(
                 position=reply.position,
@@ -117,7 +108,7 @@ def write_replies(replies: Iterable[Reply]) -> list[pb.DraftResponse]:
 
 
 def read_replies(response: pb.DraftResponse) -> Iterator[Reply]:
-    """Skips replies of kinds that a later protocol may add."""
+    """Yield a response's replies, skipping kinds that a later protocol may add."""
     for message in response.replies:
         match message.WhichOneof("reply"):
             case "ready":

@@ -1,4 +1,4 @@
-"""How a client moves a request from one verifier to the next. Private."""
+"""Moves a client's request to the next verifier when one is unavailable."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,8 @@ from draftwire.generation import Completion
 from draftwire.v1.verifier_pb2 import GenerateRequest
 
 
-class Verifiers:
-    """A client's verifiers. It keeps to one, for the sake of its prefix store, until that one is unavailable."""
+class VerifierList:
+    """A client's verifiers. It stays with one, to reuse its prefix cache, until that one is unavailable."""
 
     def __init__(self, addresses: str | Sequence[str], token: str | None, tls: TLS | None) -> None:
         listed = addresses.split(",") if isinstance(addresses, str) else addresses
@@ -21,10 +21,10 @@ class Verifiers:
         self.current = 0
 
 
-class Attempts:
-    """One call's way through the verifiers. It gives up when all have failed since the last progress."""
+class FailoverAttempts:
+    """The attempts of one call. It gives up when every verifier has failed since the last progress."""
 
-    def __init__(self, verifiers: Verifiers, timeout: float | None) -> None:
+    def __init__(self, verifiers: VerifierList, timeout: float | None) -> None:
         self._verifiers, self.index = verifiers, verifiers.current
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._failures: list[str] = []
@@ -37,7 +37,7 @@ class Attempts:
 
     @contextmanager
     def guard(self, call: Any = None) -> Iterator[None]:
-        """One attempt. If its verifier is unavailable and there is another to try, the block just ends."""
+        """Wrap one attempt. If its verifier is unavailable and there is another to try, the error is suppressed."""
         endpoint = self._verifiers.endpoints[self.index]
         try:
             with endpoint.errors():
@@ -51,7 +51,7 @@ class Attempts:
                 call.cancel()
 
     def received(self, piece: Completion, request: GenerateRequest) -> Completion:
-        """Makes `request` the one that goes on after this piece."""
+        """Update `request` so that it would resume after this piece, and return the piece."""
         request.resume_token_ids.extend(piece.token_ids)
         request.resume_prompt_logprobs += len(piece.prompt_logprobs)
         if piece.seed is not None:

@@ -1,4 +1,4 @@
-"""Generate and GetInfo."""
+"""Converts the messages of Generate and GetInfo."""
 
 import json
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ _MECHANISMS = {
 }
 _GRAMMAR = ("json_object", "json_schema", "regex", "choice", "strict")
 # Two bytes on the wire can be an object of hundreds here, so these are counted first.
-_MOST_PAST_CALLS, _MOST_KWARGS = 1 << 15, 1 << 20
+_MAX_PAST_CALLS, _MAX_KWARGS = 1 << 15, 1 << 20
 _CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 _REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
     "stop": pb.FINISH_REASON_STOP,
@@ -42,7 +42,7 @@ _REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
 
 
 def write_request(request: Request) -> pb.GenerateRequest:
-    """A field has the same name on the wire. Only those that are nested or spelled differently there are named here."""
+    """Encode a request. A field has the same name on the wire, except for those that are handled here."""
     body = {name: value for name, value in request if value != Request.model_fields[name].default}
     body["sampling"] = {name: body.pop(name) for name in _SAMPLING if name in body}
     if request.choice is not None:
@@ -64,19 +64,17 @@ def _write_message(message: Message) -> dict[str, Any]:
     return {**message, "tool_calls": calls}
 
 
-def _given(message: ProtoMessage) -> dict[str, Any]:
+def _set_fields(message: ProtoMessage) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields()}
 
 
 def read_request(message: pb.GenerateRequest, max_messages: int, max_tools: int) -> Request:
     require(len(message.chat.messages) <= max_messages, f"the chat has over {max_messages} messages")
     calls = sum(len(each.tool_calls) for each in message.chat.messages)
-    require(calls <= _MOST_PAST_CALLS, f"the chat has over {_MOST_PAST_CALLS} tool calls")
-    require(
-        len(message.chat_template_kwargs) <= _MOST_KWARGS, f"chat_template_kwargs is over {_MOST_KWARGS} characters"
-    )
+    require(calls <= _MAX_PAST_CALLS, f"the chat has over {_MAX_PAST_CALLS} tool calls")
+    require(len(message.chat_template_kwargs) <= _MAX_KWARGS, f"chat_template_kwargs is over {_MAX_KWARGS} characters")
     require(len(message.tools) <= max_tools, f"tools holds over {max_tools} tools")
-    body = _given(message) | _given(message.sampling) | _given(message.grammar)
+    body = _set_fields(message) | _set_fields(message.sampling) | _set_fields(message.grammar)
     if "grammar" in body:
         require(message.grammar.WhichOneof("kind") and body.get("json_object", True), "the grammar is empty")
     if "chat" in body:
@@ -89,7 +87,7 @@ def read_request(message: pb.GenerateRequest, max_messages: int, max_tools: int)
         body["chat_template_kwargs"] = parse_json(message.chat_template_kwargs, "chat_template_kwargs")
     if "tool_choice" in body:
         body["tool_choice"] = {value: name for name, value in _CHOICES.items()}.get(message.tool_choice, "unknown")
-    body |= {"tools": [*map(_given, message.tools)], "server_defaults": message.server_defaults}
+    body |= {"tools": [*map(_set_fields, message.tools)], "server_defaults": message.server_defaults}
     return Request.read(
         body | {"logit_bias": dict(message.logit_bias), "sampling": None, "grammar": None, "chat": None}
     )
@@ -99,7 +97,7 @@ def _read_message(message: pb.ChatMessage) -> dict[str, Any]:
     calls = [
         {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in message.tool_calls
     ]
-    return _given(message) | {"tool_calls": calls}
+    return _set_fields(message) | {"tool_calls": calls}
 
 
 def _write_logprobs(entries: Iterable[PositionLogprobs]) -> list[dict[str, Any]]:

@@ -1,20 +1,12 @@
-"""The Verify stream."""
+"""Converts the messages of the Verify stream."""
 
 from collections.abc import Iterable, Iterator
 
 from draftwire.errors import DraftwireError
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.verify import Close, Command, Commit, Open, Readback, Reply, Step
-from draftwire.wire.common import (
-    Malformed,
-    TensorReader,
-    read_error,
-    read_fields,
-    read_sampling,
-    write_error,
-    write_sampling,
-    write_tensor,
-)
+from draftwire.wire import common
+from draftwire.wire.common import Malformed, TensorReader, read_error, read_fields, read_sampling
 
 
 def _write_command(command: Command) -> pb.VerifyCommand:
@@ -22,7 +14,7 @@ def _write_command(command: Command) -> pb.VerifyCommand:
     message = pb.VerifyCommand(row=body.pop("row"), tag=body.pop("tag"))
     match command:
         case Open():
-            body["sampling"] = write_sampling(command.sampling)
+            body["sampling"] = common.write_sampling(command.sampling)
             message.open.CopyFrom(pb.OpenRow(**body))
         case Step():
             body["readback"] = command.readback.value
@@ -57,10 +49,10 @@ def read_command(message: pb.VerifyCommand) -> Command | Malformed:
 def write_reply(reply: Reply) -> Iterator[pb.VerifyResponse]:
     row, tag, position = reply.row, reply.tag, reply.position
     if reply.logits is not None:
-        for piece in write_tensor(reply.logits):
+        for piece in common.write_tensor(reply.logits):
             yield pb.VerifyResponse(row=row, tag=tag, position=position, logits=piece)
     elif reply.error:
-        yield pb.VerifyResponse(row=row, tag=tag, position=position, error=write_error(reply.error))
+        yield pb.VerifyResponse(row=row, tag=tag, position=position, error=common.write_error(reply.error))
     else:
         ids = pb.TokenIds(ids=reply.token_ids) if reply.token_ids else None
         yield pb.VerifyResponse(row=row, tag=tag, position=position, token_ids=ids)

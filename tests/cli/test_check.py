@@ -10,7 +10,7 @@ from draftwire import DraftwireError, plan
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.options import DRAFTER
 from draftwire_cli.services import auto, fit, planning
-from support.models import SMOL_135M, decoder_of, write_tokenizer
+from support.models import decoder_of, write_tokenizer
 from support.servers import run_draftwire
 
 
@@ -70,18 +70,20 @@ def test_a_head_is_refused_for_a_target_that_turns_out_not_to_be_tappable(server
         ("qwen2", 152064, 4.7, ["Qwen/Qwen2.5-0.5B-Instruct", DRAFTER]),
         ("llama", 128256, 16, ["meta-llama/Llama-3.2-1B-Instruct", DRAFTER]),
         ("llama", 128256, 2.5, [DRAFTER]),
+        ("llama", 49152, 0.7, [DRAFTER]),
+        ("llama", 49152, 0.27, []),
         ("mistral", 32768, 14, [DRAFTER]),
         ("qwen3", 151936, 0.4, []),
     ],
 )
-def test_auto_wants_a_drafter_that_is_much_smaller(tiny, tmp_path, model_type, vocab_size, gigabytes, expected):
+def test_auto_chooses_only_a_drafter_that_is_much_smaller(tiny, tmp_path, model_type, vocab_size, gigabytes, expected):
     folder = described(tiny, tmp_path / "target", model_type=model_type, vocab_size=vocab_size)
     with (folder / "model.safetensors").open("wb") as sparse:
         sparse.truncate(int(gigabytes * 1e9))
     assert [choice.name for choice in auto.choices(ModelFiles.open(folder))] == expected
 
 
-def test_auto_takes_a_head_first_and_passes_over_what_it_cannot_use(tiny, tiny_draft, headed, tmp_path, monkeypatch):
+def test_auto_takes_a_head_first_and_skips_what_it_cannot_use(tiny, tiny_draft, headed, tmp_path, monkeypatch):
     def chosen(target):
         said = []
         return auto.choose(ModelFiles.open(target), lambda spec: spec.name, said.append), said
@@ -90,7 +92,7 @@ def test_auto_takes_a_head_first_and_passes_over_what_it_cannot_use(tiny, tiny_d
     assert chosen(tiny)[0] == "ngram"
     write_tokenizer(stranger := described(tiny, tmp_path / "stranger"), swap=True)
     names = [str(tmp_path / "absent.gguf"), str(stranger), tiny_draft]
-    monkeypatch.setattr(auto, "SIBLINGS", [auto.Small(name, 1, (315,)) for name in names])
+    monkeypatch.setattr(auto, "SIBLINGS", [auto.SmallModel(name, 1, (315,)) for name in names])
     name, said = chosen(tiny)
     assert name == tiny_draft
     assert [line.split(": ", 1)[1] for line in said] == [
@@ -100,9 +102,9 @@ def test_auto_takes_a_head_first_and_passes_over_what_it_cannot_use(tiny, tiny_d
     ]
 
 
-@pytest.mark.models(SMOL_135M)
-def test_auto_chooses_as_ever_for_the_default_tokenizer():
-    assert next(auto.choices(ModelFiles.open(SMOL_135M))).name == DRAFTER
+def test_auto_prefers_a_head_to_a_sibling(headed, tiny_draft, monkeypatch):
+    monkeypatch.setattr(auto, "SIBLINGS", [auto.SmallModel(tiny_draft, 1, (315,))])
+    assert [choice.name for choice in auto.choices(ModelFiles.open(headed))] == [f"mtp+{headed}", tiny_draft]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ def test_auto_chooses_as_ever_for_the_default_tokenizer():
         ("org/8B:BF16", 13e9, "try org/8B:Q8_0"),
     ],
 )
-def test_a_model_that_cannot_fit_is_told_of_one_that_can(monkeypatch, name, memory, advice):
+def test_a_model_that_cannot_fit_is_refused_with_one_that_can(monkeypatch, name, memory, advice):
     monkeypatch.setattr(fit, "weight_bytes", lambda name: 16e9)
     monkeypatch.setattr(fit, "smaller_quantizations", lambda name, most: ["org/8B:Q8_0"] * (":" in name))
     if advice is None:

@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 from draftwire import Client, DraftwireError
+from draftwire.lookup import NgramProvider
 from draftwire_cli.connection import _await_handshake
 from draftwire_cli.pair import reserve_address
-from draftwire_drafter.providers.ngram import NgramProvider
 from support.servers import DRAFTWIRE, engine_paused, eventually, one_line_error, require_program, run_draftwire
 
 
@@ -78,6 +78,7 @@ def test_no_process_outlives_generate(tiny, number):
 def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both_though_it_is_frozen(servers, tiny, capfd):
     variables = {f"DRAFTWIRE_{name}_METRICS_LISTEN": "127.0.0.1:0" for name in ("DRAFTER", "VERIFIER")}
     flags = [tiny, "--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0", "--max-context", "99"]
+    flags += ["--draft-model", "ngram"]
     served = servers.command(["serve", *flags], variables | {"DRAFTWIRE_DRAFTER_LISTEN": reserve_address()})
 
     def starts(service):
@@ -99,7 +100,17 @@ def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both_though_it_
     assert served.process.wait(60) == 0
     assert len(children) == 2 and not any(child.is_running() for child in children)
     assert f"http://{starts('verifier')[0]['http']}/v1\n" in capfd.readouterr().out
+
+
+def test_auto_starts_no_drafter_for_prompt_lookup(servers, tiny):
+    ports = [f"--{name}=127.0.0.1:0" for name in ("listen", "http-listen", "metrics-listen")]
+    served = servers.command(["serve", tiny, *ports, "--fixed-depth"]).wait()
+    answer = served.client.generate([7] * 20, max_tokens=40, logit_bias={7: 100})
+    assert answer.token_ids == [7] * 40 and answer.speculation.accepted > 30
+    assert served.client.info().plan.mode == "disabled"
+    assert len(psutil.Process(served.process.pid).children()) == 1
     assert "auto chose prompt lookup" in served.log.read_text()
+    served.disconnect()
 
 
 def test_a_refused_handshake_is_an_error_at_once(servers, plain):
@@ -183,7 +194,7 @@ def test_running_out_of_memory_as_a_model_loads_says_so(tiny, tmp_path):
     assert "the verifier ran out of memory" in one_line_error(result)
 
 
-def test_mistakes_get_one_clear_line(pair, tiny, tmp_path):
+def test_usage_errors_print_one_line(pair, tiny, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1"}
     assert "'nobody/no-such-model'" in one_line_error(
         run_draftwire("generate", "x", "--model", "nobody/no-such-model", environment=offline)

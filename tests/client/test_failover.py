@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 
 from draftwire import AsyncClient, Client, Code, Completion, DraftwireError
 from draftwire_cli.pair import reserve_address
-from support.models import VOCAB, write_model, write_tokenizer
+from support.gate import GatedDrafter, GatedOps
+from support.models import VOCAB, decoder_of, write_model, write_tokenizer
 from support.servers import submit_coroutine
 from support.tool_templates import template
 
@@ -24,9 +25,11 @@ REQUESTS = [
 ]
 
 
-def test_answers_go_on_unchanged_when_their_verifier_is_killed(servers, plain, pair, tiny, drafter):
-    flags = ["--model", tiny, "--drafter", drafter.address, "--fixed-depth", "--max-draft-tokens", 1]
-    doomed = servers.process("verifier", *flags).wait().wait_for_drafters()
+def test_answers_go_on_unchanged_when_their_verifier_is_killed(servers, plain, pair, tiny):
+    gate = servers.add(GatedDrafter())
+    gate.open()
+    gate.tamper = lambda reply: [reply] * (reply.draft.position < 60)  # so that each row stops there, and no other
+    doomed = servers.process("verifier", "--model", tiny, *gate.flags).wait().wait_for_drafters()
     addresses, before = [doomed.address, pair.address], pair.metric("requests_total")
     begun = threading.Barrier(len(REQUESTS), action=doomed.stop)
 
@@ -50,7 +53,9 @@ def test_answers_go_on_unchanged_when_their_verifier_is_killed(servers, plain, p
 
 
 def test_the_async_client_moves_on_from_a_verifier_that_shuts_down(servers, plain, pair, tiny):
-    leaving, options = servers.verifier(tiny), REQUESTS[1]
+    gate, options = GatedOps(), REQUESTS[1]
+    leaving = servers.verifier(tiny, decoder=decoder_of(tiny, gate))
+    gate.allow(5)
 
     async def ask():
         async with AsyncClient(f"{reserve_address()}, {leaving.address}, {pair.address}") as client:
@@ -62,6 +67,7 @@ def test_the_async_client_moves_on_from_a_verifier_that_shuts_down(servers, plai
             return Completion.join(pieces)
 
     answer = submit_coroutine(ask()).result(60)
+    gate.open()
     assert answer.text == plain.client.generate("Go on.", **options).text
     assert answer.speculation.accepted > 0 and leaving.metric("generation_tokens_total")
 

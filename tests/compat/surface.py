@@ -35,7 +35,8 @@ MODULES = ["draftwire", *(f"draftwire.{name}" for name in ("draft", "mtp", "plan
 # Public functions take and return these, though no `__all__` lists them.
 REACHABLE = {
     "draftwire.client": ["Options"],
-    "draftwire.generation": ["Logprob", "PositionLogprobs", "Speculation", "Timings", "Usage"],
+    "draftwire.generation": ["Logprob", "PositionLogprobs", "Speculation", "Timings", "ToolCall", "Usage"],
+    "draftwire.request": ["Tool"],
     "draftwire.streams": ["AsyncStream", "Stream"],
 }
 DUNDERS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__aiter__")

@@ -1,4 +1,4 @@
-"""A program written against the first release keeps working, and the files that it wrote still open."""
+"""A program written against the last release keeps working, and the files that any release wrote still open."""
 
 import json
 import shutil
@@ -13,16 +13,24 @@ from draftwire import plan
 from draftwire.runtime.heads.loading import load_head
 from support.servers import ROOT, one_line_error, require_program, run_draftwire
 
-ROUTES = {
-    "http": [
-        "GET /health",
-        "GET /v1/models",
-        "GET /v1/models/{model}",
-        "POST /v1/chat/completions",
-        "POST /v1/completions",
-    ],
-    "metrics": ["GET /health", "GET /metrics"],
-}
+CHAT = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 1}
+SCHEMA = {"type": "object", "properties": {}}
+ROUTES = [  # the port, the path, and the body of a POST
+    ("http", "/", None),
+    ("http", "/health", None),
+    ("http", "/v1/models", None),
+    ("http", "/v1/models/{model}", None),
+    ("http", "/v1/chat/completions", CHAT),
+    ("http", "/v1/completions", {"prompt": "x", "max_tokens": 1}),
+    ("http", "/v1/responses", {"input": "x", "max_output_tokens": 1}),
+    ("http", "/v1/messages", CHAT),
+    ("http", "/v1/messages/count_tokens", CHAT),
+    ("http", "/v1/messages/count_tokens", CHAT | {"tools": [{"name": "f", "input_schema": SCHEMA}]}),
+    ("http", "/tokenize", CHAT | {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]}),
+    ("http", "/detokenize", {"tokens": [5]}),
+    ("metrics", "/health", None),
+    ("metrics", "/metrics", None),
+]
 
 
 def released(part):
@@ -84,13 +92,10 @@ def test_the_variables_that_have_no_flag_are_read(variable, command):
     assert "printable ASCII" in one_line_error(run_draftwire(*command, environment={variable: "two words"}))
 
 
-def test_routes_answer(pair):
-    body = {"chat/completions": {"messages": [{"role": "user", "content": "x"}]}, "completions": {"prompt": "x"}}
-    for port, routes in ROUTES.items():
-        for method, path in map(str.split, routes):
-            url = f"http://{pair.addresses[port]}{path.format(model=pair.client.info().target.model)}"
-            sent = body[path.removeprefix("/v1/")] | {"max_tokens": 1} if method == "POST" else None
-            assert pair.http.request(method, url, json=sent).status_code == 200, path
+@pytest.mark.parametrize(("port", "path", "body"), ROUTES)
+def test_routes_answer(pair, port, path, body):
+    url = f"http://{pair.addresses[port]}{path.format(model=pair.client.info().target.model)}"
+    assert pair.http.request("POST" if body else "GET", url, json=body).status_code == 200
 
 
 def test_metrics_keep_their_names_types_and_labels(pair, drafter):

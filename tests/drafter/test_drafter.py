@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from draftwire import Code, DrafterClient, DraftwireError, Sampling
 from draftwire.channels import Endpoint
 from draftwire.draft import Advance, Close, Failure, Open, Path, Ready
+from draftwire.lookup import look_up
 from draftwire.provider import HistoryProvider
 from draftwire.sources.files import ModelFiles
 from draftwire.v1 import common_pb2
 from draftwire.v1 import drafter_pb2 as pb
 from draftwire.v1.drafter_pb2_grpc import DrafterServiceStub
 from draftwire_cli.conformance import run_checks
-from draftwire_drafter.providers.ngram import lookup
 from draftwire_drafter.providers.spec import ProviderSpec
 from support.models import VOCAB
 from support.scripted import ScriptedDrafter, path
@@ -95,7 +95,7 @@ def test_the_target_as_its_own_drafter_is_right_after_any_rejections_pauses_and_
     data=st.binary(max_size=9),
     offset=st.sampled_from([0, 0, 4, 2**63]),
 )
-def test_no_tensor_harms_another_row(itself, target, dtype, shape, data, offset):
+def test_a_malformed_tensor_fails_only_its_own_row(itself, target, dtype, shape, data, offset):
     tensor = common_pb2.Tensor(dtype=dtype, shape=shape, data=data, offset=offset)
     commands = [
         pb.DraftCommand(row=1, open=pb.OpenDraftRow(token_ids=PROMPT)),
@@ -132,7 +132,7 @@ def test_rows_of_two_verifiers_share_a_pass(servers, tiny, target):
     assert (drafter.metric("drafter_group_rows_count"), drafter.metric("drafter_group_rows_sum")) == (1, 4)
 
 
-def test_a_long_prompt_is_read_in_chunks_between_drafts(servers, tiny, target):
+def test_a_long_prompt_is_prefilled_in_chunks_between_drafts(servers, tiny, target):
     stream = open_stream(servers, servers.drafter(tiny), target)
     stream.send(Open(1, PROMPT))
     stream.receive(30)
@@ -155,7 +155,7 @@ def test_the_kv_budget_refuses_a_row_until_there_is_room(servers, tiny, target, 
     assert isinstance(stream.receive(30), Ready)
 
 
-def test_drafts_start_with_forced_tokens_and_stop_when_doubtful(servers, itself, plain, target):
+def test_drafts_start_with_forced_tokens_and_stop_at_low_confidence(servers, itself, plain, target):
     stream = open_stream(servers, itself, target)
     stream.send(Open(1, PROMPT), Advance(1, 5, (), 5, forced_token_ids=[7, 8]))
     stream.receive(30)
@@ -169,14 +169,14 @@ def test_drafts_start_with_forced_tokens_and_stop_when_doubtful(servers, itself,
     [
         ([1, 2, 3, 4, 9, 1, 2], [3, 4, 9]),
         ([1, 2, 3, 7, 5, 2, 3, 8, 1, 2, 3], [7, 5, 2]),  # the longest match, not the latest
-        ([1, 2, 7, 1, 2, 8, 1, 2], [8, 1, 2]),  # the latest of equals
+        ([1, 2, 7, 1, 2, 8, 1, 2], [7, 1, 2]),  # the earliest of equals, which has the most after it
         ([4, 5, 4, 5], [4, 5, 4]),
         ([1, 2, 3, 2], []),
         ([1], []),
     ],
 )
 def test_prompt_lookup(tokens, expected):
-    assert lookup(tokens, 3, shortest=2) == expected
+    assert look_up(tokens, 3, min_match=2) == expected
 
 
 def test_the_combined_provider_looks_up_long_matches_and_asks_the_model_otherwise(servers, tiny, plain, target):
@@ -265,7 +265,7 @@ def test_our_drafters_conform(servers, drafter):
         assert result.stdout.count("ok ") == 18
 
 
-def test_conform_lists_what_a_sloppy_drafter_breaks(servers):
+def test_conform_lists_the_rules_that_a_faulty_drafter_breaks(servers):
     sloppy = servers.add(ScriptedDrafter(lambda tokens, depth: [5] * depth))
     failures = {rule for rule, failure in run_checks(Endpoint(sloppy.address), None, 0.2) if failure}
     assert "an unknown row is NOT_FOUND" in failures and "drafts follow accepted and rejected commits" not in failures

@@ -39,7 +39,7 @@ def write_frozen(folder, headed):
         write_eagle(folder / variant, variant, "model")
 
 
-def test_the_namespaces_of_the_first_release_stand(headed, tmp_path, monkeypatch):
+def test_released_checkpoint_namespaces_are_unchanged(headed, tmp_path, monkeypatch):
     write_frozen(tmp_path, headed)
     monkeypatch.chdir(tmp_path)
     assert {(name, held): namespace(name, quantization=held) for name, held in RELEASED} == RELEASED

@@ -92,7 +92,7 @@ def test_a_row_keeps_the_targets_text_however_it_comes_and_can_be_rewound(transl
         return translator._text(row[len(translator.start) :])
 
     while new := tokens[at : at + rng.randint(1, 4)]:
-        kept, tail = translator.follow(own, new)
+        kept, tail = translator.append_target_tokens(own, new)
         assert kept >= len(own) - 11
         own, at = own[:kept] + tail, at + len(new)
         assert spelled(own) == translator._text(tokens[:at])
@@ -101,7 +101,7 @@ def test_a_row_keeps_the_targets_text_however_it_comes_and_can_be_rewound(transl
 
 
 @given(text=texts)
-def test_a_draft_has_the_text_of_the_guesses_and_what_is_settled_stays(translation, text):
+def test_a_translated_draft_has_the_guessed_text_and_its_final_tokens_never_change(translation, text):
     translator, _ = translation
     guessed = translator._encode_own(text.encode())
     draft, _ = translator.draft(guessed, [0.5] * len(guessed))
@@ -109,7 +109,7 @@ def test_a_draft_has_the_text_of_the_guesses_and_what_is_settled_stays(translati
     assert len(draft.confidences) == len(draft.tokens)
 
 
-def test_a_piece_that_may_grow_is_held_back(tiny, spm):
+def test_a_last_token_that_could_merge_with_the_next_is_not_drafted(tiny, spm):
     own, target = (ModelFiles.open(each).tokenizer for each in (tiny, spm))
     translator = Translator(own, target)
     for text, pieces, settled in ((b"x ", ["x", "▁"], 1), (b"x t", ["x", "▁t"], 1), (b"x to", ["x", "▁to"], 2)):
@@ -208,7 +208,7 @@ def test_bad_tokenizers_are_refused_with_the_reason(servers, tiny, spm):
 
         def shake(claimed, send):
             target = replace(files.as_target(), tokenizer_fingerprint=tokenizer_fingerprint(claimed.get_vocab()))
-            return handshake(endpoint, stub, target, send, 30)
+            return handshake(endpoint, stub, target, 30, send)
 
         for claimed, send, message in (
             (tokenizer, lambda: tokenizer.to_str()[:-9], "cannot read the target's tokenizer"),

@@ -75,12 +75,12 @@ def test_the_default_prompts_load():
     assert len(read_prompts(DEFAULT_PROMPTS)) == 8
 
 
-def test_sizes():
+def test_sizes_are_parsed_with_their_units():
     sizes = {"12": 12, "12b": 12, "1.5KiB": 1536, "2 GB": 2 * 10**9, "2g": 2 * 10**9, "512Mi": 512 << 20, " 0 ": 0}
     assert {text: options.parse_size("--x", text) for text in sizes} == sizes
 
 
 @pytest.mark.parametrize("text", ["-1", "", "1,5GB", "1 000", "2GB each", "1e9", "4Gbit", "GiB", "9" * 400])
-def test_what_is_not_a_size(text):
+def test_an_invalid_size_is_refused(text):
     with pytest.raises(DraftwireError, match=r"--x: .* is not a size"):
         options.parse_size("--x", text)

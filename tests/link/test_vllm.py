@@ -71,7 +71,7 @@ def test_a_real_drafter_drafts_and_may_come_and_go(servers, plain, tiny, propose
     eventually(lambda: propose(proposer, [truth[:9]]) == [truth[9:12]])
 
 
-def test_a_silent_or_lying_drafter_neither_stalls_nor_fails_a_step(servers, proposer_for):
+def test_an_unresponsive_or_invalid_drafter_neither_stalls_nor_fails_a_step(servers, proposer_for):
     drafter = servers.add(ScriptedDrafter(lambda tokens, depth: [8, VOCAB, 8]))
     proposer = proposer_for(drafter.address, timeout="auto")
     eventually(lambda: propose(proposer, [[5, 6]]) == [[8]])

@@ -82,13 +82,13 @@ def cut(connection):
 
 
 @pytest.fixture
-def door_of_eight(servers, tiny, monkeypatch):
-    monkeypatch.setattr(host, "most_connections", lambda port: 8)
+def limit_of_eight(servers, tiny, monkeypatch):
+    monkeypatch.setattr(host, "max_connections", lambda port: 8)
     return servers.verifier(tiny)
 
 
-def test_the_longest_silent_connection_is_cut_and_never_one_that_is_being_answered(door_of_eight):
-    server = door_of_eight
+def test_the_oldest_silent_connection_is_dropped_and_never_one_that_is_being_answered(limit_of_eight):
+    server = limit_of_eight
     with engine_paused(server.service.engine):
         waiting = httpx.Client(trust_env=False, base_url=server.url)
         answer = waiting.send(
@@ -103,17 +103,17 @@ def test_the_longest_silent_connection_is_cut_and_never_one_that_is_being_answer
     waiting.close()
 
 
-def test_silent_sockets_do_not_cost_a_client_its_connection_between_requests(door_of_eight):
-    address = door_of_eight.addresses["http"]
+def test_silent_sockets_do_not_cost_a_client_its_connection_between_requests(limit_of_eight):
+    address = limit_of_eight.addresses["http"]
     with contextlib.closing(HTTPConnection(address, timeout=10)) as client:
         assert health(client) == 200
         with sockets(address, 30) as silent:
-            assert cut(silent[22])  # the door has seen all 30
+            assert cut(silent[22])  # the server has seen all 30
             assert health(client) == 200
 
 
-def test_idle_clients_do_not_cost_a_newcomer_its_connection(door_of_eight):
-    address = door_of_eight.addresses["http"]
+def test_idle_clients_do_not_displace_a_new_connection(limit_of_eight):
+    address = limit_of_eight.addresses["http"]
     with contextlib.ExitStack() as stack:
         idle, new = (
             [stack.enter_context(contextlib.closing(HTTPConnection(address, timeout=10))) for _ in range(count)]
@@ -122,7 +122,7 @@ def test_idle_clients_do_not_cost_a_newcomer_its_connection(door_of_eight):
         assert [health(client) for client in idle] == [200] * 8
         for client in new:
             client.connect()
-        assert cut(idle[3].sock)  # the door has seen all four
+        assert cut(idle[3].sock)  # the server has seen all four
         assert [health(client) for client in new] == [200] * 4
 
 

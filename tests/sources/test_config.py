@@ -20,6 +20,7 @@ from draftwire.sources.families import BY_MODEL_TYPE
 from draftwire.sources.implementation import implementation
 
 SIZES = {"hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 6, "num_attention_heads": 32, "vocab_size": 8}
+SIZES |= {"pad_token_id": None}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WIDE = {"head_dim": 64, "rope_theta": 1e6}
@@ -92,7 +93,7 @@ def test_yarn_lengthens_the_context():
         ("gemma4_text", {"hidden_activation": "gelu"}, "'gelu'"),
     ],
 )
-def test_what_the_blocks_lack_goes_to_transformers_with_the_reason(family, written, reason):
+def test_an_unsupported_feature_falls_back_to_transformers_with_the_reason(family, written, reason):
     assert reason in implementation({"model_type": family} | SIZES | written)
 
 

@@ -130,7 +130,7 @@ def test_any_value_for_any_key_loads_or_is_refused(families, sound, data):
         (b"token_embd.weight", 4, struct.pack("<Q", 63), "impossible sizes"),
     ],
 )
-def test_impossible_counts_sizes_and_offsets(sound, after, skip, patch, message):
+def test_impossible_counts_sizes_and_offsets_are_refused(sound, after, skip, patch, message):
     damaged = bytearray(sound.read_bytes())
     at = damaged.index(after) + len(after) + skip
     damaged[at : at + len(patch)] = patch
@@ -184,5 +184,5 @@ def test_the_parts_of_a_split_model_must_all_be_there(model, tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"", b"GG", b"version https://git-lfs.github.com/spec/v1\n"])
-def test_another_kind_of_file(sound, content):
+def test_a_file_that_is_not_gguf_is_refused(sound, content):
     assert "is not a GGUF file" in refusal(saved(sound, content))

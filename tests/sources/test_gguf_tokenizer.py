@@ -25,7 +25,7 @@ def copies(request, tmp_path_factory):
     return ModelFiles.open(model), ModelFiles.open(write_gguf(model, f"{model}/model.gguf"))
 
 
-def test_two_copies_pair_up(copies):
+def test_gguf_and_safetensors_have_the_same_fingerprint(copies):
     original, converted = copies
     assert converted.tokenizer_fingerprint == original.tokenizer_fingerprint
     assert converted.vocab_size == original.vocab_size == VOCAB
@@ -35,7 +35,7 @@ def test_two_copies_pair_up(copies):
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3)).map("".join))
-def test_two_copies_give_the_same_ids_and_text(copies, text):
+def test_gguf_and_safetensors_give_the_same_ids_and_text(copies, text):
     original, converted = (files.tokenizer for files in copies)
     ids = original.encode(text).ids
     assert converted.encode(text).ids == ids
@@ -60,7 +60,7 @@ def test_the_fingerprint_is_the_released_one(tiny):
         ("tekken", ["I", "'M", " ", *"12345", "!\n", "(e\u0301t"]),
     ],
 )
-def test_each_pre_tokenizer_cuts_text_in_its_own_way(tiny, tmp_path, pre, words):
+def test_each_pre_tokenizer_splits_text_in_its_own_way(tiny, tmp_path, pre, words):
     tokenizer = ModelFiles.open(write_gguf(tiny, tmp_path / "m.gguf", metadata={f"{KEY}pre": pre})).tokenizer
     text = "I'M 12345!\n(e\u0301t"
     text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
@@ -127,7 +127,7 @@ def test_gemma_4s_tokenizer_follows_its_merges_under_ollamas_name_too(tmp_path):
 @pytest.mark.parametrize(
     ("family", "stated", "spaced"), [("llama", None, True), ("gemma2", None, False), ("gemma2", True, True)]
 )
-def test_a_file_that_is_silent_on_the_leading_space_gets_its_familys_habit(tmp_path, family, stated, spaced):
+def test_without_add_space_prefix_the_familys_default_applies(tmp_path, family, stated, spaced):
     model = write_spm_model(tmp_path, family=family, head_dim=12, query_pre_attn_scalar=12)
     files = ModelFiles.open(write_gguf(model, tmp_path / "m.gguf", metadata={f"{KEY}add_space_prefix": stated}))
     assert files.tokenizer.encode("a").tokens[1].startswith("▁") == spaced

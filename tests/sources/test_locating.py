@@ -130,7 +130,7 @@ def test_a_name_that_picks_no_file_gets_the_choices(hub, quantisations):
     assert not hub.downloads
 
 
-def test_ollamas_store(tmp_path, monkeypatch, quantisations):
+def test_a_model_is_found_in_ollamas_store(tmp_path, monkeypatch, quantisations):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     (tmp_path / "blobs").mkdir()
     blob = Path(shutil.copy(quantisations / "tiny.q8_0.gguf", tmp_path / "blobs" / f"sha256-{'a' * 64}"))

@@ -14,11 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from draftwire.runtime.backends.cuda.matrices import DeviceMatrix
+from draftwire.runtime.backends.cuda.matrices import DeviceMatrix, DeviceSegment
 from draftwire.runtime.backends.cuda.ops import TritonOps
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.ops import Experts, SampleRequest
-from draftwire.runtime.cache.paged import Pages
+from draftwire.runtime.cache.paged import PageTable
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.runtime.weights.layouts import LAYOUTS, WIDE
 from draftwire.sampling import Sampling
@@ -54,7 +54,7 @@ def matrix(outputs, inputs, kind=torch.bfloat16, experts=1):
         data, kind = empty(experts, outputs, inputs, dtype=kind), None
     else:
         data = empty(experts, outputs // 16, inputs // kind.span, kind.chunk_bytes, dtype=torch.uint8)
-    return DeviceMatrix(data, outputs, inputs, None, [Segment(data, kind, 0, outputs)])
+    return DeviceMatrix(data, outputs, inputs, None, [DeviceSegment(data, kind, 0, outputs)])
 
 
 def one_pass(ops, counts, length):
@@ -67,7 +67,7 @@ def one_pass(ops, counts, length):
     ops.experts(x, empty(tokens, 128), Experts(ExpertsSpec(128, 8, 768, Activation.SILU), *stacks, None), x)
     for spec, dtype in ATTENTIONS:
         layout = ops.page_layout(spec, 32, dtype)
-        rows = [Pages(layout, 0).extend(length, count, 0) for count in counts]
+        rows = [PageTable(layout, 0).extend(length, count, 0) for count in counts]
         mixers = ops.begin([AttentionBatch(spec, layout, rows, torch.empty(tokens, 2, len(spec.frequencies)))], None)
         qkv = empty(tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
         mixers.attend(0, tokens % 32, qkv, empty(spec.head_dim), empty(spec.head_dim))

@@ -27,7 +27,7 @@ _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.15, "residual
 _GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}  # an eps that is large enough to matter
 SETTINGS = {
     "smollm3": {"no_rope_layers": [1, 0]},
-    "granitemoe": _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "granitemoe": _GRANITE | {"num_local_experts": 5, "intermediate_size": 40, "num_experts_per_tok": 2},
     "gemma3_text": {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
     "phi3": {},
     "qwen3_moe": EXPERTS | {"num_experts": 4},

@@ -1,9 +1,10 @@
-"""A gate that stops a model's forward passes, so that a test can interrupt a request that is certainly unfinished."""
+"""Gates that stop a verifier's forward passes, so that a test can interrupt a request that is certainly unfinished."""
 
 import math
 import threading
 
 from draftwire.runtime.backends.cpu.ops import NativeOps
+from support.scripted import ScriptedDrafter
 
 TIMEOUT_SECONDS = 60
 
@@ -44,3 +45,16 @@ class GatedOps(NativeOps):
                 assert self._changed.wait(TIMEOUT_SECONDS), "the test never opened the gate"
             self._passes_left -= 1
         return super().begin(*arguments)
+
+
+class GatedDrafter(ScriptedDrafter):
+    """Holds a verifier in another process after each answer's first token, by not answering until `open` is called.
+
+    Start that verifier with `flags`, which make it wait for every draft.
+    """
+
+    def __init__(self):
+        opened = threading.Event()
+        super().__init__(lambda tokens, depth: opened.wait(TIMEOUT_SECONDS) and [5])
+        self.open, self.close = opened.set, opened.clear
+        self.flags = ["--drafter", self.address, "--draft-timeout", "inf", "--fixed-depth", "--no-lookahead"]

@@ -142,6 +142,7 @@ def write_gguf(model, path, kind="F32", *, edit=None, metadata=None, split=0):
     """`kind` is for the matrices. `edit` changes the tensors, by GGUF's names; a None in `metadata` removes a key."""
     folder = Path(model)
     config = json.loads((folder / "config.json").read_text())
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     architecture = ARCHITECTURES.get(config["model_type"]) or config["model_type"].removesuffix("_text")
     settings = _settings(config, architecture)
     tensors = _tensors(folder, config, architecture) | _divisors(config, settings)

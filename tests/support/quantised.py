@@ -11,7 +11,7 @@ def randn(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def readable(name):
+def decoded_messages(name):
     try:
         StoredMatrix(FORMATS[name], torch.zeros(1, FORMATS[name].block_bytes, dtype=torch.uint8)).floats()
     except Exception:
@@ -19,7 +19,7 @@ def readable(name):
     return True
 
 
-QUANTISED = [name for name, kind in FORMATS.items() if kind.quantised and readable(name)]
+QUANTISED = [name for name, kind in FORMATS.items() if kind.quantised and decoded_messages(name)]
 
 
 def random_stored(name, rows, columns, seed=0):

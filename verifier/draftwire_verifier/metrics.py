@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from prometheus_client import Counter
 
 from draftwire.generation import Speculation, Timings
+from draftwire.inputs.tokens import MAX_DRAFT_TOKENS
 from draftwire.link import Session
-from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.serving.metrics import ROWS, SECONDS, Metrics
 from draftwire.verify import Readback
 
@@ -34,7 +34,7 @@ HTTP_REFUSALS = (400, 401, 403, 404, 405, 408, 413, 415, 429, 431, 503)
 
 @dataclass
 class RoundRecord:
-    """What one round of one row did. The metrics and the request's own counts are both read from it."""
+    """What one round of one row did. The metrics and the request's own counts are both taken from it."""
 
     reason: str  # why it was plain, if it verified no draft
     sources: Sequence[str]  # of each draft token that it verified
@@ -62,21 +62,15 @@ class VerifierMetrics(Metrics):
         self.drafts = self.counter("spec_decode_num_drafts", "Rounds of a row that verified a draft.", model_name=model)
         self.drafted = self.counter("spec_decode_num_draft_tokens", "Draft tokens verified.", model_name=model)
         self.accepted = self.counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.", model_name=model)
-        self.drafted_at, self.accepted_at = (
-            [
-                *self.counters(
-                    f"spec_decode_num_{kind}_tokens_per_pos", meaning, "position", positions, model_name=model
-                ).values()
-            ]
-            for kind, meaning in (
-                ("draft", "Draft tokens verified, by position in the draft."),
-                ("accepted", "Draft tokens accepted, by position in the draft."),
-            )
-        )
-        self.drafted_by, self.accepted_by = (
-            self.counters(f"source_{kind}_tokens", f"Draft tokens {verb}, by their source.", "source", SOURCES)
-            for kind, verb in (("draft", "verified"), ("accepted", "accepted"))
-        )
+
+        def by_position(name: str, verb: str) -> list[Counter]:
+            meaning = f"Draft tokens {verb}, by position in the draft."
+            return [*self.counters(name, meaning, "position", positions, model_name=model).values()]
+
+        self.drafted_at = by_position("spec_decode_num_draft_tokens_per_pos", "verified")
+        self.accepted_at = by_position("spec_decode_num_accepted_tokens_per_pos", "accepted")
+        self.drafted_by = self.counters("source_draft_tokens", "Draft tokens verified, by source.", "source", SOURCES)
+        self.accepted_by = self.counters("source_accepted_tokens", "Accepted tokens, by source.", "source", SOURCES)
         self.plain = self.counters("plain_rounds", "Rounds of a row with no draft.", "reason", PLAIN_REASONS)
         self.late = self.counter("late_drafts", "Drafts that came after the verifier had stopped waiting.")
         self.invalid = self.counters("invalid_drafts", "Replies that broke the protocol.", "fault", FAULTS)
@@ -147,7 +141,7 @@ class VerifierMetrics(Metrics):
 
 
 class DrafterSeries:
-    """The series of one connected drafter. They go with it, so that changing replicas cannot pile them up."""
+    """The series of one connected drafter. They are removed with it, so that changing replicas cannot pile up."""
 
     def __init__(self, metrics: VerifierMetrics, session: Session, rows: Callable[[], int]) -> None:
         self._metrics, self._labels = metrics, (session.name, session.info.model[:200])
@@ -162,7 +156,7 @@ class DrafterSeries:
         self._drafted.inc(drafted)
         self._accepted.inc(accepted)
 
-    def answered(self, round_trip: float, compute_seconds: float, *, late: bool) -> None:
+    def on_answer(self, round_trip: float, compute_seconds: float, *, late: bool) -> None:
         self._trips.inc()
         self._trip_seconds.inc(round_trip)
         self._metrics.draft_seconds.observe(compute_seconds)

@@ -1,1 +1,1 @@
-"""`draftwire bench`."""
+"""The `draftwire bench` command and its measurement."""

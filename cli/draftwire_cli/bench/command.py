@@ -1,4 +1,4 @@
-"""`draftwire bench`: does speculation pay on these prompts and this machine?"""
+"""The `draftwire bench` command, which measures whether speculation pays on these prompts and this machine."""
 
 import json
 from dataclasses import asdict, replace
@@ -22,7 +22,7 @@ def bench(
         list[str] | None, Option(help="A drafter to try. May be repeated.", show_default="auto")
     ] = None,
     concurrency: Annotated[
-        list[int] | None, Option(min=1, help="Streams at once. May be repeated.", show_default="1")
+        list[int] | None, Option(min=1, help="Concurrent requests. May be repeated.", show_default="1")
     ] = None,
     max_tokens: Annotated[int, Option(min=2, help="Tokens for each answer.")] = 64,
     temperature: options.Temperature = 0.0,
@@ -49,15 +49,10 @@ def bench(
     if draft_model and not connection.address:
         from draftwire_cli.services import planning
 
-        for later in set(draft_model[1:]) - {"auto"}:  # now, and not after the first has been measured
+        model, tokenizer = connection.model or options.TARGET, connection.tokenizer
+        for later in set(draft_model[1:]) - {"auto"}:  # check them now, and not after the first has been measured
             plan = planning.pair_plan(later)
-            planning.review(
-                connection.model or options.TARGET,
-                plan,
-                connection.device,
-                tokenizer=connection.tokenizer,
-                read_remote_model=True,
-            ).admitted()
+            planning.review(model, plan, connection.device, tokenizer=tokenizer, read_remote_model=True).admitted()
 
     cases: list[Case] = []
     console = Console(stderr=True)
@@ -65,10 +60,10 @@ def bench(
     for drafter in drafters:
         with connection.open(drafter) as client, Progress(console=console, transient=True, auto_refresh=False) as bar:
             info = client.info()
-            require(
-                info.drafters, "the verifier has no drafter, so there is nothing to compare", Code.FAILED_PRECONDITION
-            )
-            cases += [measure(client, info.drafters[0].model, workload, load, bar) for load in concurrency or [1]]
+            name = info.drafters[0].model if info.drafters else "prompt lookup"
+            problem = "the verifier has no drafter, so there is nothing to compare"
+            require(info.drafters or not connection.address, problem, Code.FAILED_PRECONDITION)
+            cases += [measure(client, name, workload, load, bar) for load in concurrency or [1]]
 
     report = {
         "model": info.target.model,

@@ -1,4 +1,4 @@
-"""Prompt files: one prompt to a line, as plain text or as JSON."""
+"""Reads prompt files: one prompt to a line, as plain text or as JSON."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ _FIELDS = ("prompt", "messages", "turns")
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A file is JSON Lines if its name says so or its first line starts like an object; then every line must be."""
+    """Read a file's prompts. It is JSON Lines if its name says so or its first line starts like an object."""
     numbered = enumerate(read_text(path).split("\n"), start=1)
     lines = [(number, text) for number, line in numbered if (text := line.lstrip("\ufeff").strip())]
     require(lines, f"{path} holds no prompts")

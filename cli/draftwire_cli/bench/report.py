@@ -12,14 +12,14 @@ from draftwire import Info
 from draftwire.serving.logs import printable
 from draftwire_cli.bench.run import Case
 
-_WORTHWHILE = 1.1  # a smaller gain is within the drift between two runs
+_MIN_SPEEDUP = 1.1  # a smaller gain is within the drift between two runs
 
 
 def verdict(cases: Sequence[Case]) -> list[str]:
     lines = []
     for load in dict.fromkeys(case.concurrency for case in cases):
         best = max((case for case in cases if case.concurrency == load), key=lambda case: case.speedup)
-        answer = "yes" if best.speedup >= _WORTHWHILE and best.accepted else "no"
+        answer = "yes" if best.speedup >= _MIN_SPEEDUP and best.accepted else "no"
         lines.append(
             f"Does speculation pay with {load} at once? {answer}: {best.speedup:.2f}x at best, with {best.drafter}"
         )
@@ -27,17 +27,7 @@ def verdict(cases: Sequence[Case]) -> list[str]:
 
 
 def show(console: Console, info: Info, cases: Sequence[Case]) -> None:
-    names = (
-        "at\nonce",
-        "plain\ntok/s",
-        "spec.\ntok/s",
-        "speed\nup",
-        "acc.\nlength",
-        "draft",
-        "hand\noff",
-        "verify",
-        "same\nids",
-    )
+    names = "at\nonce|plain\ntok/s|spec.\ntok/s|speed\nup|acc.\nlength|draft|hand\noff|verify|same\nids".split("|")  # noqa: SIM905
     for drafter in dict.fromkeys(case.drafter for case in cases):
         console.print(Text(printable(f"{info.target.model} on {info.backend}, drafted by {drafter}")), soft_wrap=True)
         table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE)
@@ -57,7 +47,7 @@ def show(console: Console, info: Info, cases: Sequence[Case]) -> None:
 
 
 def svg(model: str, cases: Sequence[Case]) -> str:
-    """Two bars for each case, plain above speculative."""
+    """Draw two bars for each case, plain above speculative."""
     scale = 480 / max(max(case.plain_rate, case.speculative_rate, 1e-9) for case in cases)
 
     def text(x: float, y: float, content: str, weight: str = "normal") -> str:

@@ -13,7 +13,7 @@ from draftwire import Client, Completion
 from draftwire.generation import Speculation
 from draftwire_cli.bench.prompts import Prompt
 
-_FEWEST_WAVES = 4  # prompts are repeated to make so many: with fewer, drift decides the verdict
+_MIN_BATCHES = 4  # prompts are repeated to make so many: with fewer, drift decides the verdict
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Case:
     identical: bool
 
 
-class _Wave(NamedTuple):
+class _Timing(NamedTuple):
     """Requests that ran at once."""
 
     answers: list[Completion]
@@ -53,7 +53,7 @@ class _Wave(NamedTuple):
     decode_seconds: float
 
 
-def _run_wave(client: Client, prompts: Sequence[Prompt], workload: Workload, max_draft_tokens: int | None) -> _Wave:
+def _run_batch(client: Client, prompts: Sequence[Prompt], workload: Workload, max_draft_tokens: int | None) -> _Timing:
     def ask(prompt: Prompt) -> list[tuple[float, Completion]]:
         pieces = client.stream(
             prompt,
@@ -74,7 +74,7 @@ def _run_wave(client: Client, prompts: Sequence[Prompt], workload: Workload, max
     # Decoding is timed from when the last prompt has been read, so that no prefill is counted in it.
     begin, end = max(stream[0][0] for stream in streams), max(stream[-1][0] for stream in streams)
     decoded = sum(len(piece.token_ids) for stream in streams for at, piece in stream if at > begin)
-    return _Wave(
+    return _Timing(
         [Completion.join([piece for _, piece in stream]) for stream in streams], end - started, decoded, end - begin
     )
 
@@ -84,26 +84,26 @@ def _ratio(a: float, b: float) -> float:
 
 
 def measure(client: Client, drafter: str, workload: Workload, concurrency: int, progress: Progress) -> Case:
-    """Each wave of prompts runs both ways, and the order flips each time, so that drift cancels."""
+    """Run each batch of prompts with and without speculation. The order flips each time, so that drift cancels."""
     count = len(workload.prompts)
-    waves = [
+    batches = [
         [workload.prompts[i % count] for i in range(first, first + concurrency)]
-        for first in range(0, max(count, _FEWEST_WAVES * concurrency), concurrency)
+        for first in range(0, max(count, _MIN_BATCHES * concurrency), concurrency)
     ]
-    task = progress.add_task(f"{concurrency} at once", total=2 * len(waves))
+    task = progress.add_task(f"{concurrency} at once", total=2 * len(batches))
     progress.refresh()
     client.generate("Count from one to twenty.", max_tokens=16)  # warms both services
-    plain: list[_Wave] = []
-    speculative: list[_Wave] = []
-    for index, prompts in enumerate(waves):
+    plain: list[_Timing] = []
+    speculative: list[_Timing] = []
+    for index, prompts in enumerate(batches):
         for runs, cap in [(plain, 0), (speculative, workload.max_draft_tokens)][:: -1 if index % 2 else 1]:
-            runs.append(_run_wave(client, prompts, workload, cap))
+            runs.append(_run_batch(client, prompts, workload, cap))
             progress.update(task, advance=1, refresh=True)
 
     plain_rate, rate = (
         _ratio(sum(w.decoded for w in runs), sum(w.decode_seconds for w in runs)) for runs in (plain, speculative)
     )
-    expected, answers = ([answer for wave in runs for answer in wave.answers] for runs in (plain, speculative))
+    expected, answers = ([answer for batch in runs for answer in batch.answers] for runs in (plain, speculative))
     counts = Speculation.total([answer.speculation for answer in answers])
     draft, handoff, verify, whole = (
         sum(getattr(answer.timings, f"{part}_seconds") for answer in answers)
@@ -115,7 +115,7 @@ def measure(client: Client, drafter: str, workload: Workload, concurrency: int, 
         plain_rate=plain_rate,
         speculative_rate=rate,
         speedup=_ratio(rate, plain_rate),
-        end_to_end_speedup=_ratio(sum(wave.seconds for wave in plain), sum(wave.seconds for wave in speculative)),
+        end_to_end_speedup=_ratio(sum(batch.seconds for batch in plain), sum(batch.seconds for batch in speculative)),
         accepted_length=counts.accepted_length,
         drafted=counts.drafted,
         accepted=counts.accepted,

@@ -1,4 +1,4 @@
-"""From a service's settings to the loaded service. Whatever can be refused cheaply is, before torch is imported."""
+"""Builds a service from its settings. Whatever can be refused cheaply is refused before torch is imported."""
 
 import contextlib
 import logging
@@ -20,7 +20,8 @@ from draftwire_cli.services import auto, planning
 from draftwire_cli.services.config import DrafterConfig, ServiceConfig, VerifierConfig
 from draftwire_cli.services.fit import check_fit, memory_of
 from draftwire_drafter.providers.spec import ProviderSpec
-from draftwire_verifier.api.settings import ChatSettings
+from draftwire_verifier.api.settings import ChatSettings, VerifierSettings
+from draftwire_verifier.speculation.settings import DraftSettings
 
 if TYPE_CHECKING:
     from draftwire.runtime.models.model import Model
@@ -39,13 +40,10 @@ def _compute(config: ServiceConfig) -> Compute:
     return config.compute or Compute.here(device, config.threads)
 
 
-def load_provider(
-    config: DrafterConfig, say: Callable[[str], None] = log.info, wait: Callable[[], None] = lambda: None
-) -> tuple[str, Provider]:
-    """The provider and its name. `say` is told what `auto` chooses, and `wait` comes before large downloads."""
+def load_provider(config: DrafterConfig, say: Callable[[str], None] = log.info) -> tuple[str, Provider]:
+    """Return the provider's name and the provider. `say` is told what `auto` chooses."""
 
     def load(spec: ProviderSpec) -> tuple[str, Provider]:
-        wait()
         return spec.name, spec.build(
             device=config.device,
             threads=config.threads,
@@ -56,7 +54,6 @@ def load_provider(
 
     def target() -> ModelFiles:
         require(config.target, "--model auto and --tokenizer need --target")
-        wait()
         return ModelFiles.open(str(config.target), config.tokenizer)
 
     if config.model == "auto":
@@ -70,10 +67,8 @@ def load_provider(
 def build_drafter(
     config: DrafterConfig, load: Callable[[DrafterConfig], tuple[str, Provider]] = load_provider
 ) -> "DraftEngine":
-    kv_bytes, prefix_bytes = (
-        options.parse_size("--kv-budget", config.kv_budget),
-        options.parse_size("--prefix-budget", config.prefix_budget),
-    )
+    kv_bytes = options.parse_size("--kv-budget", config.kv_budget)
+    prefix_bytes = options.parse_size("--prefix-budget", config.prefix_budget)
     disk_bytes = options.parse_size("--checkpoint-budget", config.checkpoint_budget)
     if config.device == "cuda:last":
         import torch
@@ -85,12 +80,11 @@ def build_drafter(
     from draftwire_drafter.engine import DraftEngine
 
     checkpoints = Checkpoints(provider, prefix_bytes, config.checkpoint_dir, disk_bytes)
-    compute = _compute(config)
-    return DraftEngine(name, provider, checkpoints, kv_bytes, compute)
+    return DraftEngine(name, provider, checkpoints, kv_bytes, _compute(config))
 
 
 def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
-    """The whole target, or under torchrun this rank's part of it."""
+    """Load the whole target, or under torchrun this rank's part of it."""
     from draftwire.runtime.backends.devices import open_ops
     from draftwire.runtime.models.loading import load_model
     from draftwire.runtime.weights.formats import FORMATS
@@ -105,59 +99,51 @@ def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
     sharded = ShardedOps(ops, ranks, files.config_digest[:16])
     model = load_model(files, sharded, kv_dtype=config.kv_dtype, quantization=quantization)
     sharded.finish_loading()
-    held = sum(matrix.data.nbytes for matrix in sharded.slices)
-    log.info("sharded", extra={"fields": {"rank": ranks.rank, "ranks": ranks.count, "linear_bytes": held}})
+    linear_bytes = sum(matrix.data.nbytes for matrix in sharded.slices)
+    log.info("sharded", extra={"fields": {"rank": ranks.rank, "ranks": ranks.count, "linear_bytes": linear_bytes}})
     return model
 
 
 def build_verifier(
     config: VerifierConfig, load: Callable[[ModelFiles, VerifierConfig], "Model"] = load_target
 ) -> "Verifier":
-    kv_bytes, prefix_bytes = (
-        options.parse_size("--kv-budget", config.kv_budget),
-        options.parse_size("--prefix-budget", config.prefix_budget),
-    )
-    tap_bytes, timeout = (
-        options.parse_size("--tap-buffer", config.tap_buffer),
-        options.parse_draft_timeout(config.draft_timeout),
-    )
+    kv_bytes = options.parse_size("--kv-budget", config.kv_budget)
+    prefix_bytes = options.parse_size("--prefix-budget", config.prefix_budget)
+    tap_bytes = options.parse_size("--tap-buffer", config.tap_buffer)
+    timeout = options.parse_draft_timeout(config.draft_timeout)
     adapters, chat = _adapters(config), _chat(config)
-    plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens, config.lookahead)
+    plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens)
     if memory := memory_of(config.device):
         check_fit(config.model, memory, config.quantization, Ranks.from_environment().count)
     review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
-    files, plan = review.admitted(), planning.effective(plan)
+    files = review.admitted()
+    if config.auto_drafter and not any(auto.choices(files)):
+        config, plan = replace(config, drafter=None), Disabled()
+    planning.warn_of_idle_lookahead(plan, config.lookahead)
     link = _remote_link(plan, files, config)
     model = load(files, config)
     # Only a loaded model knows whether it can be tapped.
-    lacks = review.lacks | ({} if model.supports_taps else {admission.Mechanism.Observation: "this target"})
-    planning.refuse(admission.missing(review.needs, lacks))
+    unsupported = review.unsupported | ({} if model.supports_taps else {admission.Mechanism.Observation: "this target"})
+    planning.refuse(admission.missing(review.needs, unsupported))
     if review.draft:
         link = _local_link(plan, review.draft, model, config)
 
-    from draftwire_verifier.api.verifier import Settings, Verifier
-    from draftwire_verifier.limits import Limits
-    from draftwire_verifier.speculation.drafting import DraftSettings
+    from draftwire_verifier.api.verifier import Verifier
 
-    limits = replace(
-        config.limits or Limits(),
-        max_rows=config.max_rows,
-        max_waiting_requests=config.max_waiting,
-        idle_row_seconds=config.idle_row_seconds,
+    drafting = DraftSettings(
+        plan=plan,
+        compute=_compute(config),
+        tap_bytes=tap_bytes,
+        fixed_depth=config.fixed_depth,
+        timeout_seconds=timeout,
+        lookahead="auto" if config.drafter and config.lookahead is None else config.lookahead,
+        max_draft_tokens=0 if config.plan is not None and isinstance(plan, Disabled) else config.max_draft_tokens,
     )
-    if_free = config.drafter is not None and config.lookahead is None and not isinstance(plan, Disabled)
-    compute = _compute(config)
-    cap = 0 if config.plan is not None and isinstance(plan, Disabled) else config.max_draft_tokens
-    drafting = DraftSettings(plan, config.fixed_depth, timeout, compute, tap_bytes, if_free, cap)
-    settings = Settings(
-        drafting,
-        kv_bytes,
-        prefix_bytes,
-        config.max_context,
-        adapters,
-        limits,
-        chat=chat,
-        mechanisms=admission.available(lacks),
+    limits = replace(config.limits, max_rows=config.max_rows, max_waiting_requests=config.max_waiting)
+    limits = replace(limits, idle_row_seconds=config.idle_row_seconds)
+    mechanisms = admission.available(unsupported)
+    settings = VerifierSettings(
+        drafting, kv_bytes, prefix_bytes, config.max_context, adapters, limits, chat, mechanisms
     )
     return Verifier(files, model, settings, link)
 
@@ -184,19 +170,22 @@ def _remote_link(plan: Plan, target: ModelFiles, config: VerifierConfig) -> Link
         return None
     token = options.read_token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
     tls = options.tls_config(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
-    return RemoteLink(
-        [Endpoint(address, token, tls) for address in plan.placement.addresses], plan.model, target.tokenizer_json
-    )
+    endpoints = [Endpoint(address, token, tls) for address in plan.placement.addresses]
+    return RemoteLink(endpoints, plan.model, target.tokenizer_json)
 
 
 def _local_link(plan: Plan, draft: ProviderSpec, target: "Model", config: VerifierConfig) -> Link:
     from draftwire_drafter.local_link import LocalLink
 
-    own = plan.placement.device.device if isinstance(plan, External) and isinstance(plan.placement, OnDevice) else None
+    own_device = (
+        plan.placement.device.device if isinstance(plan, External) and isinstance(plan.placement, OnDevice) else None
+    )
 
     def load(local: DrafterConfig) -> tuple[str, Provider]:
-        beside = None if own else target
-        return draft.name, draft.build(device=local.device, threads=local.threads, beside=beside, progress=True)
+        target_model = None if own_device else target
+        return draft.name, draft.build(
+            device=local.device, threads=local.threads, target_model=target_model, progress=True
+        )
 
-    local = DrafterConfig(model=draft.name, device=own or config.device, threads=config.threads)
-    return LocalLink(build_drafter(local, load), own_queue=own is not None)
+    local = DrafterConfig(model=draft.name, device=own_device or config.device, threads=config.threads)
+    return LocalLink(build_drafter(local, load), own_queue=own_device is not None)

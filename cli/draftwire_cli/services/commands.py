@@ -24,7 +24,7 @@ def drafter(**flags: Any) -> None:
     config = DrafterConfig(**flags)
 
     def load() -> "DraftEngine":
-        engine = build_drafter(config, lambda config: load_provider(config, process.say, process.await_turn))
+        engine = build_drafter(config, lambda config: load_provider(config, process.say))
         info = engine.describe(None)
         process.loaded(model=info.model, namespace=info.checkpoint_namespace)
         return engine
@@ -40,6 +40,7 @@ def verifier(**flags: Any) -> None:
     Bearer tokens can also come from DRAFTWIRE_VERIFIER_TOKEN and DRAFTWIRE_VERIFIER_DRAFTER_TOKEN.
     """
     from draftwire.compute import Ranks
+    from draftwire_cli.services.auto import LOOKUP_NOTE
     from draftwire_cli.services.build import build_verifier, load_target
     from draftwire_cli.services.lifecycle import ServiceProcess
     from draftwire_verifier.api import service
@@ -48,16 +49,16 @@ def verifier(**flags: Any) -> None:
 
     def fetch_and_load(files: "ModelFiles", config: VerifierConfig) -> "Model":
         files.weight_files()
-        process.tell_parent(fetched=True)
+        if config.auto_drafter and not config.drafter:
+            process.say(LOOKUP_NOTE)
+        process.tell_parent(start_drafter=bool(config.drafter))
         return load_target(files, config)
 
     def load() -> "Verifier":
         loaded = build_verifier(config, fetch_and_load)
         info = loaded.info()
-        if_free = config.drafter and config.lookahead is None and info.plan.mode != "disabled"
         process.loaded(
             plan=info.plan.model_dump(),
-            lookahead="where the drafter has compute of its own" if if_free else config.lookahead,
             max_draft_tokens=getattr(info.plan, "max_draft_tokens", 0),
             max_context=info.max_context,
             threads=config.threads,
@@ -70,13 +71,13 @@ def verifier(**flags: Any) -> None:
         ranks = Ranks.from_environment()
         config = replace(config, device=ranks.device(config.device), threads=ranks.threads(config.threads))
         if ranks.rank:
-            _follow(config)
+            _run_worker_rank(config)
         else:
             process.run(service.serve, load)
 
 
-def _follow(config: VerifierConfig) -> None:
-    """All that a rank other than 0 does."""
+def _run_worker_rank(config: VerifierConfig) -> None:
+    """Load this rank's part of a sharded target, and compute for rank 0 until it closes."""
     from draftwire.runtime.backends.sharded import ShardedOps
     from draftwire.sources.files import ModelFiles
     from draftwire_cli.services.build import load_target

@@ -1,21 +1,23 @@
-"""Each service's settings, once. An annotated field is a flag and a variable too."""
+"""Each service's settings. An annotated field is also a flag and an environment variable."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from draftwire_cli import options
+from draftwire_verifier.limits import Limits
 
 if TYPE_CHECKING:
     from draftwire.compute import Compute
-    from draftwire_verifier.limits import Limits
 
 Listen = Annotated[str, Option(help="HOST:PORT for gRPC.")]
 MetricsListen = Annotated[str, Option(help="HOST:PORT for /metrics, or off.")]
-KVBudget = Annotated[str, Option(help="Memory for the state of open rows, such as 512MiB.")]
-PrefixBudget = Annotated[str, Option(help="Memory for finished rows' state, kept for later prompts that start alike.")]
+KVBudget = Annotated[str, Option(help="Memory for the KV cache of running requests, such as 512MiB.")]
+PrefixBudget = Annotated[
+    str, Option(help="Memory for the prefix cache, which later prompts with the same start reuse.")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,17 +25,15 @@ class ServiceConfig:
     threads: options.Threads = None
     device: options.Device = "cpu"
     tokenizer: options.Tokenizer = None
-    stall_seconds: Annotated[float, Option(min=0.1, help="Exit if one step of the engine takes longer.")] = 120
+    stall_seconds: Annotated[float, Option(min=0.1, help="Exit if one engine step takes longer than this.")] = 120
     log_format: Annotated[options.LogFormat, Option(help="How log lines are written.")] = options.LogFormat.text
-    log_level: Annotated[options.LogLevel, Option(help="The least severe level that is logged.")] = (
-        options.LogLevel.info
-    )
+    log_level: Annotated[options.LogLevel, Option(help="The lowest level that is logged.")] = options.LogLevel.info
     token_file: options.TokenFile = None
     tls_cert: options.Cert = None
     tls_key: options.Key = None
     tls_client_ca: options.CA = None
     supervised: Annotated[bool, Option("--supervised", hidden=True)] = False  # ends when its input closes
-    report: Annotated[bool, Option("--report", hidden=True)] = False  # tells its parent, not the user, how it fares
+    report: Annotated[bool, Option("--report", hidden=True)] = False  # reports its progress and errors to its parent
     compute: "Compute | None" = None  # where it says that it runs, if not on `device` with `threads`
 
 
@@ -45,12 +45,10 @@ class DrafterConfig(ServiceConfig):
     listen: Listen = "127.0.0.1:50052"
     metrics_listen: MetricsListen = "127.0.0.1:9465"
     checkpoint_dir: options.CheckpointDir = None
-    checkpoint_budget: Annotated[str, Option(help="Disk for the checkpoints.")] = "4GiB"
+    checkpoint_budget: Annotated[str, Option(help="Disk space for checkpoints.")] = "4GiB"
     kv_budget: KVBudget = "2GiB"
     prefix_budget: PrefixBudget = "512MiB"
-    quantization: Annotated[options.DraftQuantization, Option(help="How the draft model's weights are held.")] = (
-        options.DraftQuantization.int8
-    )
+    quantization: options.DrafterQuantization = options.DraftQuantization.int8
     draft_vocabulary: Annotated[Path | None, Option(help="A JSON list of the only token ids to draft.")] = None
 
 
@@ -84,11 +82,11 @@ class VerifierConfig(ServiceConfig):
     kv_dtype: Annotated[options.KVDtype, Option(help="The precision of the KV cache.")] = options.KVDtype.float16
     kv_budget: KVBudget = "4GiB"
     prefix_budget: PrefixBudget = "1GiB"
-    tap_buffer: Annotated[str, Option(help="Hidden states that a row keeps for a tapped drafter.")] = "64MiB"
+    tap_buffer: Annotated[str, Option(help="Memory per request for the hidden states that heads read.")] = "64MiB"
     max_context: Annotated[int | None, Option(min=2, help="Cap the model's context, in tokens.")] = None
-    max_rows: Annotated[int, Option(min=1, help="The most rows in a pass.")] = 64
-    max_waiting: Annotated[int, Option(min=0, help="Refuse requests when this many more are waiting.")] = 1024
-    idle_row_seconds: Annotated[int, Option(min=1, help="Close a Verify row that is idle for longer.")] = 300
+    max_rows: Annotated[int, Option(min=1, help="The most sequences in a batch.")] = Limits.max_rows
+    max_waiting: Annotated[int, Option(min=0, help="The most requests that may wait.")] = Limits.max_waiting_requests
+    idle_row_seconds: Annotated[int, Option(min=1, help="How long a Verify row may idle.")] = Limits.idle_row_seconds
     drain_seconds: Annotated[float, Option(min=0, help="How long SIGTERM lets running requests finish.")] = 30
     cors_origin: Annotated[
         list[str] | None,
@@ -101,4 +99,5 @@ class VerifierConfig(ServiceConfig):
     drafter_tls_ca: options.CA = None
     drafter_tls_cert: options.Cert = None
     drafter_tls_key: options.Key = None
-    limits: "Limits | None" = None  # the limits that have no flag
+    auto_drafter: Annotated[bool, Option("--auto-drafter", hidden=True)] = False  # drop --drafter if `auto` has none
+    limits: Limits = field(default_factory=Limits)  # for those that have no flag

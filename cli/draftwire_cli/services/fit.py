@@ -1,4 +1,4 @@
-"""Says that a model cannot fit in memory before it is downloaded, and what would."""
+"""Refuses a model that cannot fit in memory before it is downloaded, and suggests one that would."""
 
 import contextlib
 import os
@@ -7,14 +7,14 @@ from pathlib import Path
 from draftwire.errors import Code, DraftwireError
 from draftwire.sources.locating import smaller_quantizations, weight_bytes
 
-# Of a checkpoint's bytes, the fewest that its weights are ever held in. Only what is sure to fail is refused.
-_HELD = {"none": 0.75, "q8_0": 0.5}
+# The least memory that weights take, as a share of their file. Only what is sure to fail is refused.
+_MIN_LOADED_FRACTION = {"none": 0.75, "q8_0": 0.5}
 _Q4_OF_16_BITS = 0.3
-_FOR_WEIGHTS = 0.8  # of the memory, in a choice that is offered: the rest is for the KV cache and the system
+_WEIGHTS_FRACTION = 0.8  # of the memory, in a choice that is offered: the rest is for the KV cache and the system
 
 
 def host_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
-    """The machine's, or the container's."""
+    """Return the machine's memory, or the container's limit if that is lower."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
         memory = min(memory, int(limit_file.read_text()))
@@ -34,16 +34,18 @@ def memory_of(device: str) -> int | None:
 def check_fit(model: str, memory: int, quantization: str = "none", ranks: int = 1) -> None:
     stored = weight_bytes(model) or 0
     is_gguf = ":" in model or Path(model).expanduser().is_file()
-    if stored * (1 if is_gguf else _HELD[quantization]) / ranks <= memory:
+    if stored * (1 if is_gguf else _MIN_LOADED_FRACTION[quantization]) / ranks <= memory:
         return
-    room = int(memory * _FOR_WEIGHTS)
-    if fitting := smaller_quantizations(model, room):
+    weight_budget = int(memory * _WEIGHTS_FRACTION)
+    if fitting := smaller_quantizations(model, weight_budget):
         advice = fitting[0]
-    elif not is_gguf and stored * _HELD["q8_0"] <= room:
+    elif not is_gguf and stored * _MIN_LOADED_FRACTION["q8_0"] <= weight_budget:
         advice = "--quantization q8_0"
-    elif not is_gguf and stored * _Q4_OF_16_BITS <= room:
+    elif not is_gguf and stored * _Q4_OF_16_BITS <= weight_budget:
         advice = f"a GGUF copy of it, as ORG/REPO:Q4_K_M, which is about {stored * _Q4_OF_16_BITS / 1e9:.1f} GB"
     else:
-        advice = f"a model of at most {room / (2e9 * _Q4_OF_16_BITS):.2g} billion parameters, as ORG/REPO:Q4_K_M"
+        advice = (
+            f"a model of at most {weight_budget / (2e9 * _Q4_OF_16_BITS):.2g} billion parameters, as ORG/REPO:Q4_K_M"
+        )
     problem = f"the weights of {model!r} are {stored / 1e9:.1f} GB, and there are {memory / 1e9:.1f} GB of memory"
     raise DraftwireError(f"{problem}; try {advice}", Code.RESOURCE_EXHAUSTED)

@@ -1,4 +1,4 @@
-"""A service as a process: its logs, its signals, its exit status and what it tells its parent."""
+"""Runs a service as a process: its logs, signals, exit status and reports to its parent."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def _exit(status: int) -> NoReturn:
-    """Leaves at once: a hung engine or an unfinished download must not hold the process."""
+    """Exit at once, so that a hung engine or an unfinished download cannot keep the process alive."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
@@ -35,18 +35,17 @@ def _exit(status: int) -> NoReturn:
 
 
 class ServiceProcess:
-    """Leaving the block ends the process."""
+    """A context manager around a service's life. Leaving the block ends the process."""
 
     def __init__(self, name: str, config: DrafterConfig | VerifierConfig) -> None:
         self._name, self._config = name, config
         self._has_token = self._loaded = False
         self._parent: int | None = None
-        self._turn = threading.Event()
 
     def __enter__(self) -> Self:
         configure_logs(self._name, self._config.log_format, self._config.log_level)
         if self._config.supervised:
-            threading.Thread(target=self._follow_parent, daemon=True).start()
+            threading.Thread(target=self._exit_with_parent, daemon=True).start()
             self._parent = os.dup(1) if self._config.report else None
             os.dup2(2, 1)  # whatever a provider prints is for the user
         with contextlib.suppress(ValueError, OSError):  # macOS states a ceiling that it does not grant
@@ -74,35 +73,30 @@ class ServiceProcess:
             print(f"error: {printable(message)}", file=sys.stderr)
         _exit(1)
 
-    def _follow_parent(self) -> None:
-        """The parent holds the other end of our input, so it closes however the parent ends."""
+    def _exit_with_parent(self) -> None:
+        """Exit when standard input closes. The parent holds its other end, so that happens however the parent ends."""
         while os.read(0, 1024):
-            self._turn.set()
+            pass
         _exit(1)
 
-    def await_turn(self) -> None:
-        """In a pair, until the verifier has fetched its weights."""
-        if self._parent is not None:
-            self._turn.wait()
-
-    def tell_parent(self, **news: object) -> None:
-        """One JSON object on a line, which `pair.py` reads."""
+    def tell_parent(self, **fields: object) -> None:
+        """Write one line of JSON, which `pair.py` reads."""
         if self._parent is not None:
             with contextlib.suppress(OSError):
-                os.write(self._parent, json.dumps(news).encode() + b"\n")
+                os.write(self._parent, json.dumps(fields).encode() + b"\n")
 
     def say(self, text: str) -> None:
-        """For the log, and for a parent that shows no log."""
+        """Log a note, and send it to a parent that shows no log."""
         log.info(text)
         self.tell_parent(note=text)
 
     def loaded(self, **effective: object) -> None:
-        """Logs the settings in force. No flag holds a secret."""
+        """Log the settings in force, none of which is a secret, and tune the interpreter for serving."""
         flags = {name: getattr(self._config, name) for name in options.flags_of(type(self._config))}
-        shown = {name: value for name, value in flags.items() if name not in ("supervised", "report")}
-        watched = self._config.report and sys.stderr.isatty()  # by someone who has just typed them
+        shown = {name: value for name, value in flags.items() if name not in options.HIDDEN_FLAGS}
+        at_terminal = self._config.report and sys.stderr.isatty()  # whose user has just typed the settings
         fields = shown | effective | {"token": self._has_token}
-        log.log(logging.DEBUG if watched else logging.INFO, "settings", extra={"fields": fields})
+        log.log(logging.DEBUG if at_terminal else logging.INFO, "settings", extra={"fields": fields})
         self._loaded = True
         gc.freeze()  # a full collection over torch's and transformers' objects would stall a round
         gc.enable()
@@ -119,7 +113,7 @@ class ServiceProcess:
         return HostSettings(config.listen, metrics, http, security, config.drain_seconds, config.stall_seconds)
 
     def run(self, serve: Callable[[Host[Any], Callable[[], T]], Awaitable[None]], load: Callable[[], T]) -> None:
-        """The first SIGTERM or SIGINT drains; a second ends the process."""
+        """Serve until a signal. The first SIGTERM or SIGINT drains, and a second ends the process."""
         settings = self._host_settings()
         host: Host[Any] = Host(
             settings, lambda: self.tell_parent(serving=host.addresses, tls=bool(settings.security.tls))

@@ -1,4 +1,4 @@
-"""Checkpoints on disk. docs/drafter.md describes the format.
+"""Stores checkpoints on disk. docs/drafter.md describes the format.
 
 A file is a cache entry: whatever is wrong with one, the result is a logged miss.
 """
@@ -25,7 +25,7 @@ from torch import Tensor
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.provider import Checkpoint, Provider
 from draftwire.runtime.backends.handoff import record_handoff
-from draftwire.runtime.cache.prefix_store import Entry, PrefixIndex, croppable
+from draftwire.runtime.cache.prefix_store import PrefixEntry, PrefixIndex, croppable
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ _OUR_NAME = re.compile(r"[0-9a-f]{64}\.safetensors")
 _PARTIAL = ".draftwire-partial"
 _STATE = "state."
 _MAX_UNWRITTEN = 32
-_READ_ADVANTAGE = 20  # reading a token's state is at least this much cheaper than computing it
+_READ_SPEEDUP = 20  # reading a token's state is at least this much cheaper than computing it
 
-Load = Callable[[], Checkpoint | None]
+LoadCheckpoint = Callable[[], Checkpoint | None]
 """Moves what has been read into the provider's own memory, which only the drafting thread may touch."""
 
 
-class _Foreign(DraftwireError):
-    """A file that is somebody else's, or a later version's, and so is not ours to delete."""
+class _ForeignFile(DraftwireError):
+    """A file of another program or a later version, which must not be deleted."""
 
 
 def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
@@ -58,14 +58,14 @@ def _read(path: Path, whole: bool) -> tuple[dict[str, str], dict[str, Tensor]]:
     with safe_open(path, "pt") as stored:
         metadata = stored.metadata() or {}
         if (metadata.get("format"), metadata.get("version")) != (FORMAT, VERSION):
-            raise _Foreign(f"it is not a checkpoint of format version {VERSION}")
+            raise _ForeignFile(f"it is not a checkpoint of format version {VERSION}")
         tensors = {name: stored.get_tensor(name).clone() for name in (stored.keys() if whole else ["tokens"])}
     require(not whole or _checksum(metadata, tensors) == metadata["checksum"], "its checksum is wrong")
     return metadata, tensors
 
 
 class CheckpointFolder:
-    """One budget covers every namespace in the folder, so an old model's files age out."""
+    """The checkpoint files of a folder. One budget covers every namespace, so an old model's files age out."""
 
     def __init__(self, folder: Path, max_bytes: int, provider: Provider) -> None:
         self._folder, self._provider, self._namespace = folder, provider, provider.checkpoint_namespace()
@@ -78,11 +78,10 @@ class CheckpointFolder:
             for leftover in folder.glob(f"*{_PARTIAL}"):
                 leftover.unlink()
             for path in sorted(folder.glob("*.safetensors"), key=lambda path: path.lstat().st_mtime):
-                self._adopt(path)
+                self._index_file(path)
         except OSError as error:
-            raise DraftwireError(
-                f"cannot keep checkpoints in {folder}: {error.strerror}", Code.FAILED_PRECONDITION
-            ) from None
+            message = f"cannot keep checkpoints in {folder}: {error.strerror}"
+            raise DraftwireError(message, Code.FAILED_PRECONDITION) from None
         self._reader = ThreadPoolExecutor(1, "checkpoint-reader")
         self._writer = threading.Thread(target=self._write_all, name="checkpoints", daemon=True)
         self._writer.start()
@@ -91,10 +90,10 @@ class CheckpointFolder:
     def nbytes(self) -> int:
         return self._index.nbytes
 
-    def _adopt(self, path: Path) -> None:
+    def _index_file(self, path: Path) -> None:
         try:
             if not _OUR_NAME.fullmatch(path.name):
-                raise _Foreign("its name is not that of a checkpoint")
+                raise _ForeignFile("its name is not that of a checkpoint")
             metadata, tensors = _read(path, whole=False)
             self._add(path, metadata, tensors["tokens"].tolist())
         except Exception as error:
@@ -103,40 +102,40 @@ class CheckpointFolder:
     def _add(self, path: Path, metadata: Mapping[str, str], tokens: Sequence[int]) -> None:
         key = (metadata["namespace"], metadata["key"])
         with self._lock:
-            gone = self._index.add(key, tokens, path.stat().st_size, metadata["croppable"] == "true", path)
-        for each in gone:
+            evicted = self._index.add(key, tokens, path.stat().st_size, metadata["croppable"] == "true", path)
+        for each in evicted:
             each.unlink(missing_ok=True)
 
     def _discard(self, path: Path, error: Exception) -> None:
         log.warning("ignoring the checkpoint %s: %s", path, first_line(error))
-        if not isinstance(error, _Foreign) and os.access(self._folder, os.W_OK) and path.is_file():
+        if not isinstance(error, _ForeignFile) and os.access(self._folder, os.W_OK) and path.is_file():
             path.unlink(missing_ok=True)
 
-    def read(self, key: str, tokens: Sequence[int], to_beat: int) -> Future[Load] | None:
-        """Starts to read the longest stored prefix, if it is enough longer than `to_beat` to be worth it."""
+    def read(self, key: str, tokens: Sequence[int], cached_length: int) -> Future[LoadCheckpoint] | None:
+        """Start to read the longest stored prefix, if it is enough longer than `cached_length` to be worth reading."""
         with self._lock:
             length, entry = self._index.find((self._namespace, key), tokens)
-        if entry is None or (length - to_beat) * _READ_ADVANTAGE < len(entry.tokens):
+        if entry is None or (length - cached_length) * _READ_SPEEDUP < len(entry.tokens):
             return None
         return self._reader.submit(self._read_entry, entry, tuple(tokens[:length]))
 
     @contextlib.contextmanager
-    def _or_forget(self, entry: Entry[Path]) -> Iterator[None]:
+    def _discard_on_error(self, entry: PrefixEntry[Path]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             with self._lock:
                 self._discard(self._index.remove(entry), error)
 
-    def _read_entry(self, entry: Entry[Path], prefix: tuple[int, ...]) -> Load:
+    def _read_entry(self, entry: PrefixEntry[Path], prefix: tuple[int, ...]) -> LoadCheckpoint:
         def load() -> Checkpoint | None:
-            with self._or_forget(entry):
+            with self._discard_on_error(entry):
                 state = {name.removeprefix(_STATE): tensor for name, tensor in tensors.items()}
                 checkpoint = self._provider.load_checkpoint(stored, state)
                 return checkpoint if stored == prefix else checkpoint.cropped(len(prefix))
             return None
 
-        with self._or_forget(entry):
+        with self._discard_on_error(entry):
             metadata, tensors = _read(entry.value, whole=True)
             stored = tuple(tensors.pop("tokens").tolist())
             same = (metadata["namespace"], metadata["key"]) == entry.key and stored[: len(prefix)] == prefix
@@ -146,7 +145,7 @@ class CheckpointFolder:
         return lambda: None
 
     def put(self, key: str, checkpoint: Checkpoint) -> None:
-        """Returns at once. A disk that cannot keep up loses checkpoints, not time."""
+        """Queue a checkpoint for writing. If the disk cannot keep up, it is dropped."""
         if not self._unwritten.full():
             self._unwritten.put((key, checkpoint, record_handoff()))
 
@@ -181,7 +180,7 @@ class CheckpointFolder:
         self._add(path, metadata, checkpoint.tokens)
 
     def close(self, timeout: float = 10.0) -> None:
-        """Waits, within the timeout, for what is still to be written."""
+        """Wait, within the timeout, for what is still to be written."""
         self._reader.shutdown(wait=False)
         deadline = time.monotonic() + timeout
         try:

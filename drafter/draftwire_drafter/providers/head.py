@@ -1,7 +1,5 @@
-"""Drafting with a prediction head, which reads the target's hidden states."""
+"""Drafts with a prediction head, which reads the target's hidden states."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.provider import Checkpoint, Draft, DraftGroup, DraftLimit, PrefillGroup, TargetView
+from draftwire.provider import Checkpoint, Draft, DraftLimit, RowProvider, TargetView
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.heads import drafting
@@ -18,20 +16,20 @@ from draftwire.runtime.heads.loading import load_head
 from draftwire.runtime.models.model import Model
 from draftwire.runtime.weights.formats import WeightFormat
 from draftwire.sources.heads import HeadSource
-from draftwire_drafter.providers.rows import Drafts, Prefill, RowProvider, Rows
+from draftwire_drafter.checkpoints.namespaces import head_namespace
 
 
 @dataclass(frozen=True, eq=False)
 class HeadCheckpoint(CacheCheckpoint):
-    """The cache has one entry fewer than there are tokens. A row that lacks `output` reads a token before it drafts."""
+    """A head's cache, which has one entry fewer than there are tokens. Without `output`, a row must run one more."""
 
     output: Tensor | None = None
 
-    def reach(self, length: int) -> int:
-        return length and self.cache.reach(length - 1) + 1
+    def rollback_length(self, length: int) -> int:
+        return length and self.cache.rollback_length(length - 1) + 1
 
     def cropped(self, length: int) -> "HeadCheckpoint | None":
-        whole = self.reach(length) == length
+        whole = self.rollback_length(length) == length
         return HeadCheckpoint(self.tokens[:length], self.cache.fork(max(0, length - 1))) if whole else None
 
     def tensors(self) -> Mapping[str, Tensor] | None:
@@ -39,7 +37,7 @@ class HeadCheckpoint(CacheCheckpoint):
 
 
 class HeadProvider(RowProvider[HeadRow]):
-    """It drafts for an adapted target too: the states that it reads are that target's own."""
+    """Drafts with an MTP or EAGLE-3 head. That works under a LoRA adapter too, since it reads the adapted states."""
 
     def __init__(
         self,
@@ -53,21 +51,15 @@ class HeadProvider(RowProvider[HeadRow]):
         self.head, digest = load_head(source, ops, quantization=quantization, draft_vocab=vocabulary, target=target)
         self.ops, self._source = ops, source
         self.tokenizer_fingerprint, self.max_context = source.tokenizer_fingerprint, self.head.max_context
-        waiting_state = 4 * len(source.tap_layers) * source.target.as_target().hidden_size
-        self.bytes_per_token = self.head.footprint.token_bytes + waiting_state
+        state_bytes = 4 * len(source.tap_layers) * source.target.as_target().hidden_size
+        self.bytes_per_token = self.head.footprint.token_bytes + state_bytes
         self.bytes_per_row = self.head.footprint.row_bytes
-        settings = {key: value for key, value in source.config.items() if key != "transformers_version"}
-        held = quantization is not None and (
-            quantization.name == "Q8_0" or quantization.name
-        )  # as the first release wrote it
-        identity = [settings | {"_name_or_path": ""}, digest, held, ops.device.type, str(self.head.footprint.dtype)]
-        self._namespace = f"head-v1:{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()}"
-        for count in (
-            (1, min(70, self.max_context - 3)) if ops.needs_invariance_check else ()
-        ):  # so that no request compiles a kernel
-            states = torch.zeros(count, len(source.tap_layers), source.target.as_target().hidden_size)
-            row = HeadRow([0] * (count + 1), self.head.new_cache(), states=[states])
-            drafting.draft(self.head, [row], [DraftLimit(2).allows_more])
+        self._namespace = head_namespace(source, digest, ops, quantization, self.head.footprint.dtype)
+        if ops.needs_invariance_check:  # on a GPU, compile the kernels now so that no request has to
+            for count in (1, min(70, self.max_context - 3)):
+                states = torch.zeros(count, len(source.tap_layers), source.target.as_target().hidden_size)
+                row = HeadRow([0] * (count + 1), self.head.new_cache(), states=[states])
+                drafting.draft(self.head, [row], [DraftLimit(2)])
 
     def reserve(self, nbytes: int) -> None:
         self.head.body.reserve(nbytes * self.head.footprint.token_bytes // self.bytes_per_token)
@@ -86,37 +78,21 @@ class HeadProvider(RowProvider[HeadRow]):
             raise DraftwireError(problem, Code.FAILED_PRECONDITION)
         return self._source.tap_layers
 
-    def restore(self, checkpoint: Checkpoint | None, target: TargetView) -> HeadRow:
+    def restore_row(self, checkpoint: Checkpoint | None, target: TargetView) -> HeadRow:
         if isinstance(checkpoint, HeadCheckpoint):
             return HeadRow(list(checkpoint.tokens), checkpoint.cache.fork(checkpoint.cache.length), checkpoint.output)
         return HeadRow([], self.head.new_cache())
 
-    def capture(self, row: HeadRow) -> Checkpoint:
-        self.prefill([row])
+    def capture_row(self, row: HeadRow) -> Checkpoint:
+        self.prefill_rows([row])
         return HeadCheckpoint(tuple(row.tokens), row.cache.fork(row.cache.length), row.output)
 
-    def prefill(self, rows: Sequence[HeadRow]) -> None:
-        drafting.catch_up(self.head, rows)
-        self.head.ops.wait()  # a slice is timed
+    def prefill_rows(self, rows: Sequence[HeadRow]) -> None:
+        drafting.prefill(self.head, rows)
+        self.ops.wait()  # the caller times each chunk
 
-    def new_prefill(self) -> PrefillGroup:
-        return _Prefill(self)
+    def observe_row(self, row: HeadRow, states: Tensor) -> None:
+        row.states.append(states)
 
-    def new_drafts(self) -> DraftGroup:
-        return _Drafts(self)
-
-
-class _Observing(Rows[HeadRow]):
-    def observe(self, row: int, states: Tensor) -> None:
-        self.rows[row].states.append(states)
-
-
-class _Prefill(_Observing, Prefill[HeadRow]):
-    pass
-
-
-class _Drafts(_Observing, Drafts[HeadRow]):
-    _provider: HeadProvider
-
-    def draft(self, limits: Sequence[DraftLimit]) -> Sequence[Draft]:
-        return drafting.draft(self._provider.head, self.rows, [limit.allows_more for limit in limits])
+    def draft_rows(self, rows: Sequence[HeadRow], limits: Sequence[DraftLimit]) -> Sequence[Draft]:
+        return drafting.draft(self.head, rows, limits)

@@ -1,6 +1,6 @@
-"""How a draft model's tokenizer stands to a target's, and the tokenizers that a drafter has learnt. No torch.
+"""Compares a draft model's tokenizer with a target's, and keeps the targets' tokenizers. It imports no torch.
 
-A row knows each of the model's tokens by the target's id for it, so that both add the same noise to it. A token that
+A row names each of the model's tokens by the target's id for it, so that both add the same noise to it. A token that
 the target lacks has an id from `UNMATCHED` up, which no target accepts.
 """
 
@@ -36,8 +36,8 @@ class TokenMap:
     translator: Translator | None = None
 
 
-def _near(own: Tokenizer, target: Tokenizer) -> bool:
-    """Converters differ in which <...> tokens are added, and in SentencePiece's merges, which its pieces imply."""
+def _differ_only_in_added_tokens(own: Tokenizer, target: Tokenizer) -> bool:
+    """Compare two tokenizers. Converters differ in the added <...> tokens, and in the merges of SentencePiece."""
     added = {*own.get_added_tokens_decoder(), *target.get_added_tokens_decoder()}
     for index in range(max(own.get_vocab_size(), target.get_vocab_size())):
         ours, theirs = own.id_to_token(index) or "<>", target.id_to_token(index) or "<>"
@@ -48,7 +48,7 @@ def _near(own: Tokenizer, target: Tokenizer) -> bool:
 
 
 def map_tokens(own: Tokenizer, target: Tokenizer) -> TokenMap:
-    if not _near(own, target):
+    if not _differ_only_in_added_tokens(own, target):
         translator = Translator(own, target)
         return TokenMap(Pairing.TEXT, translator.ids, translator)
     theirs, ours = target.get_vocab(), own.get_vocab()
@@ -59,21 +59,21 @@ def map_tokens(own: Tokenizer, target: Tokenizer) -> TokenMap:
 
 
 def stored_tokenizer(files: ModelFiles) -> Tokenizer:
-    """Unlike `files.tokenizer`, it takes no import of transformers."""
+    """Return the tokenizer as stored. Unlike `files.tokenizer`, this does not import transformers."""
     return Tokenizer.from_str(files.tokenizer_json())
 
 
 class TargetTokenizers:
-    """By fingerprint. Learning one takes some seconds, on any thread but the one that drafts."""
+    """The token maps of the known targets, by fingerprint. Building one takes seconds, off the drafting thread."""
 
     def __init__(self, files: ModelFiles, expected: str | ModelFiles | None = None) -> None:
-        """`expected` is opened only when a target comes whose tokenizer is unknown."""
+        """Start with the model's own tokenizer. `expected` is opened when a target with an unknown one connects."""
         self._files, self._expected = files, expected
         self._lock = threading.RLock()
         self._known: dict[str, TokenMap | str] = {files.tokenizer_fingerprint: TokenMap(Pairing.SAME)}  # or why not
 
     def find(self, fingerprint: str) -> TokenMap | None:
-        """None if it has yet to be learnt. Raises if it cannot be."""
+        """Return a target's token map, or None if its tokenizer is unknown. Raise if it cannot be mapped."""
         if fingerprint not in self._known:
             with self._lock:
                 self._learn_expected()
@@ -81,8 +81,8 @@ class TargetTokenizers:
             raise DraftwireError(found, Code.FAILED_PRECONDITION)
         return found
 
-    def lacks(self, fingerprint: str) -> bool:
-        """At once. Raises if there would be no room for it."""
+    def is_unknown(self, fingerprint: str) -> bool:
+        """Return without blocking whether a tokenizer must be uploaded. Raise if there would be no room for it."""
         if fingerprint not in self._known:
             self._check_room()
         return fingerprint not in self._known
@@ -106,6 +106,8 @@ class TargetTokenizers:
                 target = Tokenizer.from_buffer(stored)
             except Exception as error:  # tokenizers raises nothing narrower
                 raise DraftwireError(f"cannot read the target's tokenizer: {first_line(error)}") from None
+            target.no_padding()
+            target.no_truncation()
             vocabulary = target.get_vocab()
             require(max(vocabulary.values(), default=0) < 1 << 20, "a tokenizer's ids must be under 2**20")
             require(tokenizer_fingerprint(vocabulary) == fingerprint, "the tokenizer has another fingerprint")

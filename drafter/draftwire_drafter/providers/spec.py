@@ -1,4 +1,4 @@
-"""What a `--model` of the drafter names, and the provider that is built from it."""
+"""Resolves the drafter's `--model` to a provider, and builds it."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from draftwire.errors import Code, DraftwireError, first_line, require
+from draftwire.lookup import NgramProvider
 from draftwire.provider import Provider
 from draftwire.sources.files import ModelFiles, digest_files, read_config
 from draftwire.sources.heads import HeadSource, find_eagle3, find_mtp, is_eagle3
-from draftwire_drafter.providers.ngram import NgramProvider
 from draftwire_drafter.providers.pairing import Pairing, map_tokens, stored_tokenizer
 from draftwire_drafter.providers.vocabulary import read_vocabulary
 
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 _GROUP = "draftwire.providers"
 _WITH_LOOKUP = "ngram+"
-HEAD_OF = "mtp+"
+MTP_PREFIX = "mtp+"
 
 QUANTIZATIONS = {"int8": "Q8_0", "q8_0": "Q8_0", "q5_0": "Q5_0", "q4_0": "Q4_0", "none": None}
-"""The format that float weights are rounded to. Those that are quantised already stay as they are."""
+"""The format that float weights are quantised to. Those that are quantised already stay as they are."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class ProviderSpec:
 
     @classmethod
     def find(cls, name: str, target: str | ModelFiles | None = None) -> "ProviderSpec":
-        """An EAGLE-3 head gets its tokenizer and embeddings from `target`, and a draft model learns its tokenizer."""
+        """Resolve a name. An EAGLE-3 head takes its tokenizer and embeddings from `target`."""
         if name == "ngram":
             return cls(name, NgramProvider)
         if not (Path(name).exists() or name.removeprefix(_WITH_LOOKUP).startswith("ollama:")):
-            if name.startswith(HEAD_OF):
-                if isinstance(target, ModelFiles) and name == HEAD_OF + target.name:  # it may have --tokenizer
+            if name.startswith(MTP_PREFIX):
+                if isinstance(target, ModelFiles) and name == MTP_PREFIX + target.name:  # it may have --tokenizer
                     return cls(name, find_mtp(target))
-                return cls(name, find_mtp(ModelFiles.open(name.removeprefix(HEAD_OF))))
+                return cls(name, find_mtp(ModelFiles.open(name.removeprefix(MTP_PREFIX))))
             if re.fullmatch(r"[\w.]+:[\w.]+", name):
                 return cls(name, _load_class(EntryPoint(name, name, _GROUP)))
             for entry in entry_points(group=_GROUP, name=name):
@@ -62,7 +62,7 @@ class ProviderSpec:
         return isinstance(self.source, HeadSource)
 
     def pairing(self, target: ModelFiles) -> Pairing:
-        """Raises if it cannot draft for this target. Only a draft model can for one with another tokenizer."""
+        """Compare the tokenizers, and raise if it cannot draft for this target. Only a draft model can translate."""
         same = self.source.tokenizer_fingerprint in ("", target.tokenizer_fingerprint)
         if isinstance(self.source, ModelFiles) and not same:
             return map_tokens(stored_tokenizer(self.source), stored_tokenizer(target)).pairing
@@ -79,10 +79,10 @@ class ProviderSpec:
         threads: int | None = None,
         quantization: str = "int8",
         vocabulary_file: Path | None = None,
-        beside: "Model | None" = None,
+        target_model: "Model | None" = None,
         progress: bool = False,
     ) -> Provider:
-        """`beside` is the target, for a provider that runs on its queue."""
+        """Load the provider. `target_model` is for one that runs on the target's queue."""
         if isinstance(self.source, type):
             require(vocabulary_file is None, f"a draft vocabulary needs a draft model, which {self.name!r} is not")
             try:
@@ -99,17 +99,19 @@ class ProviderSpec:
         from draftwire_drafter.providers.draft_model import DraftModelProvider
         from draftwire_drafter.providers.head import HeadProvider
 
-        if beside and isinstance(beside.ops, ShardedOps):  # the other ranks hold no drafter
-            beside = None
-        ops = beside.ops if beside else open_ops(device, threads)
-        rounding = FORMATS[name] if (name := QUANTIZATIONS[quantization]) else None
+        if target_model and isinstance(target_model.ops, ShardedOps):  # the other ranks hold no drafter
+            target_model = None
+        ops = target_model.ops if target_model else open_ops(device, threads)
+        weight_format = FORMATS[name] if (name := QUANTIZATIONS[quantization]) else None
         if isinstance(self.source, HeadSource):
-            return HeadProvider(self.source, ops, quantization=rounding, vocabulary=vocabulary, target=beside)
+            return HeadProvider(
+                self.source, ops, quantization=weight_format, vocabulary=vocabulary, target=target_model
+            )
         return DraftModelProvider(
             files,
             ops,
             digest,
-            quantization=rounding,
+            quantization=weight_format,
             target=self.target,
             vocabulary=vocabulary,
             with_lookup=self.name.startswith(_WITH_LOOKUP),
@@ -121,9 +123,8 @@ def _load_class(entry: EntryPoint) -> type[Provider]:
     try:
         found = entry.load()
     except Exception as error:
-        raise DraftwireError(
-            f"cannot import the provider {entry.name!r}: {first_line(error)}", Code.NOT_FOUND
-        ) from None
+        message = f"cannot import the provider {entry.name!r}: {first_line(error)}"
+        raise DraftwireError(message, Code.NOT_FOUND) from None
     if not (isinstance(found, type) and issubclass(found, Provider)):
         raise DraftwireError(f"{entry.name!r} is not a subclass of draftwire.provider.Provider")
     return found

@@ -1,4 +1,4 @@
-"""Drafting through text: a model's tokens for a target's, and back. All ids are the target's, or `UNMATCHED`."""
+"""Translates tokens between a draft model and a target through text. All ids are the target's, or `UNMATCHED`."""
 
 import bisect
 import itertools
@@ -13,12 +13,12 @@ from draftwire.provider import Draft
 
 UNMATCHED = 1 << 30
 
-_TAIL = 8  # tokens at the end of a row that new text may merge with
-MOST_RESPELLED = _TAIL + 3  # back to the start of a character
+_TAIL_TOKENS = 8  # tokens at the end of a row that new text may merge with
+MAX_RETOKENIZED = _TAIL_TOKENS + 3  # back to the start of a character
 
 
 def _as_bytes(tokenizer: Tokenizer, whose: str) -> tuple[LLTokenizer, list[bytes]]:
-    """A tokenizer of any bytes, even half a character, that adds no space in front; and the bytes of each token."""
+    """Return a tokenizer that takes any bytes and adds no leading space, and the bytes of each token."""
     try:
         opened = LLTokenizer(tokenizer.to_str(), eos_token=0, slices=[])
     except ValueError as error:
@@ -29,9 +29,6 @@ def _as_bytes(tokenizer: Tokenizer, whose: str) -> tuple[LLTokenizer, list[bytes
 
 class Translator:
     def __init__(self, own: Tokenizer, target: Tokenizer) -> None:
-        for tokenizer in (own, target):
-            tokenizer.no_padding()
-            tokenizer.no_truncation()
         self._own, ours = _as_bytes(own, "the draft model's")
         self._target, theirs = _as_bytes(target, "the target's")
         # Of two tokens with the same bytes, the later is the usual one and the earlier a byte fallback.
@@ -53,41 +50,41 @@ class Translator:
     def _encode_own(self, text: bytes) -> list[int]:
         return [self.ids[token] for token in self._own.tokenize_bytes(text)]
 
-    def _respelled(self, tokens: list[int], encode: Callable[[bytes], list[int]]) -> list[int]:
-        """Where both sides have all the tokens of both spellings, the given one is a choice, and stays.
+    def _retokenize(self, tokens: list[int], encode: Callable[[bytes], list[int]]) -> list[int]:
+        """Encode the tokens' text again, but keep them if both vocabularies have all tokens of both encodings.
 
-        Two newlines before a word are two tokens to GPT-2, for one, but would become one at the end of a text.
+        For example, two newlines before a word are two tokens to GPT-2, but would become one at the end of a text.
         """
         again = encode(self._text(tokens))
         same = common_prefix(tokens, again)
         return tokens if self._shared.issuperset(tokens[same:] + again[same:]) else again
 
-    def follow(self, own: list[int], new: Sequence[int]) -> tuple[int, list[int]]:
-        """How many of the model's tokens stay when the target adds these, and what comes after them."""
+    def append_target_tokens(self, own: list[int], new: Sequence[int]) -> tuple[int, list[int]]:
+        """Return how many of the model's tokens stay when the target adds `new`, and the tokens that follow those."""
         if len(own) == len(self.start) and list(new[:1]) == self._target_start:
             new = new[1:]
-        start = max(len(self.start), len(own) - _TAIL)
-        for _ in range(MOST_RESPELLED - _TAIL):
+        start = max(len(self.start), len(own) - _TAIL_TOKENS)
+        for _ in range(MAX_RETOKENIZED - _TAIL_TOKENS):
             start -= len(self.start) < start and b"\x80" <= self._pieces[own[start]] < b"\xc0"
-        tail = self._respelled([*own[start:], *new], self._encode_own)
+        tail = self._retokenize([*own[start:], *new], self._encode_own)
         same = common_prefix(own[start:], tail)
         return start + same, tail[same:]
 
-    def rewind(self, own: Sequence[int], undone: Sequence[int]) -> list[int]:
-        """The model's tokens as they were before the target added these."""
-        kept, excess = len(own), len(self._text(undone))
+    def rewind(self, own: Sequence[int], removed: Sequence[int]) -> list[int]:
+        """Return the model's tokens as they were before the target added `removed`."""
+        kept, excess = len(own), len(self._text(removed))
         while excess > 0 and kept > len(self.start):
             kept -= 1
             excess -= len(self._pieces.get(own[kept], b""))
         return [*own[:kept], *self._encode_own(self._text(own[kept : kept + 1])[: max(0, -excess)])]
 
-    def spell(self, tokens: Sequence[int]) -> list[int]:
-        """The model's tokens for some of the target's, taken alone."""
-        return self._respelled(list(tokens), self._encode_own)
+    def to_model_tokens(self, tokens: Sequence[int]) -> list[int]:
+        """Return the model's tokens for some of the target's, without their context."""
+        return self._retokenize(list(tokens), self._encode_own)
 
     def draft(self, guessed: list[int], confidences: Sequence[float]) -> tuple[Draft, int]:
-        """The target's tokens for the model's guesses, and how many of them no further guess could change."""
-        tokens = self._respelled(guessed, self._target.tokenize_bytes)
+        """Return the target's tokens for the model's guesses, and how many of them no further guess could change."""
+        tokens = self._retokenize(guessed, self._target.tokenize_bytes)
         if tokens != guessed:  # a token is as sure as all the guesses that start within it
             ends = list(itertools.accumulate(len(self._pieces[token]) for token in tokens))
             products, at = [1.0] * (len(tokens) + 1), 0
@@ -98,6 +95,6 @@ class Translator:
         return Draft(tokens, confidences), len(tokens) - bool(tokens and self._may_grow(self._pieces[tokens[-1]]))
 
     def _may_grow(self, piece: bytes) -> bool:
-        """A longer token that the model has too, it would have picked."""
+        """Whether a longer token that only the target has starts with these bytes."""
         index = bisect.bisect_right(self._target_only, piece)
         return index < len(self._target_only) and self._target_only[index].startswith(piece)

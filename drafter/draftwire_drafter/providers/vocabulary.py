@@ -11,7 +11,7 @@ from draftwire.sources.files import ModelFiles
 
 
 def read_vocabulary(path: Path, vocab_size: int) -> list[int]:
-    """A JSON list of ids in any order, returned ascending."""
+    """Read a JSON list of ids in any order, and return them ascending."""
     ids = read_json(path)
     valid = isinstance(ids, list) and ids and all(type(token) is int for token in ids)
     require(valid, f"{path} must hold a JSON list of token ids")
@@ -20,7 +20,7 @@ def read_vocabulary(path: Path, vocab_size: int) -> list[int]:
 
 
 def rank_vocabulary(files: ModelFiles, texts: Iterable[str], size: int) -> tuple[list[int], float]:
-    """The `size` most frequent ids, best first, and the share of the corpus that they cover.
+    """Return the `size` most frequent ids, best first, and the share of the corpus that they cover.
 
     End-of-sequence ids come first, since a corpus seldom has them. Ties, unseen tokens among them,
     go to the lower id: tokenizers number their merges by frequency.

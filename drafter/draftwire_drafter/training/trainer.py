@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.optimization import get_cosine_schedule_with_warmup
 
 from draftwire.runtime.heads.fallback_layer import layer_config
@@ -129,9 +130,10 @@ class Trainer:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the head's tensors by their checkpoint names. Norms are stored as the family stores its own."""
+        tensors = revert_weight_conversion(self.head.body, self.head.state_dict())  # as `save_pretrained` names them
         return {
             f"mtp.{name.removeprefix('body.')}": value - self._norm_offset if name.startswith("pre_fc_norm") else value
-            for name, value in self.head.state_dict().items()
+            for name, value in tensors.items()
         }
 
 

@@ -95,9 +95,8 @@ class ShardedOps(Ops):
         self.activate()
         while (command := self._broadcast_command())[0] != _STOP:
             local_matrix = self.slices[command[0]]
-            self._compute(
-                torch.empty(command[1], local_matrix.inputs, dtype=torch.float32, device=self.device), local_matrix
-            )
+            x = torch.empty(command[1], local_matrix.inputs, dtype=torch.float32, device=self.device)
+            self._compute(x, local_matrix)
 
     def close(self) -> None:
         if not self._lost_rank:

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
-from draftwire.runtime.cache.paged import PAGE_TOKENS, PagedRow
+from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
+from draftwire.runtime.cache.state import PAGE_TOKENS
 from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
 
 _L2_EPS = 1e-6

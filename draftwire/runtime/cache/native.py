@@ -1,7 +1,7 @@
-"""A row's state in the native decoder: pages for each kind of attention, and recurrent state.
+"""A row's cache in the native decoder: KV pages for each kind of attention, and recurrent state.
 
-Windows and recurrent state can be rolled back only to a floor, which follows the row. Behind it there is one more
-place to go back to, the anchor: the end of the last prefill, which is where a next chat turn leaves this one.
+Sliding windows and recurrent state can roll back only a few tokens. So the cache also keeps a snapshot of them at the
+end of the last prefill, which is where the next chat turn parts from this one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import require
-from draftwire.runtime.cache.paged import KVLayout, PagedRow, Pages
+from draftwire.runtime.cache.paged import KVLayout, PagedRow, PageTable
 from draftwire.runtime.cache.recurrent import RecurrentLayout, RecurrentRow, RecurrentState
-from draftwire.runtime.cache.state import PAGE_TOKENS, Cache, Footprint
+from draftwire.runtime.cache.state import PAGE_TOKENS, Cache, CacheFootprint
 
 MAX_ROLLBACK = 72
-"""The most tokens that the floor trails by: two of the longest drafts, as lookahead makes, and a few more."""
-REWRITTEN = 16
-"""The last tokens of a prompt that the anchor can undo. A template may open the same turn differently next time."""
+"""How far a window or recurrent state can roll back: two of the longest drafts, as lookahead makes, and a few more."""
+PROMPT_END_ROLLBACK = 16
+"""How far the prompt-end snapshot can roll back. A template may open the same turn differently next time."""
 
-Part = Pages | RecurrentState
+CachePart = PageTable | RecurrentState
 
 
 class PageGroup(NamedTuple):
@@ -36,10 +36,10 @@ class StateLayout:
     recurrent: RecurrentLayout | None
 
     @property
-    def footprint(self) -> Footprint:
-        """The row and its anchor each hold a window, and the page that they part in is held twice."""
+    def footprint(self) -> CacheFootprint:
+        """The memory of a row. It and its snapshot each hold a window, and the page where they part is held twice."""
         windowed = [(group.layout.page_bytes, group.window) for group in self.groups if group.window]
-        return Footprint(
+        return CacheFootprint(
             token_bytes=sum(group.layout.page_bytes for group in self.groups) // PAGE_TOKENS,
             row_bytes=sum(page for page, _ in windowed)
             + (2 * self.recurrent.nbytes(MAX_ROLLBACK) if self.recurrent else 0),
@@ -47,79 +47,86 @@ class StateLayout:
             windows=tuple((page // PAGE_TOKENS, 2 * (n + MAX_ROLLBACK + 2 * PAGE_TOKENS)) for page, n in windowed),
         )
 
-    def new_parts(self) -> list[Part]:
-        pages = [Pages(group.layout, group.window) for group in self.groups]
+    def new_parts(self) -> list[CachePart]:
+        pages = [PageTable(group.layout, group.window) for group in self.groups]
         return [*pages, RecurrentState(self.recurrent)] if self.recurrent else [*pages]
 
 
-class _Anchor(NamedTuple):
+class _PromptEndSnapshot(NamedTuple):
     length: int
-    floor: int
-    parts: dict[int, Part]  # those that forget, by their place; never extended, so forks share them
+    min_length: int
+    parts: dict[int, CachePart]  # windows and recurrent state, by index; never extended, so forks share them
 
 
-def _forks(parts: dict[int, Part], length: int) -> dict[int, Part]:
-    return {place: part.fork(length) for place, part in parts.items()}
+def _forks(parts: dict[int, CachePart], length: int) -> dict[int, CachePart]:
+    return {index: part.fork(length) for index, part in parts.items()}
 
 
 class NativeCache(Cache):
     def __init__(self, layout: StateLayout) -> None:
         super().__init__()
         self.layout, self._parts = layout, layout.new_parts()
-        self._anchor: _Anchor | None = None
+        self._snapshot: _PromptEndSnapshot | None = None
         self._prefilling = False
 
     @property
-    def _floor(self) -> int:
-        return max(part.floor for part in self._parts)
+    def _min_rollback_length(self) -> int:
+        return max(part.min_rollback_length for part in self._parts)
 
     @property
     def nbytes(self) -> int:
-        parts = [*self._parts, *(self._anchor.parts.values() if self._anchor else ())]
-        return super().nbytes + sum({id(each): each.nbytes for part in parts for each in part.held()}.values())
+        parts = [*self._parts, *(self._snapshot.parts.values() if self._snapshot else ())]
+        return super().nbytes + sum({id(each): each.nbytes for part in parts for each in part.buffers()}.values())
 
-    def reach(self, length: int) -> int:
-        if length >= self._floor:
+    def rollback_length(self, length: int) -> int:
+        if length >= self._min_rollback_length:
             return min(length, self.length)
-        return min(length, self._anchor.length) if self._anchor and length >= self._anchor.floor else 0
+        return min(length, self._snapshot.length) if self._snapshot and length >= self._snapshot.min_length else 0
 
     def truncate(self, length: int) -> None:
-        super().truncate(length := self.reach(length))
-        if (anchor := self._anchor) and length < anchor.length:
-            usable = length and length >= anchor.floor
-            self._anchor = anchor._replace(length=length, parts=_forks(anchor.parts, length)) if usable else None
+        super().truncate(length := self.rollback_length(length))
+        if (snapshot := self._snapshot) and length < snapshot.length:
+            usable = length and length >= snapshot.min_length
+            self._snapshot = snapshot._replace(length=length, parts=_forks(snapshot.parts, length)) if usable else None
         if not length:
             self._parts = self.layout.new_parts()
-        elif anchor and length < self._floor:
-            for place, part in _forks(anchor.parts, length).items():
-                self._parts[place] = part
+        elif snapshot and length < self._min_rollback_length:
+            for index, part in _forks(snapshot.parts, length).items():
+                self._parts[index] = part
         for part in self._parts:
             part.truncate(length)
-        self.croppable = not self._floor
+        self.croppable = not self._min_rollback_length
 
-    def _share(self, twin: Self, length: int) -> None:
-        twin._parts = [part.fork(length) for part in self._parts]
+    def _share(self, other: Self, length: int) -> None:
+        other._parts = [part.fork(length) for part in self._parts]
 
-    def extend(self, count: int, wanted: int, settled: int | None) -> list[PagedRow | RecurrentRow]:
-        """Adds `count` positions, for the caller to fill. The other two numbers are those of an `RowInput`."""
-        prefilling = not wanted or count - wanted > 1  # a drafter that is decoding reads one token extra
+    def extend(self, count: int, num_logits: int, min_rollback_length: int | None) -> list[PagedRow | RecurrentRow]:
+        """Add `count` positions for the caller to fill. The other two arguments are those of `RowInput`."""
+        prefilling = not num_logits or count - num_logits > 1  # a drafter that is decoding reads one token extra
         if self._prefilling and not prefilling:
-            forgetful = {at: part for at, part in enumerate(self._parts) if not isinstance(part, Pages) or part.window}
-            self._anchor = _Anchor(self.length, self._floor, _forks(forgetful, self.length)) if forgetful else None
+            lossy = {at: part for at, part in enumerate(self._parts) if not isinstance(part, PageTable) or part.window}
+            self._snapshot = (
+                _PromptEndSnapshot(self.length, self._min_rollback_length, _forks(lossy, self.length))
+                if lossy
+                else None
+            )
         end = self.length + count
-        settled = end - wanted if settled is None else settled
+        min_rollback_length = end - num_logits if min_rollback_length is None else min_rollback_length
         if prefilling:
-            settled = min(settled, end - wanted - REWRITTEN)
-        rows = [part.extend(self.length, count, min(max(settled, end - MAX_ROLLBACK), end)) for part in self._parts]
-        self.length, self._prefilling, self.croppable = end, prefilling, not self._floor
+            min_rollback_length = min(min_rollback_length, end - num_logits - PROMPT_END_ROLLBACK)
+        rows = [
+            part.extend(self.length, count, min(max(min_rollback_length, end - MAX_ROLLBACK), end))
+            for part in self._parts
+        ]
+        self.length, self._prefilling, self.croppable = end, prefilling, not self._min_rollback_length
         return rows
 
     def tensors(self) -> Mapping[str, Tensor]:
-        """Each part's under its place. One set of pages that holds the whole row needs no more than its own two."""
+        """Return each part's tensors under its index. A single whole page table needs only "keys" and "values"."""
         parts = [part.tensors(self.length) for part in self._parts]
         if len(parts) == 1 and self.croppable:
             return parts[0]
-        named = {f"{place}.{name}": tensor for place, part in enumerate(parts) for name, tensor in part.items()}
+        named = {f"{index}.{name}": tensor for index, part in enumerate(parts) for name, tensor in part.items()}
         return named | {"length": torch.tensor(self.length)}
 
     @classmethod
@@ -135,9 +142,9 @@ class NativeCache(Cache):
             ]
         else:
             cache.length = int(tensors["length"])
-            prefixes = (f"{place}." for place in range(len(cache._parts)))
+            prefixes = (f"{index}." for index in range(len(cache._parts)))
             stored = [{k.removeprefix(at): v for k, v in tensors.items() if k.startswith(at)} for at in prefixes]
         for part, own in zip(cache._parts, stored, strict=True):
             part.load(cache.length, own)
-        cache.croppable, cache._prefilling = not cache._floor, True
+        cache.croppable, cache._prefilling = not cache._min_rollback_length, True
         return cache

@@ -1,4 +1,4 @@
-"""KV pages on a device, cut from slabs. A page never moves, so growing costs no copy and outdates no address."""
+"""Allocates KV pages on a device from slabs. A page never moves, so growing copies nothing and changes no address."""
 
 import functools
 import weakref
@@ -25,7 +25,7 @@ class PagePool:
             self.size = size
 
     def take(self) -> Tensor:
-        """A page that returns to the pool when it is dropped. It holds whatever its last row left."""
+        """Return a page, which goes back to the pool when it is dropped. Its contents are not cleared."""
         if not self.free:
             self.grow(self.size + min(self._step, self.size + 8))
         slab, index = place = self.free.pop()

@@ -1,4 +1,4 @@
-"""A row's recurrent state. It trails the row, and the inputs since then are kept, so rolling back drops inputs."""
+"""A row's recurrent state. It lags the row by a few tokens, whose inputs are kept, so a rollback drops inputs."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ from draftwire.runtime.memory import host_empty
 
 
 class RecurrentRow(NamedTuple):
-    """One row's share of a pass. Its inputs are `past` and then its `count` new ones. All is contiguous fp32.
+    """One row's part of a pass. Its inputs are `past` and then its `count` new ones. All is contiguous fp32.
 
     The first `kernel - 1` inputs only feed the convolution. Each later one is a step, and new ones give an output.
     """
@@ -48,34 +48,34 @@ class RecurrentLayout:
         return torch.empty(count, self.state_shape[0], self.width, dtype=torch.float32, device=self.device)
 
     def nbytes(self, trailing: int) -> int:
-        """Of a state that is so many tokens behind its row."""
+        """Return the bytes of a state that lags its row by `trailing` tokens."""
         return 4 * (math.prod(self.state_shape) + (self.history + trailing) * self.state_shape[0] * self.width)
 
 
 class RecurrentState:
-    """The state after `floor` tokens, and the inputs from there on."""
+    """The state after `min_rollback_length` tokens, and the inputs from there on."""
 
     def __init__(self, layout: RecurrentLayout) -> None:
-        self.layout, self.floor = layout, 0
+        self.layout, self.min_rollback_length = layout, 0
         self._state, self._past = layout.zeros, layout.new_inputs(layout.history).zero_()
         self._owned = False  # whether nothing else holds the state, so that it can be written in place
 
-    def held(self) -> list[Tensor]:
+    def buffers(self) -> list[Tensor]:
         return [self._past] if self._state is self.layout.zeros else [self._past, self._state]
 
     def truncate(self, length: int) -> None:
-        self._past = self._past[: self.layout.history + length - self.floor]
+        self._past = self._past[: self.layout.history + length - self.min_rollback_length]
 
     def fork(self, length: int) -> "RecurrentState":
         self._owned = False
         return copy.copy(self)
 
-    def extend(self, length: int, count: int, settled: int) -> RecurrentRow:
-        state, past, settle = self._state, self._past, max(0, settled - self.floor)
+    def extend(self, length: int, count: int, min_length: int) -> RecurrentRow:
+        state, past, settle = self._state, self._past, max(0, min_length - self.min_rollback_length)
         if settle and not self._owned:
             self._state, self._owned = self.layout.new_state(), True
         self._past = self.layout.new_inputs(len(past) + count - settle)
-        self.floor += settle
+        self.min_rollback_length += settle
         return RecurrentRow(state, past, count, settle, self._state, self._past)
 
     def tensors(self, length: int) -> dict[str, Tensor]:
@@ -83,7 +83,7 @@ class RecurrentState:
 
     def load(self, length: int, tensors: Mapping[str, Tensor]) -> None:
         layout, state, past = self.layout, tensors["state"], tensors["inputs"]
-        self.floor = length - (len(past) - layout.history)
+        self.min_rollback_length = length - (len(past) - layout.history)
         fits = state.shape == layout.state_shape and past.shape[1:] == self._past.shape[1:]
-        require(fits and 0 <= self.floor <= length, "the recurrent state has another shape")
+        require(fits and 0 <= self.min_rollback_length <= length, "the recurrent state has another shape")
         self._state, self._past = layout.new_state().copy_(state), layout.new_inputs(len(past)).copy_(past)

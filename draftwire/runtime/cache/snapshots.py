@@ -1,4 +1,4 @@
-"""A row's state in transformers' own cache, which is rolled back by going on from an earlier copy."""
+"""A row's state in transformers' own cache. It rolls back by restoring an earlier snapshot and replaying tokens."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from draftwire.runtime.cache.state import Cache
 
-_ANCHOR_SPACING = 40  # more than the longest draft, so that no rollback of one goes past two anchors
-COPIES = 4
+_SNAPSHOT_SPACING = 40  # more than the longest draft, so that no rollback goes past two spaced snapshots
+MAX_SNAPSHOTS = 4
 """The most copies of recurrent state that a row holds."""
 
 
@@ -36,11 +36,11 @@ class SnapshotCache(Cache):
         if not (self.croppable and self.length):
             self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= self.length]
 
-    def _share(self, twin: Self, length: int) -> None:
-        twin.tokens = self.tokens[:length]
+    def _share(self, other: Self, length: int) -> None:
+        other.tokens = self.tokens[:length]
 
     def checkout(self) -> tuple[Any, list[int]]:
-        """A state that may be changed, or None for an empty one, and the row's tokens that it has yet to read."""
+        """Return a copy of the latest state, or None if there is none, and the row's tokens that it has not run."""
         if not self._snapshots:
             return None, list(self.tokens)
         length, state, _ = self._snapshots[-1]
@@ -50,14 +50,14 @@ class SnapshotCache(Cache):
         return state, self.tokens[length:]
 
     def save(self, state: Any, tokens: Sequence[int] = ()) -> None:
-        """Takes over the state that has read the row and then these tokens."""
+        """Store the state that has run the row's tokens and then these."""
         self.tokens += tokens
         self.length = len(self.tokens)
         self.croppable = type(state) is DynamicCache and all(type(layer) is DynamicLayer for layer in state.layers)
         snapshots = [*self._snapshots, _Snapshot(self.length, state, state_bytes(state))]
-        # The two newest undo a verify pass. A drafter undoes several passes, and falls back on an anchor.
-        anchors = {snapshot.length // _ANCHOR_SPACING: snapshot.length for snapshot in reversed(snapshots)}
-        kept = {*sorted(anchors.values())[-2:], *(snapshot.length for snapshot in snapshots[-2:])}
+        # The two newest undo a verify pass. A drafter undoes several passes, and needs the spaced ones.
+        spaced = {snapshot.length // _SNAPSHOT_SPACING: snapshot.length for snapshot in reversed(snapshots)}
+        kept = {*sorted(spaced.values())[-2:], *(snapshot.length for snapshot in snapshots[-2:])}
         self._snapshots = snapshots[-1:] if self.croppable else [each for each in snapshots if each.length in kept]
 
 

@@ -1,4 +1,4 @@
-"""A row's state, whatever kind of model keeps it."""
+"""The interface of a row's cache, whatever kind of model keeps it."""
 
 import bisect
 import copy
@@ -22,10 +22,10 @@ def pages_for(tokens: int) -> int:
 
 
 class Cache(ABC):
-    """One row's state after `length` tokens. Rolling back is shortening."""
+    """One row's state after `length` tokens. `truncate` rolls it back."""
 
     croppable = True
-    """Whether going back any distance is free."""
+    """Whether it can roll back to any length without recomputing."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -36,35 +36,35 @@ class Cache(ABC):
     def nbytes(self) -> int:
         return self.states.nbytes
 
-    def reach(self, length: int) -> int:
-        """The greatest length, up to this one, that it can go back to with nothing to compute again."""
+    def rollback_length(self, length: int) -> int:
+        """Return the greatest length, up to this one, that it can roll back to without recomputing."""
         return min(self.length, length) if self.croppable or length >= self.length else 0
 
     def truncate(self, length: int) -> None:
-        """It may end up shorter still, if the state for this length is gone."""
+        """Roll back to `length`, or further if the state for that length is gone."""
         self.length = min(self.length, length)
         self.states.truncate(self.length)
 
     def fork(self, length: int) -> Self:
-        """A cache of at most `length` tokens that costs no copy until one of the two grows."""
-        twin = copy.copy(self)
-        twin.states = self.states.fork()
-        self._share(twin, min(self.length, length))
-        twin.truncate(length)
-        return twin
+        """Return a copy-on-write copy of at most `length` tokens."""
+        other = copy.copy(self)
+        other.states = self.states.fork()
+        self._share(other, min(self.length, length))
+        other.truncate(length)
+        return other
 
     @abstractmethod
-    def _share(self, twin: Self, length: int) -> None:
-        """Makes a shallow copy safe to change apart from this cache."""
+    def _share(self, other: Self, length: int) -> None:
+        """Make a shallow copy safe to change independently of this cache."""
 
     def tensors(self) -> Mapping[str, Tensor] | None:
-        """The state on the host, for `CacheSource.load_cache`, if it can be saved."""
+        """Return the state as host tensors for `CacheSource.load_cache`, or None if it cannot be saved."""
         return None
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """What a row's state costs. `row_bytes` and `token_bytes` give a linear bound, and `nbytes` a closer one."""
+class CacheFootprint:
+    """The memory of a row's cache. `row_bytes` and `token_bytes` give a linear bound, and `nbytes` a closer one."""
 
     token_bytes: int
     row_bytes: int
@@ -76,25 +76,25 @@ class Footprint:
         return self.token_bytes * PAGE_TOKENS
 
     def nbytes(self, tokens: int) -> int:
-        """The most that a row of this length holds between passes."""
+        """Return the most bytes that a row of this length holds between passes."""
         slots = pages_for(tokens) * PAGE_TOKENS
         freed = sum(each * max(0, slots - most) for each, most in self.windows)
         return tokens and self.row_bytes + self.token_bytes * slots - freed
 
     def longest(self, nbytes: int) -> int:
-        """The longest row that fits."""
+        """Return the length of the longest row that fits in `nbytes`."""
         return bisect.bisect_right(range(1, sys.maxsize), nbytes, key=self.nbytes)
 
 
 class CacheSource(ABC):
-    footprint: Footprint
+    footprint: CacheFootprint
     max_context: int
 
     @abstractmethod
     def new_cache(self) -> Cache: ...
 
     def reserve(self, nbytes: int) -> None:
-        """Sets memory aside for this much state, on a device where it could otherwise run out later."""
+        """Preallocate this much cache, on a device where memory could otherwise run out later."""
 
     def load_cache(self, tensors: Mapping[str, Tensor]) -> Cache:
         raise DraftwireError("this model's state cannot be loaded from tensors", Code.UNIMPLEMENTED)

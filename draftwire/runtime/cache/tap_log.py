@@ -1,4 +1,4 @@
-"""The hidden states that a model has captured for one row."""
+"""The hidden states that a model has recorded for one row."""
 
 import copy
 import sys
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class TapLog:
-    """The states of tapped layers at the positions from `start` to `end`. Over its budget, the oldest go.
+    """The tapped layers' hidden states at the positions from `start` to `end`. Over its budget, it drops the oldest.
 
     Layer i is what enters decoder layer i, and the layer after the last is the output of the final norm.
     """
@@ -27,7 +27,7 @@ class TapLog:
         return (self.end - self.start) * self.position_bytes
 
     def append(self, states: Tensor) -> None:
-        """[positions, layers, hidden]. The newest chunk stays whatever its size, or it could never be read."""
+        """Append [positions, layers, hidden]. The newest chunk is kept whatever its size, or it could never be read."""
         self._chunks.append(states.to(self._dtype, copy=True))
         self.position_bytes = self._chunks[-1][0].nbytes
         self.end += len(states)
@@ -44,9 +44,9 @@ class TapLog:
         self.start, self.end = min(self.start, length), min(self.end, length)
 
     def fork(self) -> "TapLog":
-        twin = copy.copy(self)
-        twin._chunks = list(self._chunks)
-        return twin
+        other = copy.copy(self)
+        other._chunks = list(self._chunks)
+        return other
 
     def read(self, start: int, end: int) -> Tensor:
         if not self.start <= start < end <= self.end:

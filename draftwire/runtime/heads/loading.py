@@ -153,15 +153,8 @@ class _Eagle3Builder:
             self._embeddings = table = table_names(source.target)[0]
             weights.add(weight_files(source.target.name, lambda name: name == table), only=table)
         norms = "input_norm", *(f"fc_norm.{tap}" for tap in range(len(source.tap_layers))), f"{self._layer}hidden_norm"
-        self.names = [
-            "lm_head.weight",
-            "d2t",
-            *weights.layer_names(self._layer),
-            self._embeddings,
-            "fc.weight",
-            "fc.bias",
-        ]
-        self.names += [f"{module}.weight" for module in (*norms, "norm")]
+        self.names = ["lm_head.weight", "d2t", *weights.layer_names(self._layer), self._embeddings]
+        self.names += ["fc.weight", "fc.bias", *(f"{module}.weight" for module in (*norms, "norm"))]
 
     def build(self, loader: WeightLoader, kv_dtype: str) -> Head:
         source, weights, settings, config = self._source, self.weights, self._source.config, self._source.layer

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.runtime.backends.ops import Ops
-from draftwire.runtime.cache.snapshots import COPIES, SnapshotCache, state_bytes
-from draftwire.runtime.cache.state import CacheSource, Footprint
+from draftwire.runtime.cache.snapshots import MAX_SNAPSHOTS, SnapshotCache, state_bytes
+from draftwire.runtime.cache.state import CacheFootprint, CacheSource
 from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.implementation import fallback_max_context
@@ -59,7 +59,7 @@ class ModuleRunner(CacheSource):
             output = self.module(**inputs, use_cache=True)
         return output, next((output[name] for name in _CACHE_NAMES if name in output), None)
 
-    def measure_footprint(self, **inputs: Tensor) -> Footprint:
+    def measure_footprint(self, **inputs: Tensor) -> CacheFootprint:
         """Measure a cache's fixed and per-token bytes from its size after half of these inputs and after all."""
         ((name, whole),) = inputs.items()
         half = whole.shape[1] // 2
@@ -69,9 +69,9 @@ class ModuleRunner(CacheSource):
             _, state = self.call(None, range(count), 1, **{name: whole[:, :count]})
             sizes.append(state_bytes(state))
         cache.save(state)
-        copies = 1 if cache.croppable else COPIES
+        copies = 1 if cache.croppable else MAX_SNAPSHOTS
         per_token = max(1, (sizes[1] - sizes[0]) // half)
-        return Footprint(copies * per_token, copies * max(0, sizes[0] - half * per_token), self.module.dtype)
+        return CacheFootprint(copies * per_token, copies * max(0, sizes[0] - half * per_token), self.module.dtype)
 
 
 class TransformersModel(ModuleRunner, Model):

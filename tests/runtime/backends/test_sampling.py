@@ -86,7 +86,7 @@ def test_picks_follow_the_definition_ties_included(ops, values, sampling, positi
 
 
 @given(values=tied_logits, sampling=samplings)
-def test_a_listed_vocabulary_keys_noise_by_the_full_id(ops, values, sampling):
+def test_a_draft_vocabulary_keys_noise_by_the_full_id(ops, values, sampling):
     ids = [7 * column + 3 for column in range(len(values))]
     tokens, _ = ops.sample(torch.tensor([values]), [SampleRequest(sampling, 11)], torch.tensor(ids))
     assert tokens == [expected_pick(dict(zip(ids, values, strict=True)), sampling, 11)]
@@ -124,7 +124,7 @@ def test_picks_fit_the_distribution(sampling, vary):
 
 @pytest.mark.parametrize("temperature", [0, 1e-300, 1])
 @pytest.mark.parametrize("top_p", [1, 0.5])
-def test_unusable_logits_give_no_token_and_spare_their_neighbours(ops, temperature, top_p):
+def test_unusable_logits_give_no_token_and_do_not_affect_other_rows(ops, temperature, top_p):
     logits = torch.tensor([[0, math.nan, 1], [-math.inf] * 3, [0, math.inf, 1], [-math.inf, -math.inf, 3]])
     tokens, _ = ops.sample(logits, [SampleRequest(Sampling(temperature, top_p=top_p), 0)] * 4)
     assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 2]

@@ -15,8 +15,9 @@ from draftwire.inputs.address import Address
 from draftwire.verify import Open, Readback, Step
 from draftwire_cli.pair import reserve_address
 from support.families import write_family
+from support.gate import GatedDrafter
 from support.models import decoder_of, edited_copy, write_model
-from support.servers import ANY_PORT, DRAFTWIRE, eventually, run_draftwire
+from support.servers import ANY_PORT, DRAFTWIRE, engine_paused, eventually, run_draftwire
 
 TOKENS = list(range(5, 45))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -30,7 +31,7 @@ def logits_of(verifier):
 
 def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(servers, tmp_path):
     def spread(tensors):
-        """Sizes too far apart for the dense layout, in one rank's slice alone."""
+        """Sizes too far apart for the compressed layout, in one rank's slice alone."""
         tensors["model.layers.0.self_attn.o_proj.weight"][:64] *= 2.0 ** -torch.arange(64).repeat(6)
 
     odd = write_model(tmp_path / "odd", "qwen2", hidden_size=384, intermediate_size=777)  # it has biases
@@ -58,9 +59,12 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
     held = [record["linear_bytes"] / total for record in sharded.log_records() if record["message"] == "sharded"]
     assert len(held) == 2 and all(0.5 <= share < 0.56 for share in held)
 
-    ranks, stream = psutil.Process(sharded.process.pid).children(), sharded.client.stream(TOKENS, **options)
-    pieces = [next(stream)]
-    sharded.process.send_signal(signal.SIGTERM)
+    ranks = psutil.Process(sharded.process.pid).children()
+    with engine_paused(drafter.service.engine):  # the verifier waits for its first draft
+        stream = sharded.client.stream(TOKENS, **options)
+        pieces = [next(stream)]
+        sharded.process.send_signal(signal.SIGTERM)
+        eventually(lambda: any("drain" in record["message"] for record in sharded.log_records()))
     assert [token for piece in (*pieces, *stream) for token in piece.token_ids] == answer.token_ids  # it drains
     sharded.process.wait(60)
     assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
@@ -70,12 +74,13 @@ def test_two_ranks_under_torchrun_give_the_same_bits_with_half_the_weights_each(
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_lost_rank_ends_the_verifier_with_a_clear_error(servers, tiny, busy):
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(Address.parse(reserve_address()).port), "WORLD_SIZE": "2"}
-    leader, follower = (
-        servers.process("verifier", "--model", tiny, environment=LOOPBACK | place | {"RANK": rank}) for rank in "01"
-    )
-    stream = leader.wait().client.stream(TOKENS, max_tokens=450 if busy else 1, ignore_eos=True)
+    gate = servers.add(GatedDrafter())
+    flags = ["--model", tiny, *gate.flags]
+    leader, follower = (servers.process("verifier", *flags, environment=LOOPBACK | place | {"RANK": n}) for n in "01")
+    stream = leader.wait().wait_for_drafters().client.stream(TOKENS, max_tokens=450 if busy else 1, ignore_eos=True)
     next(stream)
     follower.stop()
+    gate.open()
     if busy:
         with pytest.raises(DraftwireError, match="of the sharded target is lost"):
             list(stream)

@@ -18,7 +18,7 @@ from transformers import LlamaConfig
 
 from support.families import EAGLE_IDS, EAGLE_LAYER, EAGLE_TAPS, EAGLE_VARIANTS, eagle_tensors
 
-recorded = {"speculators": version("speculators")}
+log_request = {"speculators": version("speculators")}
 for variant, settings in EAGLE_VARIANTS.items():
     layer = LlamaConfig(**EAGLE_LAYER, attn_implementation="eager")
     head = Eagle3DraftModel(
@@ -35,5 +35,5 @@ for variant, settings in EAGLE_VARIANTS.items():
     head.lm_head.register_forward_hook(lambda module, inputs, logits, steps=steps: steps.append(logits[0, -1]))
     with torch.no_grad():
         head(states.flatten(1)[None], torch.tensor([tokens[1:]]), torch.zeros(1, len(states)).long(), ttt_steps=3)
-    recorded[variant] = [[round(value, 5) for value in logits.tolist()] for logits in steps]
-Path(__file__).with_name("eagle3_logits.json").write_text(json.dumps(recorded) + "\n")
+    log_request[variant] = [[round(value, 5) for value in logits.tolist()] for logits in steps]
+Path(__file__).with_name("eagle3_logits.json").write_text(json.dumps(log_request) + "\n")

@@ -33,8 +33,9 @@ from support.families import (
     write_family,
     write_with_head,
 )
+from support.gate import GatedOps
 from support.models import VOCAB, decoder_of, write_model
-from support.servers import LOOP, eventually, run_draftwire
+from support.servers import engine_paused, eventually, run_draftwire
 
 TOKENS = random.Random(0).choices(range(3, VOCAB), k=12)
 EMBEDDED = {"mode": "embedded"}
@@ -150,8 +151,10 @@ def test_many_rows_share_the_passes_of_an_embedded_head(servers, headed):
     verifier = servers.verifier(headed, plan=EMBEDDED, prefix_budget=0)
     prompts = [TOKENS[: 2 + i] for i in range(8)]
     alone = [verifier.client.generate(prompt, **HOT) for prompt in prompts]
-    with ThreadPoolExecutor(8) as pool:
-        together = list(pool.map(lambda prompt: verifier.client.generate(prompt, **HOT), prompts))
+    with ThreadPoolExecutor(8) as pool, engine_paused(verifier.service.engine):
+        futures = [pool.submit(verifier.client.generate, prompt, **HOT) for prompt in prompts]
+        eventually(lambda: verifier.service.generations.admitted == 8)
+    together = [future.result() for future in futures]
     assert [(each.token_ids, each.speculation) for each in together] == [(a.token_ids, a.speculation) for a in alone]
     assert all(each.speculation.accepted for each in together)
     registry = verifier.service._link._engine.metrics.registry
@@ -207,15 +210,18 @@ def test_a_tapped_row_reuses_a_checkpoint_only_under_its_own_target(servers, hea
 @pytest.mark.parametrize(("tap_bytes", "resumes"), [(1 << 20, True), (2000, False)])
 def test_a_row_that_loses_its_drafter_resumes_from_its_buffer_or_stays_plain(servers, headed, tap_bytes, resumes):
     first, spare = (servers.drafter(f"mtp+{headed}") for _ in range(2))
-    verifier = servers.verifier(headed, f"{first.address},{spare.address}", tap_buffer=tap_bytes).wait_for_drafters(2)
+    gate, addresses = GatedOps(), f"{first.address},{spare.address}"
+    verifier = servers.verifier(headed, addresses, tap_buffer=tap_bytes, decoder=decoder_of(headed, gate))
+    verifier.wait_for_drafters(2)
     options = HOT | {"max_tokens": 400}
-    expected, received = verifier.client.generate(TOKENS, max_draft_tokens=0, **options).token_ids, []
+    expected = verifier.client.generate(TOKENS, max_draft_tokens=0, **options).token_ids
+    gate.allow(40)
     stream = verifier.client.stream(TOKENS, **options)
-    while len(received) < 40:
-        received += next(stream).token_ids
+    received = next(stream).token_ids
+    gate.wait_until_blocked()
     used, other = sorted((first, spare), key=lambda each: -each.service.engine._rows)
-    LOOP.call_soon_threadsafe(used.service.abort, DraftwireError("gone", Code.UNAVAILABLE))  # sooner than stop does
     used.stop()
+    gate.open()
     assert received + [token for piece in stream for token in piece.token_ids] == expected
     assert verifier.metric("spec_decode_num_accepted_tokens_total")
     assert bool(other.metric("drafter_proposed_tokens_total")) == resumes

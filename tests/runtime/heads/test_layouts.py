@@ -109,7 +109,7 @@ def test_an_embedded_head_is_native_and_shares_all_that_it_can(servers, tmp_path
     assert answer.speculation.accepted and set(observed) == {torch.Tensor}
 
 
-def test_an_eagle3_head_borrows_its_targets_embeddings(tiny, tiny_decoder, tmp_path):
+def test_an_eagle3_head_shares_its_targets_embeddings(tiny, tiny_decoder, tmp_path):
     source = ProviderSpec.find(name := eagle(tmp_path / "head"), tiny).source
     head = load_head(source, tiny_decoder.ops, kv_dtype="float32", target=tiny_decoder)[0]
     assert head.tables.embeddings is tiny_decoder.tables.embeddings

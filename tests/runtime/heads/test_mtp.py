@@ -78,7 +78,7 @@ def test_an_own_loop_over_many_sequences_gives_the_plain_answers(servers, tame, 
     assert lengths[0] == {4} and {0, 1, 2} <= lengths[1] and {0, 2} <= lengths[2] and 1 not in lengths[2]
 
 
-def test_its_drafts_do_not_depend_on_how_a_sequence_came_about(headed):
+def test_drafts_depend_only_on_the_committed_tokens(headed):
     with MtpSpeculative(headed, threads=1) as speculative:
         speculative.begin([5, 6, 7, 8])
         for chunk in ([5], [6, 7, 8]):

@@ -109,7 +109,7 @@ def test_a_model_that_would_be_served_wrong_is_refused(tiny, tmp_path, change, m
 
 
 @pytest.mark.parametrize("stored", ["another head", "the same head", "only the head"])
-def test_a_stored_head_counts_even_if_the_config_ties_it(tmp_path, stored, caplog):
+def test_a_stored_lm_head_is_used_even_if_the_config_ties_it(tmp_path, stored, caplog):
     def edit(tensors):
         table = tensors["model.embed_tokens.weight"]
         tensors["lm_head.weight"] = table.flip(0) if stored == "another head" else table.clone()
@@ -128,7 +128,7 @@ def test_a_tensor_that_the_config_has_no_use_for_is_named(tiny, tmp_path, caplog
     assert f"the tensor {names[0]}, which" in caplog.text
 
 
-def test_torn_weights_are_named(tiny, tmp_path):
+def test_a_truncated_weights_file_is_named(tiny, tmp_path):
     weights = shutil.copytree(tiny, tmp_path / "m") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(DraftwireError, match=r"cannot read .*model\.safetensors"):

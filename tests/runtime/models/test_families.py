@@ -21,7 +21,7 @@ from draftwire.inputs.address import Address
 from draftwire.runtime.backends.cpu import _kernels
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.torch_ops import TorchOps
-from draftwire.runtime.cache.native import MAX_ROLLBACK, REWRITTEN
+from draftwire.runtime.cache.native import MAX_ROLLBACK, PROMPT_END_ROLLBACK
 from draftwire.runtime.cache.tap_log import TapLog
 from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import RowInput
@@ -102,7 +102,7 @@ def test_logits_are_bit_identical_in_any_batch_chunking_and_thread_count(load, n
                 decoder.extend([RowInput(caches[i].fork(rng.choice([start, rng.randint(0, start)])), [1] * 20, 1)])
             rows.append(RowInput(caches[i], real + rejected, len(real) - skipped + len(rejected)))
             checks.append((i, start + skipped, start + len(real)))
-        blocks = decoder.extend(rows).split([row.logits for row in rows])
+        blocks = decoder.extend(rows).split([row.num_logits for row in rows])
         for logits, (i, start, end) in zip(blocks, checks, strict=True):
             assert torch.equal(logits[: end - start], expected[i][start:end])
             caches[i].truncate(end)
@@ -124,11 +124,11 @@ def test_any_history_of_rollbacks_forks_and_saves_gives_the_same_bits_within_the
         assert torch.equal(logits, expected[end - wanted : end])
         assert cache.nbytes <= decoder.footprint.nbytes(end)
         kept, old = max(0, end - back), cache
-        reach = old.reach(kept)
-        assert reach == kept or back > min(wanted, MAX_ROLLBACK)
+        rollback_length = old.rollback_length(kept)
+        assert rollback_length == kept or back > min(wanted, MAX_ROLLBACK)
         cache = old.fork(kept) if way != "cut" else old
         cache.truncate(kept)
-        assert cache.length == reach
+        assert cache.length == rollback_length
         if way != "cut":
             decoder.extend([RowInput(old, [9] * 3, 3)])
         if way == "save" and cache.length:
@@ -137,11 +137,11 @@ def test_any_history_of_rollbacks_forks_and_saves_gives_the_same_bits_within_the
 
 
 @pytest.mark.parametrize("name", FORGETFUL)
-def test_a_drafter_rolls_back_over_many_passes_with_nothing_to_read_again(load, name):
+def test_a_drafter_rolls_back_over_many_passes_without_recomputing(load, name):
     decoder = load(name)
     decoder.extend([RowInput(cache := decoder.new_cache(), TOKENS[:100], 0)])
     for token in [*TOKENS[100:103], *[9] * 63]:
-        decoder.extend([RowInput(cache, [token], 1, settled=101)])
+        decoder.extend([RowInput(cache, [token], 1, min_rollback_length=101)])
     cache.truncate(103)
     assert torch.equal(decoder.extend([RowInput(cache, TOKENS[103:105], 2)]), straight(decoder, TOKENS[:105])[103:])
 
@@ -230,7 +230,7 @@ def test_a_family_is_served_exactly_under_rejections_and_reuses_a_rewritten_turn
         answer = client.generate(prompt, max_tokens=40, ignore_eos=True)
         assert answer.token_ids == expected
         assert answer.speculation.drafted and bool(answer.speculation.accepted) == (wrong_at != 0)
-    for shared in (len(prompt), len(prompt) - REWRITTEN):
+    for shared in (len(prompt), len(prompt) - PROMPT_END_ROLLBACK):
         second = [*prompt[:shared], 0, *TOKENS[200:210]]
         answer = client.generate(second, max_tokens=4, ignore_eos=True, max_draft_tokens=0)
         assert (answer.usage.cached_tokens, answer.token_ids) == (shared, greedy(second, 4))
@@ -293,7 +293,7 @@ def test_an_adapter_agrees_with_peft(folder, load, tmp_path, name):
     assert (logits - expected).abs().max() < 1e-3 < (straight(decoder, TOKENS[:40]) - expected).abs().max() / 10
 
 
-def test_an_adapter_option_that_is_not_known_to_be_plain_is_refused(tiny, tiny_decoder, tmp_path):
+def test_an_unsupported_adapter_option_is_refused(tiny, tiny_decoder, tmp_path):
     write_adapter(tiny, tmp_path)
     plain = json.loads((tmp_path / "adapter_config.json").read_text())
     starts = [{"init_lora_weights": start} for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq")]

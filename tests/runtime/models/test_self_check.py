@@ -31,7 +31,7 @@ def test_invariant_arithmetic_is_found_exact(tmp_path, name):
 
 
 @pytest.mark.parametrize("positions", [5, 6, 40, 151])
-def test_a_bit_that_depends_on_the_pass_is_found(tiny, caplog, positions):
+def test_logits_that_depend_on_the_batch_are_detected(tiny, caplog, positions):
     assert not decoder_of(tiny, Unproven(positions)).exact and "depend on the batch" in caplog.text
 
 

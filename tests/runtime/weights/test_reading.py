@@ -73,7 +73,7 @@ def test_each_family_from_gguf_agrees_with_its_safetensors(tmp_path, family, cap
     assert "no use for" not in caplog.text
 
 
-def test_joined_matrices_and_the_head_of_a_hybrid_have_their_published_names(tmp_path):
+def test_fused_matrices_and_the_head_of_a_hybrid_get_their_hugging_face_names(tmp_path):
     def join(tensors):
         joining("attn_qkv_gate", "attn_qkv", "attn_gate")(tensors)
         joining("attn_qkv", "attn_q", "attn_k", "attn_v")(tensors)

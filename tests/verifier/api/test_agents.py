@@ -21,7 +21,7 @@ SCHEMA = {
 FUNCTION = {"name": "weather", "description": "Forecast.", "parameters": SCHEMA}
 ASK = [{"role": "user", "content": "Rain?"}]
 TOKEN = "a-token-of-some-length"
-THINKING = template("qwen-xml", "{{ '' if enable_thinking is false else '<think>' }}")
+REASONING_FORMATS = template("qwen-xml", "{{ '' if enable_thinking is false else '<think>' }}")
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def server(shared, tmp_path_factory):
         tensors["lm_head.weight"][316] *= 4
 
     model = edited_copy(folder / "base", folder / "model", favour_closer)
-    write_tokenizer(model, template=THINKING)
+    write_tokenizer(model, template=REASONING_FORMATS)
     tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save(f"{model}/tokenizer.json")

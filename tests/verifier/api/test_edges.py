@@ -241,7 +241,7 @@ def test_prompt_logprobs_are_the_models_and_resume(plain, pair, tiny):
 
 
 @pytest.mark.parametrize("server", ["pair", "spm"])
-def test_echo_as_a_harness_asks_for_it(request, server):
+def test_echo_returns_the_prompts_logprobs_for_evaluation_harnesses(request, server):
     server, prompt = request.getfixturevalue(server), "A test é"
     ids = server.client.tokenize(prompt, raw=True)
     text, logprobs = legacy(server, prompt=prompt, echo=True, logprobs=1, max_tokens=1, logit_bias={EOS: 100})

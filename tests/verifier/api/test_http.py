@@ -256,7 +256,7 @@ def test_the_sdks_stream_helper_adds_up_to_the_whole(api, tiny):
     assert (last.delta.to_dict(), last.logprobs, last.finish_reason) == ({}, None, "length")
 
 
-def test_what_clients_of_other_servers_send(api, tiny):
+def test_spellings_from_clients_of_other_servers_are_accepted(api, tiny):
     def ask(**fields):
         return api.chat.completions.create(model=tiny, messages=HI, extra_body={"max_tokens": 8, "seed": 1} | fields)
 
@@ -373,7 +373,7 @@ def test_long_chats_with_a_slow_template_hold_up_no_short_one(plain, monkeypatch
 
 
 @pytest.mark.slow
-def test_a_client_that_stops_reading_loses_its_place(servers, tiny):
+def test_a_client_that_stops_reading_is_cancelled(servers, tiny):
     verifier = servers.verifier(tiny, limits=Limits(max_unread_seconds=1, max_whole_logprobs=100))
     body = {"prompt": "x", "n": 48, "logprobs": 20, "max_tokens": 500, "ignore_eos": True}
     with sent(verifier, body | {"stream": True}):

@@ -82,7 +82,7 @@ def test_logprobs_are_those_of_the_raw_logits(at_every_offset, tiny, tokenizer):
 
 
 @pytest.mark.parametrize("others", [[], [0], [0, 1, 3]])
-def test_min_tokens_holds_off_every_stop(at_every_offset, plain, others):
+def test_min_tokens_delays_every_stop(at_every_offset, plain, others):
     third = plain.client.generate(PROMPT, **LONG).token_ids[2]
     assert len(plain.client.generate(PROMPT, stop_token_ids=[third], max_tokens=30).token_ids) == 3
     assert third not in at_every_offset(stop_token_ids=[third, *others], min_tokens=9, max_tokens=12).token_ids[:9]

@@ -4,7 +4,7 @@ import itertools
 import json
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import peft
@@ -17,9 +17,10 @@ from draftwire.v1 import verifier_pb2 as pb
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire.verify import Open, Readback, Step
 from draftwire_verifier.limits import Limits
+from support.gate import GatedOps
 from support.models import VOCAB, decoder_of
 from support.scripted import ScriptedDrafter
-from support.servers import eventually
+from support.servers import engine_paused, eventually
 
 PROMPT = [10, 20, 30, 40, 50]
 ENDLESS = {"max_tokens": 500, "ignore_eos": True}
@@ -62,17 +63,9 @@ def mixed_requests(count):
     ]
 
 
-class Gate:
-    """Holds a verifier's engine between two steps."""
-
-    def __init__(self, verifier):
-        self.verifier, self.opened, held = verifier, threading.Event(), threading.Event()
-        verifier.service.engine.queue.post(lambda: (held.set(), self.opened.wait(30)))
-        held.wait(30)
-
-    def open_after(self, requests):
-        eventually(lambda: self.verifier.service.engine.queue._inbox.qsize() >= requests)
-        self.opened.set()
+def wait_for_queued(verifier, count):
+    """Wait until a paused engine has been sent this many requests."""
+    eventually(lambda: verifier.service.engine.queue._inbox.qsize() >= count)
 
 
 @pytest.mark.parametrize("pages", [1000, 12])
@@ -81,16 +74,22 @@ def test_sixteen_mixed_requests_each_equal_the_same_request_alone(
 ):
     alone = servers.verifier(tiny, adapters=adapters[0], prefix_budget=0).client
     budget = pages * tiny_decoder.footprint.page_bytes
-    verifier = servers.verifier(tiny, drafter, adapters=adapters[0], kv_budget=budget, prefix_budget=budget)
-    requests, peak = mixed_requests(16), 0
+    decoder, kv_bytes = decoder_of(tiny), []
+    settings = {"adapters": adapters[0], "kv_budget": budget, "prefix_budget": budget}
+    verifier = servers.verifier(tiny, drafter, decoder=decoder, **settings)
+    extend = decoder.extend
+
+    def extend_and_sample(rows):
+        logits = extend(rows)
+        kv_bytes.append(sum(row.cache.nbytes for row in verifier.service.engine.scheduler.rows))
+        return logits
+
+    decoder.extend, requests = extend_and_sample, mixed_requests(16)
     expected = [alone.generate(prompt, **options) for prompt, options in requests]
     for warm in (False, True):
-        gate = Gate(verifier)
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(16) as pool, engine_paused(verifier.service.engine):
             futures = [pool.submit(verifier.client.generate, prompt, **options) for prompt, options in requests]
-            gate.open_after(16)
-            while wait(futures, 0.1).not_done:
-                peak = max(peak, verifier.metric("kv_bytes"))
+            wait_for_queued(verifier, 16)
         answers = [future.result() for future in futures]
         assert [(a.token_ids, a.text, a.logprobs) for a in answers] == [
             (a.token_ids, a.text, a.logprobs) for a in expected
@@ -101,7 +100,7 @@ def test_sixteen_mixed_requests_each_equal_the_same_request_alone(
             or pages < 100
             or sum(answer.usage.cached_tokens for answer in answers) == sum(len(p) - 1 for p, _ in requests)
         )
-    assert peak <= budget
+    assert len(kv_bytes) == verifier.metric("pass_rows_count") and 0 < max(kv_bytes) <= budget
     assert (verifier.metric("preemptions_total") > 0) == (pages < 100)
     assert verifier.metric("pass_rows_sum") > 2 * verifier.metric("pass_rows_count")
     verifier.wait_for_no_rows()
@@ -126,7 +125,7 @@ def test_adapter_logits_agree_with_peft_in_one_mixed_pass(servers, tiny, adapter
         assert (logits[name] - expected).abs().max() < 1e-3 < 0.1 < (logits[""] - expected).abs().max()
 
 
-def test_adapters_share_no_prefix_and_need_the_drafters_consent(servers, tiny, adapters):
+def test_adapters_share_no_prefix_and_draft_only_if_the_drafter_supports_them(servers, tiny, adapters):
     drafter = servers.add(ScriptedDrafter(lambda tokens, depth: [5] * depth, supports_target_adapters=False))
     verifier = servers.verifier(tiny, drafter, adapters=adapters[0])
     base, adapted = (verifier.client.generate(PROMPT * 9, max_tokens=9, adapter=name) for name in ("", "everywhere"))
@@ -147,12 +146,11 @@ def test_a_long_prompt_does_not_freeze_another_stream(servers, tiny):
     verifier = servers.verifier(tiny)
     cost = verifier.service.engine.drafting.cost
     cost.per_position, cost.observe = 0.025, lambda *_: None  # as if on a large model: ten tokens to a slice
-    gate = Gate(verifier)
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, engine_paused(verifier.service.engine):
         short = pool.submit(verifier.client.generate, PROMPT, max_tokens=60, ignore_eos=True)
-        eventually(lambda: verifier.service.engine.queue._inbox.qsize())
+        wait_for_queued(verifier, 1)
         long = pool.submit(verifier.client.generate, [7] * 400, max_tokens=1)
-        gate.open_after(2)
+        wait_for_queued(verifier, 2)
     assert (len(short.result().token_ids), len(long.result().token_ids)) == (60, 1)
     assert verifier.metric("pass_rows_count") == 60  # the short answer got a token from every pass
     assert verifier.metric("pass_rows_sum") >= 60 + 30
@@ -161,9 +159,11 @@ def test_a_long_prompt_does_not_freeze_another_stream(servers, tiny):
 @pytest.mark.parametrize("phase", ["queued", "prefill", "awaiting a draft", "streaming", "deadline"])
 def test_cancelling_in_any_phase_frees_both_services(servers, tiny, tiny_draft, phase):
     drafter = servers.drafter(tiny_draft)
-    verifier = servers.verifier(tiny, drafter, limits=Limits(max_rows=1))
-    release = threading.Event()
-    if phase != "streaming":
+    gate, release = GatedOps(), threading.Event()
+    verifier = servers.verifier(tiny, drafter, limits=Limits(max_rows=1), decoder=decoder_of(tiny, gate))
+    if phase == "streaming":
+        gate.allow(5)
+    else:
         drafter.service.engine.queue.post(lambda: release.wait(30))  # so that no answer can finish
     if phase == "prefill":
         cost = verifier.service.engine.drafting.cost
@@ -173,7 +173,7 @@ def test_cancelling_in_any_phase_frees_both_services(servers, tiny, tiny_draft, 
     with grpc.insecure_channel(verifier.address) as channel:
         stub = VerifierServiceStub(channel)
         calls = [
-            stub.Generate(request, timeout=0.5 if phase == "deadline" else None) for _ in range(1 + (phase == "queued"))
+            stub.Generate(request, timeout=3 if phase == "deadline" else None) for _ in range(1 + (phase == "queued"))
         ]
         if phase == "queued":
             eventually(lambda: verifier.metric("rows_waiting") == 1)
@@ -187,6 +187,7 @@ def test_cancelling_in_any_phase_frees_both_services(servers, tiny, tiny_draft, 
             call.cancel()
         eventually(lambda: verifier.metric("requests_total", outcome="cancelled") == len(calls))
     release.set()
+    gate.open()
     verifier.wait_for_no_rows()
     eventually(lambda: drafter.metric("checkpoint_restores_total") >= 1)
     drafter.wait_for_no_rows()
@@ -195,14 +196,12 @@ def test_cancelling_in_any_phase_frees_both_services(servers, tiny, tiny_draft, 
 
 def test_too_many_waiting_requests_are_refused_at_once(servers, tiny):
     verifier = servers.verifier(tiny, limits=Limits(max_rows=1, max_waiting_requests=2))
-    gate = Gate(verifier)
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, engine_paused(verifier.service.engine):
         admitted = [pool.submit(verifier.client.generate, PROMPT, max_tokens=3) for _ in range(3)]
-        eventually(lambda: verifier.service.engine.queue._inbox.qsize() == 3)
+        wait_for_queued(verifier, 3)
         with pytest.raises(DraftwireError, match="too many") as refusal:
             verifier.client.generate(PROMPT)
         status = verifier.http.post(f"{verifier.url}/v1/completions", content=json.dumps({"prompt": "x"})).status_code
-        gate.open_after(0)
     assert (refusal.value.code, status) == (Code.RESOURCE_EXHAUSTED, 429)
     assert all(len(each.result().token_ids) == 3 for each in admitted)
 

@@ -17,7 +17,7 @@ from support.servers import engine_paused, eventually, send_to_paused_engine
 
 PROMPT = [10, 20, 30, 40, 50]
 LONG = [5 + at % 290 for at in range(400)]
-SLICE = 20
+CHUNK = 20
 
 
 class Watched:
@@ -28,12 +28,12 @@ class Watched:
         self.server = servers.verifier(model, decoder=self.decoder, **settings)
         self.client, self.engine, self.extend = self.server.client, self.server.service.engine, self.decoder.extend
         cost = self.engine.drafting.cost
-        cost.per_position, cost.per_pair, cost.observe = 0.25 / (SLICE + 0.01), 0, lambda *_: None
+        cost.per_position, cost.per_pair, cost.observe = 0.25 / (CHUNK + 0.01), 0, lambda *_: None
         self.decoder.extend = self._extend
 
     def _extend(self, rows):
         self.before_pass(rows)
-        self.passes.append([(row.cache.length, len(row.tokens), row.logits) for row in rows])
+        self.passes.append([(row.cache.length, len(row.tokens), row.num_logits) for row in rows])
         return self.extend(rows)
 
     def positions(self):
@@ -60,23 +60,23 @@ def exchange(stream, *commands):
     return [stream.receive(30) for _ in commands]
 
 
-def test_a_long_verify_step_is_sliced_and_gives_the_same_logits(servers, plain, tiny):
+def test_a_long_verify_step_is_chunked_and_gives_the_same_logits(servers, plain, tiny):
     watched = Watched(servers, tiny)
     commands = Open(1, PROMPT), Step(1, LONG, Readback.HOST_LOGITS), Commit(1, 3), Step(1, LONG)
     with watched.client.verify() as stream, plain.client.verify() as whole:
         sliced, expected = exchange(stream, *commands), exchange(whole, *commands)
     assert np.array_equal(sliced[1].logits, expected[1].logits) and sliced[3] == expected[3]
-    assert max(watched.positions()) <= 6 * SLICE + 1 and sum(watched.positions()) == 805
+    assert max(watched.positions()) <= 6 * CHUNK + 1 and sum(watched.positions()) == 805
     eventually(lambda: watched.server.metric("verify_commands_total", result="ok") == 4)
     assert watched.server.metric("verify_tokens_total") == 800
 
 
-def test_many_short_verify_steps_share_one_slice(servers, tiny):
+def test_many_short_verify_steps_share_one_chunk(servers, tiny):
     watched = Watched(servers, tiny)
     with watched.client.verify() as stream:
         exchange(stream, *(Open(row) for row in range(30)))
         assert not any(reply.error for reply in exchange(stream, *(Step(row, LONG[:20]) for row in range(30))))
-    assert max(watched.positions()) <= SLICE + 30
+    assert max(watched.positions()) <= CHUNK + 30
 
 
 def test_verify_streams_share_their_limits_and_idle_rows_are_in_no_step(servers, tiny):
@@ -126,7 +126,7 @@ def test_a_short_request_waits_neither_for_many_choices_nor_for_long_prompts(ser
     assert (0, 7, 1) in watched.passes[0]
 
 
-def test_a_newcomer_waits_for_one_row_of_each_client_and_not_for_their_backlogs(servers, tiny):
+def test_a_new_request_waits_for_one_row_of_each_client_and_not_for_all_of_them(servers, tiny):
     watched, asked = Watched(servers, tiny, limits=Limits(max_rows=2)), []
     commands = [each for row in range(8) for each in (Open(row, [5]), Step(row, [7]))]
     with contextlib.ExitStack() as stack:
@@ -148,7 +148,7 @@ def test_a_newcomer_waits_for_one_row_of_each_client_and_not_for_their_backlogs(
 
 
 @pytest.mark.parametrize("prefix_bytes", [0, 1 << 26])
-def test_the_choices_of_a_request_read_their_prompt_once(servers, plain, tiny, prefix_bytes):
+def test_the_choices_of_a_request_prefill_their_prompt_once(servers, plain, tiny, prefix_bytes):
     watched = Watched(servers, tiny, prefix_budget=prefix_bytes, limits=Limits(max_rows=3 if prefix_bytes else 64))
     texts = [choice["text"] for choice in watched.choices(LONG, 5, max_tokens=8)]
     options = {"max_tokens": 8, "temperature": 1, "ignore_eos": True}
@@ -156,8 +156,8 @@ def test_the_choices_of_a_request_read_their_prompt_once(servers, plain, tiny, p
     assert sum(watched.positions()) == len(LONG) - 1 + 5 * 8
 
 
-def test_prompt_logprobs_are_computed_slice_by_slice(servers, tiny, monkeypatch):
-    monkeypatch.setattr("draftwire_verifier.engine.loop._SLICE_LOGITS_BYTES", 4 * VOCAB * 16)
+def test_prompt_logprobs_are_computed_chunk_by_chunk(servers, tiny, monkeypatch):
+    monkeypatch.setattr("draftwire_verifier.engine.loop._CHUNK_LOGITS_BYTES", 4 * VOCAB * 16)
     watched = Watched(servers, tiny)
     watched.client.generate(LONG, max_tokens=1)  # what the prefix store now has comes with no logits
     answer = watched.client.generate(LONG, max_tokens=0, prompt_logprobs=1)
@@ -199,7 +199,7 @@ def test_running_out_of_memory_preempts_or_fails_rows_and_never_the_process(serv
         assert answer.speculation.accepted > 0
 
 
-@pytest.mark.parametrize(("taps", "observable"), [([1] * 100_000, True), ([1], False)])
+@pytest.mark.parametrize(("taps", "supports_taps"), [([1] * 100_000, True), ([1], False)])
 def test_a_drafter_whose_taps_cannot_be_given_is_refused(servers, tiny, caplog, taps, supports_taps):
     drafter, decoder = servers.add(ScriptedDrafter(target_tap_layers=taps)), decoder_of(tiny)
     decoder.supports_taps = supports_taps

@@ -31,7 +31,7 @@ def round_trip(source, marker_tokens):
     """The format's name, and whether the call came back."""
     model = Harness(source, byte_tokenizer(marker_tokens))
     form, prompt = model.chat.format, model.turn(messages=CHAT, tools=TOOLS).prompt
-    start = [*(() if form.bare else (form.opener, form.lead)), *form.head, "forecast", *form.neck]
+    start = [*(() if form.bare else (form.opener, form.lead)), *form.head, "forecast", *form.arguments_prefix]
     end = [*form.tail, *form.closer]
     found = regex.search(Markers({}).pattern([*start, r"(?s:.*?exact.*?[Tt]rue(?:\}|\n</parameter>\n))", *end]), prompt)
     turn = model.turn(tools=TOOLS, tool_choice="required", reasoning_effort="none")

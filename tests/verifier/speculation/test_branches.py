@@ -61,7 +61,7 @@ def test_each_branch_is_what_the_drafter_would_draft_after_that_outcome(drafter,
         (Compute(), False),
     ],
 )
-def test_who_competes_with_a_target_on_two_of_four_cores(drafter, competes):
+def test_which_drafters_share_compute_with_a_target_on_two_of_four_cores(drafter, competes):
     assert drafter.competes_with(Compute("m", (0, 1, 2, 3), 2)) == competes
 
 

@@ -12,6 +12,7 @@ import pytest
 from draftwire import Code, Completion, DraftwireError
 from draftwire_cli.pair import reserve_address
 from proxy import Proxy
+from support.gate import GatedDrafter, GatedOps
 from support.models import decoder_of, write_model
 from support.paced import Paced
 from support.scripted import ScriptedDrafter, oracle
@@ -77,26 +78,30 @@ def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_d
 
 
 @pytest.mark.parametrize("fault", ["replaced", "cut off"])
-def test_a_request_in_flight_rejoins_a_drafter_that_comes_back(servers, plain, tiny, tiny_draft, fault):
+def test_a_request_in_flight_rejoins_a_drafter_that_comes_back(servers, plain, tiny, tiny_draft, fault, caplog):
     first = servers.drafter(tiny_draft)
-    proxy, ops = servers.add(Proxy(first.address)), Paced(0.02)
-    verifier = servers.verifier(tiny, proxy, draft_timeout=0.2, decoder=decoder_of(tiny, ops))
-    stream = verifier.client.stream(PROMPT, max_tokens=500, ignore_eos=True)
-    pieces = [next(stream) for _ in range(5)]
+    proxy, gate = servers.add(Proxy(first.address)), GatedOps()
+    verifier = servers.verifier(tiny, proxy, decoder=decoder_of(tiny, gate))
+    gate.allow(5)
+    stream = verifier.client.stream(PROMPT, max_tokens=200, ignore_eos=True)
+    pieces = [next(stream)]
+    gate.wait_until_blocked()
     if fault == "replaced":
         first.stop()
     proxy.cut = fault == "cut off"
-    verifier.wait_for_drafters(0)
+    eventually(lambda: f"no drafts from {proxy.address}" in caplog.text)
+    gate.allow(5)
+    gate.wait_until_blocked()
+    assert verifier.metric("plain_rounds_total", reason="no_drafter") > 0
     accepted = verifier.metric("spec_decode_num_accepted_tokens_total")
     if fault == "replaced":
         servers.drafter(tiny, listen=first.address)
     proxy.cut = False
-    eventually(lambda: verifier.metric("spec_decode_num_accepted_tokens_total") > accepted)
-    ops.before_pass = lambda: None
-    assert (
-        Completion.join([*pieces, *stream]).token_ids
-        == plain.client.generate(PROMPT, max_tokens=500, ignore_eos=True).token_ids
-    )
+    eventually(verifier.service.engine.queue._inbox.qsize)  # the news of the connection
+    gate.open()
+    answer = Completion.join([*pieces, *stream])
+    assert answer.token_ids == plain.client.generate(PROMPT, max_tokens=200, ignore_eos=True).token_ids
+    assert answer.speculation.accepted > accepted
 
 
 def test_the_first_token_does_not_wait_for_the_drafter(servers, tiny):
@@ -175,7 +180,8 @@ def test_a_delay_shows_in_its_own_stage(servers, tiny, stage):
         == pytest.approx(answer.timings.handoff_seconds)
         == verifier.metric("queue_handoff_seconds_sum")
     )
-    assert sums.pop(stage) > 3 * 0.18 > sum(sums.values())
+    assert sums[stage] > 3 * 0.18  # the delay that was added
+    assert sum(sums.values()) <= answer.timings.decode_seconds  # so no other stage counts it too
 
 
 def test_rows_spread_over_drafters_stay_with_their_checkpoints_and_move_when_one_leaves(
@@ -197,13 +203,8 @@ def test_rows_spread_over_drafters_stay_with_their_checkpoints_and_move_when_one
 
 
 def test_sigterm_turns_health_off_drains_and_exits_0(servers, plain, tiny):
-    release = threading.Event()
-    drafter = servers.add(ScriptedDrafter(lambda tokens, depth: release.wait(60) and [5]))
-    verifier = (
-        servers.process("verifier", "--model", tiny, "--drafter", drafter.address, "--draft-timeout", "inf")
-        .wait()
-        .wait_for_drafters()
-    )
+    gate = servers.add(GatedDrafter())
+    verifier = servers.process("verifier", "--model", tiny, *gate.flags).wait().wait_for_drafters()
     stream = verifier.client.stream(PROMPT, **LONG)
     first = next(stream)
     verifier.process.terminate()
@@ -212,7 +213,7 @@ def test_sigterm_turns_health_off_drains_and_exits_0(servers, plain, tiny):
     with pytest.raises(DraftwireError, match="shutting down") as refusal:
         verifier.client.generate(PROMPT)
     assert refusal.value.code is Code.UNAVAILABLE
-    release.set()
+    gate.open()
     assert Completion.join([first, *stream]).token_ids == plain.client.generate(PROMPT, **LONG).token_ids
     assert verifier.process.wait(30) == 0
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftwire.inputs.tokens import common_prefix
-from draftwire_verifier.speculation.copies import Copier
-from draftwire_verifier.speculation.state import Guess, doubted, merged
+from draftwire.lookup import PromptLookup
+from draftwire_verifier.speculation.planner import DraftToken, merge_drafts, merge_with_drafter
 from support.models import decoder_of
 from support.paced import Paced
 from support.scripted import ScriptedDrafter, oracle
@@ -18,20 +18,20 @@ PROMPT = [10, 20, 30, 40, 50]
 TEXT = {"max_tokens": 150, "regex": "[0-9#%&*+/<=>@^|~]{150}", "temperature": 50.0, "seed": 1}
 
 
-def rounds(copier, answer, known=None):
+def rounds(lookup, answer, known=None):
     """How many rounds the answer takes if every draft is verified whole."""
     done = count = 0
     while done < len(answer):
-        step = answer[done : done + common_prefix(copier.draft(32)[0], answer[done:]) + 1]
+        step = answer[done : done + common_prefix(lookup.draft(32)[0], answer[done:]) + 1]
         if known is not None:
             known += step
-        copier.follow(step)
+        lookup.advance(step)
         done, count = done + len(step), count + 1
     return count
 
 
 @given(seed=st.integers(0, 2**32), edits=st.integers(0, 5), in_prompt=st.booleans())
-def test_a_copy_finds_its_place_again_after_every_edit(seed, edits, in_prompt):
+def test_lookup_finds_its_position_again_after_every_edit(seed, edits, in_prompt):
     rng = random.Random(seed)
     source = rng.choices(range(300), k=600)
     answer, inserted = list(source), 0
@@ -39,32 +39,35 @@ def test_a_copy_finds_its_place_again_after_every_edit(seed, edits, in_prompt):
         new = rng.choices(range(1000, 2000), k=rng.choice([0, 1, 3, 20]))
         answer[at : at + rng.choice([0, 1, 3, 40])] = new
         inserted += len(new)
-    copier = Copier(source, len(source)) if in_prompt else Copier(source)
-    assert rounds(copier, answer, source if in_prompt else None) <= 600 / 33 + 4 + inserted + 4 * edits
-    assert in_prompt or len(answer) - inserted - 3 * edits <= copier.appeared <= len(answer) - inserted + edits
+    lookup = PromptLookup(source, len(source)) if in_prompt else PromptLookup(source)
+    assert rounds(lookup, answer, source if in_prompt else None) <= 600 / 33 + 4 + inserted + 4 * edits
+    assert (
+        in_prompt
+        or len(answer) - inserted - 3 * edits <= len(lookup.matched_positions) <= len(answer) - inserted + edits
+    )
 
 
 @given(st.lists(st.integers(0, 3), max_size=30), st.lists(st.integers(0, 3), max_size=60), st.booleans())
-def test_any_source_gives_chances_and_tokens_of_its_own(source, answer, growing):
-    copier = Copier(source, len(source) if growing else None)
+def test_lookup_drafts_only_source_tokens_with_valid_probabilities(source, answer, growing):
+    lookup = PromptLookup(source, len(source) if growing else None)
     for token in answer:
         source += [token] * growing
-        copier.follow([token])
-        tokens, chances = copier.draft(8)
+        lookup.advance([token])
+        tokens, chances = lookup.draft(8)
         assert len(tokens) == len(chances) <= 8 and set(tokens) <= set(source)
-        assert all(0 < chance < 1 for chance in chances) and copier.appeared <= len(source)
+        assert all(0 < chance < 1 for chance in chances) and len(lookup.matched_positions) <= len(source)
 
 
 def draft(source, token, *chances):
-    return [Guess(token, chance, source) for chance in chances]
+    return [DraftToken(token, chance, source) for chance in chances]
 
 
-def test_a_long_copy_gives_way_to_a_drafter_that_is_sure_of_another_token():
+def test_a_confident_drafter_overrides_a_long_lookup_draft():
     copy = draft("prompt", 1, 0.7, *[0.95] * 31)
-    assert merged(draft("drafter", 2, 0.97, 0.9, 0.9), copy)[0].source == "drafter"
-    first = merged(draft("drafter", 2, 0.5, 0.9, 0.9), copy)[0]
-    assert (first.source, first.chance) == ("prompt", pytest.approx(0.35 / 0.65))
-    assert [guess.chance for guess in merged(draft("drafter", 1, 0.9), copy)] == [0.9, *[0.95] * 31]
+    assert merge_drafts(draft("drafter", 2, 0.97, 0.9, 0.9), copy)[0].source == "drafter"
+    first = merge_drafts(draft("drafter", 2, 0.5, 0.9, 0.9), copy)[0]
+    assert (first.source, first.probability) == ("prompt", pytest.approx(0.35 / 0.65))
+    assert [guess.probability for guess in merge_drafts(draft("drafter", 1, 0.9), copy)] == [0.9, *[0.95] * 31]
 
 
 @pytest.mark.parametrize(
@@ -73,12 +76,12 @@ def test_a_long_copy_gives_way_to_a_drafter_that_is_sure_of_another_token():
 )
 def test_only_a_long_match_in_the_prompt_overrules_a_drafter_that_has_read_it(source, chance, winner):
     drafted, copy = draft("drafter", 2, 0.5, 0.9, 0.9), draft(source, 1, chance, *[0.95] * 31)
-    assert merged(drafted, doubted(copy, drafted))[0].source == winner
+    assert merge_with_drafter(drafted, copy)[0].source == winner
 
 
 def test_an_unlikely_draft_is_kept_where_there_is_no_other():
     unlikely = draft("drafter", 1, 0.05)
-    assert merged([], unlikely) == merged(unlikely, []) == unlikely
+    assert merge_drafts([], unlikely) == merge_drafts(unlikely, []) == unlikely
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +100,13 @@ def test_a_prediction_is_drafted_deep_with_no_drafter_and_counted(plain, alone):
         assert answer.usage.accepted_prediction_tokens == pytest.approx(150 - missing, abs=2)
         assert answer.usage.rejected_prediction_tokens == pytest.approx(extra, abs=2)
     assert alone.metric("source_accepted_tokens_total", source="prediction") > 200
+
+
+def test_the_prompt_is_looked_up_with_no_drafter(plain, alone):
+    options = {"max_tokens": 80, "ignore_eos": True, "temperature": 1e6, "seed": 3}
+    text = plain.client.generate([5] * 90, **options).token_ids  # at this temperature it depends on the position alone
+    assert alone.client.generate([5] * 10 + text, **options).token_ids == text
+    assert alone.metric("source_accepted_tokens_total", source="prompt") > 50
 
 
 def test_a_useless_prediction_is_hardly_drafted(plain, alone):
@@ -136,7 +146,7 @@ def test_a_grammar_cuts_a_drafters_guess_and_adds_what_it_forces(servers, plain,
         ({"max_draft_tokens": None, "plan": {"mode": "disabled"}}, None, 0),
     ],
 )
-def test_a_copy_drafts_as_deep_as_pays_unless_a_cap_is_stated(servers, plain, tiny, server, request_cap, deepest):
+def test_lookup_drafts_up_to_32_tokens_unless_a_cap_is_stated(servers, plain, tiny, server, request_cap, deepest):
     """The answer repeats the end of its prompt, since a pick at this temperature hangs on the position alone."""
     options = {"max_tokens": 80, "ignore_eos": True, "temperature": 1e6, "seed": 3}
     text = plain.client.generate([5] * 90, **options).token_ids
@@ -144,7 +154,7 @@ def test_a_copy_drafts_as_deep_as_pays_unless_a_cap_is_stated(servers, plain, ti
     drafter = None if "plan" in server else servers.add(ScriptedDrafter(lambda tokens, depth: [0] * depth))
     verifier = servers.verifier(tiny, drafter, decoder=decoder_of(tiny, Paced(0.005)), **server)
     cost = verifier.service.engine.drafting.cost
-    cost.floor, cost.per_position, cost.observe = 0.1, 0.001, lambda *_: None
+    cost.weight_read_seconds, cost.per_position, cost.observe = 0.1, 0.001, lambda *_: None
     pieces = list(verifier.client.stream(prompt, max_draft_tokens=request_cap, **options))
     assert [token for piece in pieces for token in piece.token_ids] == text
     if server.get("fixed_depth"):  # the drafter alone drafts, so that counts replay

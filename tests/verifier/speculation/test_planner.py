@@ -19,12 +19,13 @@ from draftwire.plan import DEFAULT_DRAFT_TOKENS, Embedded
 from draftwire.provider import TargetView
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.speculation.drafters import Drafters
-from draftwire_verifier.speculation.drafting import Drafting, DraftSettings
-from draftwire_verifier.speculation.estimates import PassCost, attended
-from draftwire_verifier.speculation.planner import Prospect, Snapshot, choose_depths, decide
+from draftwire_verifier.speculation.drafting import Drafting
+from draftwire_verifier.speculation.estimates import PassCost, attention_pairs
+from draftwire_verifier.speculation.planner import DraftCandidate, RoundInputs, choose_depths, plan_round
+from draftwire_verifier.speculation.settings import DraftSettings
 
 SECONDS, ANSWER, HANDOFF = 120, 200, 0.003
-TARGET = PassCost(floor=0.1, per_position=0.006)
+TARGET = PassCost(weight_read_seconds=0.1, per_position=0.006)
 
 
 class Phase(NamedTuple):
@@ -45,7 +46,7 @@ DRAFTERS = {
 class Answer:
     """Its token at position n is n, so there is nothing to copy."""
 
-    adapter, tenant, restored, sampling, prediction = None, ("", None), 0, Sampling(), ()
+    adapter, tenant, num_cached_tokens, sampling, prediction = None, ("", None), 0, Sampling(), ()
 
     def __init__(self, length):
         self.tokens, self.prompt_length, self.max_length = [0, 1], 2, 2 + length
@@ -62,9 +63,10 @@ class Simulation:
         self.in_flight = deque()
         self.session = Session("simulated", DrafterInfo("simulated"), self.receive)
         target = TargetView("target", "", "", 1000, 1, 1)
-        self.drafters = Drafters(target, False, Compute(), VerifierMetrics("target"))
+        settings = DraftSettings(plan=Embedded(), compute=Compute(), tap_bytes=0)
+        self.drafters = Drafters(target, False, settings, VerifierMetrics("target"))
         self.drafters.handle(Connected(self.session))
-        self.drafting = Drafting(DraftSettings(Embedded()), self.drafters, PassCost(0.15, 0.004))  # a poor first guess
+        self.drafting = Drafting(settings, self.drafters, PassCost(0.15, 0.004))  # a poor first guess
 
     def receive(self, commands):
         phase = self.phases[min(int(self.now / SECONDS * len(self.phases)), len(self.phases) - 1)]
@@ -102,7 +104,7 @@ class Simulation:
             for row in list(rows):
                 accepted = len(list(itertools.takewhile(bool, drafts[row])))
                 row.tokens += range(len(row.tokens), len(row.tokens) + accepted + 1)
-                drafting.settle(row, accepted, self.now)
+                drafting.finish_round(row, accepted, self.now)
                 committed += accepted + 1
                 if len(row.tokens) == row.max_length:
                     drafting.release(row)
@@ -141,30 +143,38 @@ def test_the_chosen_depths_are_the_best_of_all(chances, free):
 
 
 def depth(cost, context=0, **more):
-    return decide(Snapshot([Prospect([0.75] * 16, context, **more)], cost, token_seconds=0.002)).depths[0]
+    plan = plan_round(RoundInputs([DraftCandidate([0.75] * 16, context, **more)], cost, token_seconds=0.002))
+    return plan.requests[0][0] if plan.requests else 0
 
 
-def further_experts(positions):
+def extra_expert_weights(positions):
     return 16 * (1 - (15 / 16) ** positions) - 1
 
 
 def test_a_long_context_and_routed_experts_make_drafts_shallower():
-    dense, routed = PassCost(0.1, 0.002, 1e-6), PassCost(0.1, 0.002, 1e-6, further_experts, 0.06)
+    dense, routed = PassCost(0.1, 0.002, 1e-6), PassCost(0.1, 0.002, 1e-6, extra_expert_weights, 0.06)
     assert depth(dense, 100) > depth(dense, 100_000) > 0
     assert depth(dense, 100) > 2 * depth(routed, 100) > 0
 
 
-def test_a_prompt_is_given_to_a_drafter_only_if_the_answer_can_repay_it():
-    assert depth(TARGET, read_seconds=2.0, tokens_left=200) > 0 == depth(TARGET, read_seconds=2.0, tokens_left=10)
+def test_a_drafter_prefills_a_prompt_only_if_its_drafts_would_save_more_time():
+    assert (
+        depth(TARGET, drafter_prefill_seconds=2.0, tokens_left=200)
+        > 0
+        == depth(TARGET, drafter_prefill_seconds=2.0, tokens_left=10)
+    )
 
 
 def test_the_cost_of_context_and_of_experts_is_learned():
-    truth, cost = PassCost(0.05, 0.004, 2e-6, further_experts, 0.03), PassCost(0.05, 0.008, 5e-7, further_experts, 0.01)
+    truth, cost = (
+        PassCost(0.05, 0.004, 2e-6, extra_expert_weights, 0.03),
+        PassCost(0.05, 0.008, 5e-7, extra_expert_weights, 0.01),
+    )
     rng = random.Random(0)
     passes = [(rng.choice([1, 2, 4, 8, 128]), rng.choice([100, 1000, 8000])) for _ in range(1000)]
     for positions, context in passes:
-        pairs = attended(context, positions)
+        pairs = attention_pairs(context, positions)
         cost.observe(positions, pairs, truth.seconds(positions, pairs) * rng.uniform(0.9, 1.1))
     for positions, context in set(passes):
-        pairs = attended(context, positions)
+        pairs = attention_pairs(context, positions)
         assert cost.seconds(positions, pairs) == pytest.approx(truth.seconds(positions, pairs), rel=0.1)

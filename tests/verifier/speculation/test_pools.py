@@ -13,7 +13,7 @@ from draftwire.inputs.address import Address
 from draftwire.serving.security import Security
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.pair import reserve_address
-from draftwire_drafter.fairness import MAX_GROUP_ROWS
+from draftwire_drafter.engine import MAX_GROUP_ROWS
 from support.servers import engine_paused, eventually, send_to_paused_engine
 
 NAME = "drafters.test"
@@ -104,7 +104,7 @@ def test_a_name_is_followed_and_certificates_are_checked_against_it(servers, tin
     assert verifier.client.generate("Still there?", max_tokens=20).speculation.accepted
 
 
-def test_rows_stick_conversations_return_and_each_drafter_has_its_own_counts(servers, tiny, tiny_draft):
+def test_conversations_keep_their_drafter_and_each_drafter_has_its_own_counts(servers, tiny, tiny_draft):
     old, new = servers.drafter(tiny_draft), servers.drafter(tiny)
     verifier = servers.verifier(tiny, f"{old.address},{new.address}").wait_for_drafters(2)
     chats, accepted = [[10 + number] * 40 for number in range(4)], 0
@@ -152,8 +152,8 @@ def test_a_verifier_with_many_rows_holds_another_up_for_one_pass_at_most(servers
         stream.send(*(Open(row, [5, 6, 5, 6]) for row in range(rows)))
         assert all(isinstance(stream.receive(30), Ready) for _ in range(rows))
     engine, order = drafter.service.engine, []
-    for peer in engine._peers:
-        peer.deliver = lambda replies, peer=peer, send=peer.deliver: (order.append(len(replies)), send(replies))
+    for each in engine._streams:
+        each.deliver = lambda replies, send=each.deliver: (order.append(len(replies)), send(replies))
     with engine_paused(engine):
         for stream, rows in ((crowded, many), (lone, 1)):
             send_to_paused_engine(engine, stream, *(Advance(row, 4, (), 2) for row in range(rows)))

@@ -129,7 +129,7 @@ RUBBISH = {
 
 
 @pytest.mark.parametrize("fault", RUBBISH)
-def test_rubbish_is_counted_and_changes_nothing(plain, scripted, fault):
+def test_invalid_replies_are_counted_and_change_nothing(plain, scripted, fault):
     drafter, verifier = scripted
     reference = plain.client.generate(PROMPT, **LONG)
     drafter.script = oracle(PROMPT + reference.token_ids, wrong_at=2)
@@ -140,7 +140,7 @@ def test_rubbish_is_counted_and_changes_nothing(plain, scripted, fault):
     assert verifier.metric("invalid_drafts_total", fault=fault) == (len(drafter.asks) + 1) // 2
 
 
-def test_absurd_confidences_and_timings_poison_no_metric(servers, plain, tiny):
+def test_invalid_confidences_and_timings_corrupt_no_metric(servers, plain, tiny):
     reference = plain.client.generate(PROMPT, **LONG)
     drafter = servers.add(ScriptedDrafter(oracle(PROMPT + reference.token_ids)))
     timings = pb.DraftTimings(queue_seconds=float("nan"), compute_seconds=float("inf"))
@@ -154,7 +154,7 @@ def test_absurd_confidences_and_timings_poison_no_metric(servers, plain, tiny):
     assert all(0 <= sample.value < float("inf") for sample in verifier.metric_samples())
 
 
-def test_a_refused_row_goes_plain_and_tries_again(plain, scripted):
+def test_a_refused_row_decodes_without_drafts_and_retries(plain, scripted):
     drafter, verifier = scripted
     reference = plain.client.generate(PROMPT, max_tokens=60, ignore_eos=True)
     drafter.script = oracle(PROMPT + reference.token_ids)
@@ -207,7 +207,7 @@ def test_a_prompt_near_the_context_limit_ends_cleanly(plain, pair):
     assert answer.speculation.drafted > 0
 
 
-def test_only_the_row_that_outgrows_the_drafter_goes_plain(servers, plain, tiny, tmp_path):
+def test_only_the_row_beyond_the_drafters_context_loses_its_drafts(servers, plain, tiny, tmp_path):
     drafter = servers.drafter(write_model(tmp_path / "short", max_position_embeddings=60))
     verifier = servers.verifier(tiny, drafter)
     prompts = [PROMPT, PROMPT * 10, PROMPT * 20]

@@ -1,4 +1,4 @@
-"""Carries what rows emit to a front, within a bounded buffer, and turns it into pieces as they are read."""
+"""Carries the rows' outputs to a front through a bounded buffer, and turns them into pieces as they are read."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,11 @@ from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import RowOutput
 
 
-def _unread() -> DraftwireError:
+def _not_reading_error() -> DraftwireError:
     return DraftwireError("the client is not reading its answer", Code.RESOURCE_EXHAUSTED)
 
 
-class Answers:
+class AnswerStream:
     """The pieces of one or more answers, each with the index of its choice, in the order that they were made."""
 
     def __init__(self, limits: Limits) -> None:
@@ -28,7 +28,7 @@ class Answers:
         self._written = self._read = 0  # bytes; each has one writer
 
     def put(self, index: int, item: RowOutput | DraftwireError) -> None:
-        """On the compute thread, which a slow reader must never hold up."""
+        """Queue a row's output. This runs on the compute thread, so it cancels a slow reader and never waits."""
         if self.error:
             return
         if isinstance(item, RowOutput):
@@ -36,37 +36,37 @@ class Answers:
             if self._written - self._read <= self._limits.max_unread_bytes:
                 self.mailbox.put((index, item))
                 return
-            item = _unread()
+            item = _not_reading_error()
         self.error = item
         self.cancel()
         self.mailbox.put(item)
 
     def cancel(self) -> None:
-        """On the compute thread."""
+        """End all the rows. This runs on the compute thread."""
         for choice in self.choices:
             choice.row.done = True
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
-        """Around a write to the client, which must not keep its place and its backlog for ever."""
+        """Put a deadline on a write to the client, which must not keep its slot and its buffer for ever."""
         try:
             async with asyncio.timeout(self._limits.max_unread_seconds):
                 yield
         except TimeoutError:
-            raise _unread() from None
+            raise _not_reading_error() from None
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Completion]]:
         begun: set[int] = set()
         while len(self.finished) < len(self.choices):
             await asyncio.sleep(0)  # a backlog must not keep the loop from other clients
             try:
-                index, emission = await self.mailbox.get()
+                index, output = await self.mailbox.get()
             except DraftwireError as error:
                 self.error = error
                 raise
-            self._read += emission.nbytes
+            self._read += output.nbytes
             row, answer = self.choices[index]
-            piece = answer.read(emission)
+            piece = answer.read(output)
             # The row's own totals: running figures until the last piece, which is when the row stops writing them.
             piece.usage, piece.speculation, piece.timings = row.usage, row.speculation, row.timings
             if index not in begun:

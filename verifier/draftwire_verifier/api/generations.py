@@ -1,4 +1,4 @@
-"""Generate requests, from their arrival on the event loop to their end."""
+"""Runs Generate requests, from their arrival on the event loop to their end."""
 
 import asyncio
 import contextlib
@@ -13,16 +13,18 @@ from draftwire.generation import Speculation
 from draftwire.request import Request
 from draftwire.sampling import new_seed
 from draftwire.serving.mailbox import Mailbox
-from draftwire_verifier.api.answers import Answers
-from draftwire_verifier.api.intake import Choice, Intake, Prepared
-from draftwire_verifier.api.record import Record
+from draftwire_verifier.api.answers import AnswerStream
+from draftwire_verifier.api.intake import Choice, PreparedRequest, RequestProcessor
+from draftwire_verifier.api.request_log import RequestLog
 from draftwire_verifier.engine.grammar import Grammar
 from draftwire_verifier.engine.loop import Engine
 from draftwire_verifier.metrics import VerifierMetrics
 
 
-class Generations:
-    def __init__(self, intake: Intake, engine: Engine, metrics: VerifierMetrics, mailboxes: set[Mailbox[Any]]) -> None:
+class GenerationRunner:
+    def __init__(
+        self, intake: RequestProcessor, engine: Engine, metrics: VerifierMetrics, mailboxes: set[Mailbox[Any]]
+    ) -> None:
         self.intake, self.engine, self.metrics, self.mailboxes = intake, engine, metrics, mailboxes
         self.limits = intake.limits
         self.admitted = 0
@@ -31,10 +33,10 @@ class Generations:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, requests: Sequence[Request], record: Record, n: int = 1, *, aligned: bool = False
-    ) -> AsyncIterator[Answers]:
-        """Admits `n` choices of every request, or none. Leaving the block cancels those that are unfinished."""
-        answers, count, outcome = Answers(self.limits), n * len(requests), "refused"
+        self, requests: Sequence[Request], record: RequestLog, n: int = 1, *, aligned: bool = False
+    ) -> AsyncIterator[AnswerStream]:
+        """Admit `n` choices of every request, or none. Leaving the block cancels those that are unfinished."""
+        answers, count, outcome = AnswerStream(self.limits), n * len(requests), "refused"
         self.admitted += count
         self.mailboxes.add(answers.mailbox)
         try:
@@ -42,7 +44,7 @@ class Generations:
             require(room, "too many requests are waiting; try again later", Code.RESOURCE_EXHAUSTED)
             answers.choices = await self._admit(requests, n, aligned)
             for index, (row, _) in enumerate(answers.choices):
-                row.arrived, row.group, row.deliver = record.arrived, record.id, functools.partial(answers.put, index)
+                row.arrived, row.client, row.deliver = record.arrived, record.id, functools.partial(answers.put, index)
             self.engine.queue.post(lambda: self._start(answers.choices))
             outcome = "cancelled"
             yield answers
@@ -53,10 +55,10 @@ class Generations:
             self.admitted -= count
             self.mailboxes.discard(answers.mailbox)
             self.engine.queue.post(answers.cancel)
-            self._account(answers, count, "error" if answers.error else outcome, record)
+            self._record_outcome(answers, count, "error" if answers.error else outcome, record)
 
     async def _admit(self, requests: Sequence[Request], n: int, aligned: bool) -> list[Choice]:
-        """In steps, so that a client that leaves costs only the step that has begun."""
+        """Prepare the rows in separate steps, so that a client that leaves costs only the step that has begun."""
         grammars: dict[str | None, Grammar | None] = {None: None}
         choices = []
         for request in requests:
@@ -67,7 +69,7 @@ class Generations:
             choices += await asyncio.to_thread(self._choices, prepared, n, grammars[source], aligned)
         return choices
 
-    def _choices(self, prepared: Prepared, n: int, grammar: Grammar | None, aligned: bool) -> list[Choice]:
+    def _choices(self, prepared: PreparedRequest, n: int, grammar: Grammar | None, aligned: bool) -> list[Choice]:
         seed = new_seed() if prepared.request.seed is None else prepared.request.seed
         return [self.intake.choice(prepared, (seed + i) % 2**64, grammar, aligned) for i in range(n)]
 
@@ -78,7 +80,7 @@ class Generations:
             else:
                 self.engine.start(row)
 
-    def _account(self, answers: Answers, count: int, unfinished: str, record: Record) -> None:
+    def _record_outcome(self, answers: AnswerStream, count: int, unfinished: str, record: RequestLog) -> None:
         for last in answers.finished:
             self.metrics.requests["length" if last.finish_reason == "length" else "stop"].inc()
             if last.usage.completion_tokens > 1:

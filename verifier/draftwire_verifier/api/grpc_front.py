@@ -11,7 +11,7 @@ from draftwire.serving.host import Host, as_status
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.wire.generate import read_request, write_completion, write_info
 from draftwire_verifier.api.grpc_verify import VerifyCall
-from draftwire_verifier.api.record import ID_HEADER, Record, recorded
+from draftwire_verifier.api.request_log import ID_HEADER, RequestLog, log_request
 
 if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
@@ -22,9 +22,9 @@ class Servicer:
         self._host = host
 
     @contextlib.asynccontextmanager
-    async def _call(self, method: str, context: Any) -> AsyncIterator[tuple["Verifier", Record]]:
+    async def _call(self, method: str, context: Any) -> AsyncIterator[tuple["Verifier", RequestLog]]:
         async with as_status(context):
-            with recorded() as record:
+            with log_request() as record:
                 record.fields["route"] = method
                 await context.send_initial_metadata([(ID_HEADER, record.id)])
                 try:

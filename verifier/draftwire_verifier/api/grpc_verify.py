@@ -1,4 +1,4 @@
-"""One call of the Verify method."""
+"""Serves one call of the Verify method."""
 
 import asyncio
 import functools
@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.serving.host import readable
+from draftwire.serving.host import decoded_messages
 from draftwire.serving.mailbox import Mailbox
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.verify import Command, Open, Readback, Reply, Step
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 _COMMAND_BYTES = 1024
 _TOKEN_BYTES = 40  # a Python integer in a list
-_UNANSWERED = 1024  # commands of one stream: four for each of its rows
-_SHARED_BLOCKS = 4  # all streams together may be owed this many of the largest replies
+_MAX_UNANSWERED = 1024  # commands of one stream: four for each of its rows
+_SHARED_BLOCKS = 4  # all streams together may have this many of the largest replies unwritten
 _COMMANDS_A_TURN = 32  # of the event loop, for all streams together: it also carries every other client's tokens
 
 
@@ -30,9 +30,9 @@ class VerifyCall:
     def __init__(self, verifier: "Verifier") -> None:
         self._verifier, self._engine = verifier, verifier.engine
         self._mailbox: Mailbox[tuple[Reply | None, int]] = Mailbox()
-        self._stream = verifier.open_stream(lambda reply: self._mailbox.put((reply, 0)))
-        self._owed = self._unanswered = 0  # bytes, and commands
-        self._paid = asyncio.Event()
+        self._stream = verifier.engine.streams.open(lambda reply: self._mailbox.put((reply, 0)))
+        self._reply_bytes = self._unanswered = 0  # bytes, and commands
+        self._reply_written = asyncio.Event()
 
     async def run(self, requests: AsyncIterator[pb.VerifyRequest], context: Any) -> None:
         verifier, reading = self._verifier, True
@@ -50,30 +50,30 @@ class VerifyCall:
                 if size:
                     verifier.metrics.verify_commands["refused" if reply.error else "ok"].inc()
                     verifier.metrics.verify_tokens.inc(len(reply.token_ids if reply.logits is None else reply.logits))
-                    self._owe(-size, -1)
-                    self._paid.set()
+                    self._reserve(-size, -1)
+                    self._reply_written.set()
         finally:
             reader.cancel()
-            self._owe(-self._owed, 0)
+            self._reserve(-self._reply_bytes, 0)
             verifier.verify_calls -= 1
             verifier.mailboxes.discard(self._mailbox)
             self._engine.queue.post(lambda: self._engine.streams.close(self._stream))
 
-    def _owe(self, size: int, commands: int) -> None:
-        self._owed += size
+    def _reserve(self, size: int, commands: int) -> None:
+        self._reply_bytes += size
         self._verifier.verify_bytes += size
         self._unanswered += commands
 
     async def _read(self, requests: AsyncIterator[pb.VerifyRequest]) -> None:
-        most = self._verifier.limits.max_logits_bytes
+        limit = self._verifier.limits.max_logits_bytes
         try:
-            async for request in readable(requests):
+            async for request in decoded_messages(requests):
                 batch: list[PendingCommand] = []
                 for count, command in enumerate(map(read_command, request.commands), start=1):
-                    while self._owed > most or self._unanswered >= _UNANSWERED:
+                    while self._reply_bytes > limit or self._unanswered >= _MAX_UNANSWERED:
                         batch = self._submit(batch)
-                        self._paid.clear()
-                        await self._paid.wait()
+                        self._reply_written.clear()
+                        await self._reply_written.wait()
                     batch.append(self._admit(command))
                     if not count % _COMMANDS_A_TURN:
                         async with self._verifier.verify_turn:
@@ -95,10 +95,10 @@ class VerifyCall:
         size = _COMMAND_BYTES + max(tokens, 1) * (4 * verifier.target.vocab_size if logits else _TOKEN_BYTES)
         given = command.error if isinstance(command, Malformed) else command
         shared = _SHARED_BLOCKS * verifier.limits.max_logits_bytes
-        if verifier.verify_bytes > shared and self._owed + size > shared / verifier.verify_calls:
+        if verifier.verify_bytes > shared and self._reply_bytes + size > shared / verifier.verify_calls:
             message = "too many Verify replies are unread, and this stream is over its share; try again later"
             given, size = DraftwireError(message, Code.RESOURCE_EXHAUSTED), _COMMAND_BYTES
-        self._owe(size, 1)
+        self._reserve(size, 1)
         return PendingCommand(command.row, command.tag, given, functools.partial(self._reply, size))
 
     def _reply(self, size: int, reply: Reply) -> None:

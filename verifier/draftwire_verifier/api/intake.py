@@ -1,4 +1,4 @@
-"""Checks a request against this server, cheapest checks first, and makes its rows. It runs off the compute thread."""
+"""Checks a request against this server, cheapest checks first, and builds its rows. It runs off the compute thread."""
 
 import asyncio
 import functools
@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeVar
 
 from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.inputs.tokens import check_token_ids
-from draftwire.request import PUBLISHED, Request
+from draftwire.request import GENERATION_CONFIG_FIELDS, Request
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
-from draftwire_verifier.api.prompts import Prompt, Prompts, text_bytes
+from draftwire_verifier.api.prompts import Prompt, PromptBuilder, text_bytes
 from draftwire_verifier.api.settings import ChatSettings
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
-from draftwire_verifier.engine.processors import Processors
+from draftwire_verifier.engine.processors import LogitsProcessors
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import OutputProcessor, PromptEcho, RowOutput
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
@@ -26,15 +26,15 @@ T = TypeVar("T")
 _LONG_CHAT = 256  # messages; some templates take time as the square of their number
 
 
-class Prepared(NamedTuple):
-    """What the choices of a request share, so that it is worked out once."""
+class PreparedRequest(NamedTuple):
+    """What the choices of a request share, so that it is computed once."""
 
     request: Request
     prompt: Prompt
     grammar_source: str | None
     prediction: Sequence[int]
     echo: PromptEcho | None
-    opens: bool  # a turn of free text, before which SentencePiece's space means nothing
+    starts_text: bool  # the answer begins a turn, so SentencePiece's leading space is dropped
 
 
 class Choice(NamedTuple):
@@ -42,7 +42,7 @@ class Choice(NamedTuple):
     answer: OutputProcessor
 
 
-class Intake:
+class RequestProcessor:
     def __init__(
         self,
         model: Model,
@@ -54,26 +54,28 @@ class Intake:
     ) -> None:
         self.model, self.tokenizer, self.adapters = model, tokenizer, adapters
         self.max_context, self.limits, self.chat = max_context, limits, chat
-        self._prompts = Prompts(tokenizer, limits, chat.template_kwargs)
+        self._prompts = PromptBuilder(tokenizer, limits, chat.template_kwargs)
         self._long_chats = ThreadPoolExecutor(2, "long-chat")
         config = tokenizer.files.generation_config if chat.generation_config else {}
-        stated = {name: config[name] for name in PUBLISHED if name in config}
+        stated = {name: config[name] for name in GENERATION_CONFIG_FIELDS if name in config}
         try:
-            published = Request.read(stated | ({"temperature": 0} if config.get("do_sample") is False else {}))
+            defaults = Request.read(stated | ({"temperature": 0} if config.get("do_sample") is False else {}))
         except DraftwireError as error:
             raise DraftwireError(f"the model's generation config cannot be used: {error.message}") from None
-        self._published = {name: getattr(published, name) for name in PUBLISHED if name in published.model_fields_set}
+        self._default_sampling = {
+            name: getattr(defaults, name) for name in GENERATION_CONFIG_FIELDS if name in defaults.model_fields_set
+        }
 
     def adapter(self, name: str) -> LoraAdapter | None:
         require(not name or name in self.adapters, f"there is no adapter named {name[:100]!r}", Code.NOT_FOUND)
         return self.adapters.get(name)
 
     def check_salt(self, salt: str) -> None:
-        most = self.limits.max_salt_bytes
-        require(text_bytes("cache_salt", salt) <= most, f"cache_salt is over {most} bytes")
+        limit = self.limits.max_salt_bytes
+        require(text_bytes("cache_salt", salt) <= limit, f"cache_salt is over {limit} bytes")
 
     async def _on_thread(self, work: Callable[[Request], T], request: Request) -> T:
-        """Long chats have threads of their own, so that no other request waits for their template."""
+        """Run work on a thread. Long chats have their own, so that no other request waits for their template."""
         threads = self._long_chats if len(request.messages or ()) > _LONG_CHAT else None
         return await asyncio.get_running_loop().run_in_executor(threads, work, request)
 
@@ -81,29 +83,29 @@ class Intake:
         return await self._on_thread(self._tokenize, request)
 
     def _tokenize(self, request: Request) -> list[int]:
-        most = max(self.limits.max_tokenize_tokens, self.max_context)
+        limit = max(self.limits.max_tokenize_tokens, self.max_context)
         try:
-            return self._prompts.read(request, most + 1).tokens
+            return self._prompts.read(request, limit + 1).tokens
         except ContextError:
-            raise DraftwireError(f"the prompt has over {most} tokens") from None
+            raise DraftwireError(f"the prompt has over {limit} tokens") from None
 
     def detokenize(self, token_ids: Sequence[int], skip_special: bool) -> str:
-        most = self.limits.max_prompt_bytes
+        limit = self.limits.max_prompt_bytes
         check_token_ids("token_ids", token_ids, self.tokenizer.vocab_size)
-        require(sum(map(len, map(self.tokenizer.token_bytes, token_ids))) <= most, f"the text is over {most} bytes")
+        require(sum(map(len, map(self.tokenizer.token_bytes, token_ids))) <= limit, f"the text is over {limit} bytes")
         return self.tokenizer.decode(token_ids, skip_special=skip_special)
 
-    async def prepare(self, request: Request) -> Prepared:
+    async def prepare(self, request: Request) -> PreparedRequest:
         return await self._on_thread(self._prepare, request)
 
-    def _prepare(self, request: Request) -> Prepared:
-        published = {name: value for name, value in self._published.items() if name in request.server_defaults}
-        request = request.model_copy(update=published)
+    def _prepare(self, request: Request) -> PreparedRequest:
+        defaults = {name: value for name, value in self._default_sampling.items() if name in request.server_defaults}
+        request = request.model_copy(update=defaults)
         self._check(request)
         source = grammar_source(request, self.limits)
         prompt = self._prompts.read(request, self.max_context)
         chat = request.text is None and request.token_ids is None and self.tokenizer.has_template
-        opens = chat and not (source or request.continue_final_message or request.echo)
+        starts_text = chat and not (source or request.continue_final_message or request.echo)
         if prompt.turn:
             source = prompt.turn.grammar(source, functools.partial(prepare_schema, self.limits))
         clash = source and (request.min_tokens or request.ignore_eos)
@@ -112,40 +114,31 @@ class Intake:
         prediction = [token for ids in slices for token in ids if token < self.tokenizer.vocab_size]
         echoed = request.echo or request.prompt_logprobs is not None
         echo = PromptEcho.from_tokens(self.tokenizer, prompt.tokens, request.text) if echoed else None
-        return Prepared(request, prompt, source, prediction, echo, opens)
+        return PreparedRequest(request, prompt, source, prediction, echo, starts_text)
 
-    def choice(self, prepared: Prepared, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
+    def choice(self, prepared: PreparedRequest, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
         tokenizer, prompt = self.tokenizer, prepared.prompt
         request = prepared.request.model_copy(update={"seed": seed})
-        ends = sorted(
-            {*request.stop_token_ids, *(() if request.ignore_eos else (*tokenizer.eos_token_ids, *prompt.ends))}
+        model_ends = () if request.ignore_eos else (*tokenizer.eos_token_ids, *prompt.end_tokens)
+        ends = sorted({*request.stop_token_ids, *model_ends})
+        skip_special = request.skip_special_tokens
+        options = DetokenizerOptions(
+            request.stop, request.min_tokens, frozenset(ends), skip_special, prepared.starts_text
         )
-        rules = DetokenizerOptions(
-            request.stop, request.min_tokens, frozenset(ends), request.skip_special_tokens, prepared.opens
-        )
-        room = self.max_context if request.max_tokens is None else request.max_tokens
+        max_tokens = self.max_context if request.max_tokens is None else request.max_tokens
         row = Generation(
             request,
             prompt.tokens,
             self.model,
             self.adapter(request.adapter),
-            max_length=min(self.max_context, len(prompt.tokens) + room),
-            processors=Processors(request, prompt.tokens, grammar and grammar.fork()),
-            ends=ends,
-            stopped_by=Detokenizer(tokenizer, rules).stopped_by if request.stop else None,
+            max_length=min(self.max_context, len(prompt.tokens) + max_tokens),
+            processors=LogitsProcessors(request, prompt.tokens, grammar and grammar.fork()),
+            end_tokens=ends,
+            stopped_by=Detokenizer(tokenizer, options).stopped_by if request.stop else None,
             prediction=prepared.prediction,
         )
         parser = prompt.turn.parser(seed) if prompt.turn else None
-        scored = request.resume_prompt_logprobs
-        answer = OutputProcessor(
-            tokenizer,
-            rules,
-            parser,
-            prepared.echo,
-            echo=request.echo,
-            align_logprobs=aligned,
-            num_sent_prompt_logprobs=scored,
-        )
+        answer = OutputProcessor(tokenizer, options, parser, prepared.echo, request, align_logprobs=aligned)
         if request.resume_token_ids:  # the client has these pieces
             answer.read(RowOutput(request.resume_token_ids, finish_reason=row.finish_reason))
         return Choice(row, answer)
@@ -153,15 +146,15 @@ class Intake:
     def _check(self, request: Request) -> None:
         limits = self.limits
         for field in ("logprobs", "prompt_logprobs"):
-            most = limits.max_logprobs
-            require((getattr(request, field) or 0) <= most, f"{field} must be between 0 and {most}")
+            limit = limits.max_logprobs
+            require((getattr(request, field) or 0) <= limit, f"{field} must be between 0 and {limit}")
         require(len(request.stop) <= limits.max_stop_strings, f"stop holds over {limits.max_stop_strings} strings")
-        most = limits.max_stop_bytes
-        require(all(text_bytes("stop", stop) <= most for stop in request.stop), f"a stop string is over {most} bytes")
-        most = limits.max_stop_token_ids
-        require(len(request.stop_token_ids) <= most, f"stop_token_ids holds over {most} ids")
-        most = limits.max_prediction_bytes
-        require(text_bytes("prediction", request.prediction) <= most, f"prediction is over {most} bytes")
+        limit = limits.max_stop_bytes
+        require(all(text_bytes("stop", stop) <= limit for stop in request.stop), f"a stop string is over {limit} bytes")
+        limit = limits.max_stop_token_ids
+        require(len(request.stop_token_ids) <= limit, f"stop_token_ids holds over {limit} ids")
+        limit = limits.max_prediction_bytes
+        require(text_bytes("prediction", request.prediction) <= limit, f"prediction is over {limit} bytes")
         for field in ("stop_token_ids", "logit_bias", "resume_token_ids"):
             check_token_ids(field, getattr(request, field), self.tokenizer.vocab_size)
         replayable = request.seed is not None or not request.temperature or not request.resume_token_ids

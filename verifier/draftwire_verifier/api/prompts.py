@@ -1,4 +1,4 @@
-"""A request's input, as the tokens of a prompt."""
+"""Turns a request's input into the tokens of a prompt."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -32,11 +32,11 @@ _OUR_VARIABLES = {"self", "messages", "tools", "continue_final_message"}
 class Prompt(NamedTuple):
     tokens: list[int]
     turn: ChatTurn | None = None  # for a chat
-    ends: Sequence[int] = ()  # beside the model's own
+    end_tokens: Sequence[int] = ()  # beside the model's own
 
 
 def text_bytes(field: str, value: object) -> int:
-    """The size of all the text in a value."""
+    """Return the size of all the text in a value."""
     size, stack = 0, [value]
     try:
         while stack:
@@ -49,22 +49,22 @@ def text_bytes(field: str, value: object) -> int:
     return size
 
 
-class Prompts:
+class PromptBuilder:
     def __init__(self, tokenizer: TargetTokenizer, limits: Limits, template_kwargs: Mapping[str, Any]) -> None:
         self._tokenizer, self._limits, self._template_kwargs = tokenizer, limits, template_kwargs
         self._format = ChatFormat(tokenizer)
         self._check_variables(template_kwargs)
 
     def read(self, request: Request, context: int) -> Prompt:
-        """The prompt must leave room in the context for an answer."""
+        """Return a request's prompt, which must leave room in the context for an answer."""
         limits, tokenizer = self._limits, self._tokenizer
         inputs = [request.prompt, request.messages, request.token_ids, request.text]
         require(sum(each is not None for each in inputs) == 1, "give exactly one of prompt, chat, token_ids and text")
         require(any(inputs) or request.suffix, "the prompt is empty")
         require(len(request.messages or ()) <= limits.max_messages, f"the chat has over {limits.max_messages} messages")
         texts = [request.prompt, request.messages, request.text, request.suffix, request.chat_template_kwargs]
-        most = limits.max_prompt_bytes
-        require(text_bytes("the prompt", texts) <= most, f"the prompt is over {most} bytes")
+        limit = limits.max_prompt_bytes
+        require(text_bytes("the prompt", texts) <= limit, f"the prompt is over {limit} bytes")
         require(not request.suffix or request.text is not None, "suffix needs a prompt of raw text")
 
         if request.messages or (request.prompt and tokenizer.has_template):
@@ -107,8 +107,8 @@ class Prompts:
     def _infill(self, request: Request, context: int) -> Prompt:
         tokenizer, find = self._tokenizer, self._tokenizer.backend.token_to_id
         known = ([token for token in map(find, names) if token is not None] for names in _INFILL)
-        marks = next((ids for ids in known if len(ids) == 3), None)
-        if marks is None:
+        markers = next((ids for ids in known if len(ids) == 3), None)
+        if markers is None:
             raise FieldError("suffix", "this model has no fill-in-the-middle tokens")
         if request.echo:
             raise FieldError("echo", "cannot go with suffix")
@@ -118,5 +118,7 @@ class Prompts:
         if tokenizer.has_prefix_space(lead[0]):
             suffix = encode("\n" + request.suffix)[len(lead) :]
         start = [] if request.add_special_tokens is False else tokenizer.encode("")[:1]
-        tokens = [*start, marks[0], *encode(request.text or ""), marks[1], *suffix, marks[2]]
-        return Prompt(tokens, ends=[token for token in map(find, _INFILL_ENDS) if token in tokenizer.added_token_ids])
+        tokens = [*start, markers[0], *encode(request.text or ""), markers[1], *suffix, markers[2]]
+        return Prompt(
+            tokens, end_tokens=[token for token in map(find, _INFILL_ENDS) if token in tokenizer.added_token_ids]
+        )

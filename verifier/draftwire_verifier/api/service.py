@@ -1,4 +1,4 @@
-"""Puts the verifier's fronts on a host."""
+"""Serves the verifier's gRPC and HTTP fronts."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ SERVICE_NAME = verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"].full_
 
 
 async def serve(host: "Host[Verifier]", load: Callable[[], "Verifier"]) -> None:
-    """Nothing here imports torch, so the ports are bound, or refused, before the slow imports begin."""
+    """Bind the ports, and then load the verifier. Nothing here imports torch, so a port in use is reported at once."""
     servicer: Any = Servicer(host)
     await host.run(
         SERVICE_NAME,

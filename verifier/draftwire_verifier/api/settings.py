@@ -1,8 +1,12 @@
-"""What an operator says about how requests are read."""
+"""The operator's settings of a verifier."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from draftwire.link.admission import Mechanism
+from draftwire_verifier.limits import Limits
+from draftwire_verifier.speculation.settings import DraftSettings
 
 
 @dataclass(frozen=True)
@@ -11,3 +15,15 @@ class ChatSettings:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a request's own win
     generation_config: bool = False  # the publisher's sampling, for the fields that a request leaves out
     served_names: Sequence[str] = ()  # over HTTP, beside the model's own
+
+
+@dataclass(frozen=True)
+class VerifierSettings:
+    drafting: DraftSettings
+    kv_bytes: int
+    prefix_bytes: int
+    max_context: int | None
+    adapters: Mapping[str, str]  # name to folder or Hub name
+    limits: Limits
+    chat: ChatSettings
+    mechanisms: frozenset[Mechanism]  # what admission found this backend and model to have

@@ -1,9 +1,8 @@
-"""A loaded verifier, as the gRPC and HTTP fronts use it from the event loop."""
+"""Builds a loaded verifier from its parts. The gRPC and HTTP fronts use it from the event loop."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -17,74 +16,58 @@ from draftwire.runtime.models.model import Model
 from draftwire.serving.host import Service
 from draftwire.serving.mailbox import Mailbox
 from draftwire.sources.files import ModelFiles
-from draftwire.verify import Reply
-from draftwire_verifier.api.generations import Generations
-from draftwire_verifier.api.intake import Intake
-from draftwire_verifier.api.settings import ChatSettings
+from draftwire_verifier.api.generations import GenerationRunner
+from draftwire_verifier.api.intake import RequestProcessor
+from draftwire_verifier.api.settings import VerifierSettings
 from draftwire_verifier.engine.loop import Engine, warm_up
-from draftwire_verifier.engine.prefixes import Prefixes
+from draftwire_verifier.engine.prefixes import PrefixCache
 from draftwire_verifier.engine.scheduler import Scheduler
-from draftwire_verifier.engine.verify_stream import VerifyStream, VerifyStreams
-from draftwire_verifier.limits import Limits
+from draftwire_verifier.engine.verify_stream import VerifyStreams
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.output.text import TargetTokenizer
 from draftwire_verifier.speculation.drafters import Drafters
-from draftwire_verifier.speculation.drafting import Drafting, DraftSettings
+from draftwire_verifier.speculation.drafting import Drafting
+from draftwire_verifier.speculation.settings import resolve_lookahead
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Settings:
-    drafting: DraftSettings
-    kv_bytes: int = 4 << 30
-    prefix_bytes: int = 1 << 30
-    max_context: int | None = None
-    adapters: Mapping[str, str] = field(default_factory=dict)  # name to folder or Hub name
-    limits: Limits = field(default_factory=Limits)
-    chat: ChatSettings = field(default_factory=ChatSettings)
-    mechanisms: frozenset[Mechanism] = frozenset()  # what admission found this backend and model to have
 
 
 class Verifier(Service):
     metrics: VerifierMetrics
 
-    def __init__(self, files: ModelFiles, model: Model, settings: Settings, link: Link | None) -> None:
+    def __init__(self, files: ModelFiles, model: Model, settings: VerifierSettings, link: Link | None) -> None:
         self.target, self.limits = files.as_target(), settings.limits
         self._model, self._settings, self._link = model, settings, link
-        slack = settings.drafting.depth
+        drafter_depth = settings.drafting.max_drafter_tokens
         refusal = f"{model.speculation_problem}; serve it without a drafter"
-        require(not (slack and model.speculation_problem), refusal, Code.FAILED_PRECONDITION)
-        draft_settings = (
-            replace(settings.drafting, max_draft_tokens=0) if model.speculation_problem else settings.drafting
-        )
-        self.metrics = metrics = VerifierMetrics(files.name, draft_settings.deepest)
+        require(not (drafter_depth and model.speculation_problem), refusal, Code.FAILED_PRECONDITION)
+        speculation = replace(settings.drafting, max_draft_tokens=0) if model.speculation_problem else settings.drafting
+        max_depth = speculation.max_tokens_from_any_source
+        self.metrics = metrics = VerifierMetrics(files.name, max_depth)
         self.mailboxes: set[Mailbox[Any]] = set()
         self.verify_calls = self.verify_bytes = 0  # that are open, and of the replies that they are owed
         self.verify_turn = asyncio.Lock()
 
-        wanted = min(model.max_context, settings.max_context or model.max_context)
-        context = min(wanted, model.footprint.longest(settings.kv_bytes) - slack)
+        max_context = min(model.max_context, settings.max_context or model.max_context)
+        context = min(max_context, model.footprint.longest(settings.kv_bytes) - drafter_depth)
         require(context > 1, f"the KV budget is too small: a token takes {model.footprint.token_bytes} bytes")
         model.reserve(settings.kv_bytes + settings.prefix_bytes)
-        if context < wanted:
-            log.warning("the KV budget caps the context at %d tokens; the model allows %d", context, wanted)
+        if context < max_context:
+            log.warning("the KV budget caps the context at %d tokens; the model allows %d", context, max_context)
         adapters = {}
         for name, source in settings.adapters.items():
             if not isinstance(model, Decoder):
                 raise DraftwireError("LoRA adapters need a target that runs natively", Code.UNIMPLEMENTED)
             adapters[name] = load_adapter(name, source, model.config, model.ops)
         tokenizer = TargetTokenizer(files, settings.chat.template)
-        self.intake = Intake(model, tokenizer, adapters, context, settings.limits, settings.chat)
-        prefixes, limits = Prefixes(settings.prefix_bytes, metrics), settings.limits
-        scheduler = Scheduler(
-            model.footprint, settings.kv_bytes, draft_settings.deepest, limits.max_rows, prefixes, metrics
-        )
-        drafters = Drafters(self.target, model.supports_taps, draft_settings.compute, metrics)
-        drafting = Drafting(draft_settings, drafters, warm_up(model, self.target.hidden_size))
+        self.intake = RequestProcessor(model, tokenizer, adapters, context, settings.limits, settings.chat)
+        prefixes, limits = PrefixCache(settings.prefix_bytes, metrics), settings.limits
+        scheduler = Scheduler(model.footprint, settings.kv_bytes, max_depth, limits.max_rows, prefixes, metrics)
+        drafters = Drafters(self.target, model.supports_taps, speculation, metrics)
+        drafting = Drafting(speculation, drafters, warm_up(model, self.target.hidden_size))
         streams = VerifyStreams(model, self.intake, context, limits, scheduler.add)
         self.engine = engine = Engine(model, scheduler, drafting, streams, link, metrics)
-        self.generations = Generations(self.intake, engine, metrics, self.mailboxes)
+        self.generations = GenerationRunner(self.intake, engine, metrics, self.mailboxes)
 
         metrics.watch(
             "rows_active",
@@ -103,16 +86,14 @@ class Verifier(Service):
             "Connected drafters that keep missing their deadline, and are no longer waited for.",
             lambda: sum(drafter.late for drafter in list(drafters.connected.values())),
         )
-        metrics.watch("max_draft_tokens", "The plan's cap on a draft; 0 with speculation off.", lambda: slack)
+        metrics.watch("max_draft_tokens", "The plan's cap on a draft; 0 with speculation off.", lambda: drafter_depth)
         if link:
             link.start(self.target, lambda event: engine.queue.post(lambda: drafters.handle(event)))
         engine.queue.start()
 
     def info(self) -> Info:
         drafting, drafters = self._settings.drafting, self.engine.drafting.drafters
-        plan, mechanisms = drafting.plan, self._settings.mechanisms
-        if drafting.lookahead_if_free and not any(map(drafting.looks_ahead, list(drafters.connected.values()))):
-            plan = plan.model_copy(update={"lookahead": False, "adaptive_lookahead": False})
+        shares_compute = all(drafter.shares_compute for drafter in list(drafters.connected.values()))
         return Info(
             version=version("draftwire"),
             target=self.target,
@@ -121,15 +102,12 @@ class Verifier(Service):
             exact=self._model.exact,
             backend=self._model.backend,
             kv_dtype=str(self._model.footprint.dtype).removeprefix("torch."),
-            plan=plan,
+            plan=resolve_lookahead(drafting.plan, drafting.lookahead, shares_compute),
             drafters=[session.info for session in list(drafters.connected)],
-            mechanisms=[mechanism.name for mechanism in Mechanism if mechanism in mechanisms],
+            mechanisms=[mechanism.name for mechanism in Mechanism if mechanism in self._settings.mechanisms],
             adapters=list(self.intake.adapters),
             limits=asdict(self.limits),
         )
-
-    def open_stream(self, expired: Callable[[Reply], None]) -> VerifyStream:
-        return VerifyStream(expired)
 
     def refused(self, status: int = 401) -> None:
         self.metrics.http_refusals[status].inc()

@@ -1,4 +1,4 @@
-"""One answer's row: it picks ids, and knows when they end. Text is made elsewhere."""
+"""The row of one answer. It samples token ids and decides when they end; text is made elsewhere."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,16 +14,16 @@ from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
 from draftwire.verify import Readback
-from draftwire_verifier.engine.processors import Processors, best_tokens
-from draftwire_verifier.engine.readback import MAX_BANNED, ReadbackRequest, Result, checked
+from draftwire_verifier.engine.processors import LogitsProcessors, best_tokens
+from draftwire_verifier.engine.readback import MAX_BANNED, ReadbackRequest, ReadbackResult, checked
 from draftwire_verifier.engine.row import Row
 from draftwire_verifier.output.answer import RowOutput, TokenScores
 
-_PROMPT_SCORES = 256  # in one emission, which keeps a reply small and the event loop free
+_PROMPT_SCORES_PER_OUTPUT = 256  # which keeps a reply small and the event loop free
 
 
 class Generation(Row):
-    """Tokens are taken one at a time, so a block of accepted drafts behaves exactly like so many plain steps."""
+    """Commits tokens one at a time, so a block of accepted drafts behaves exactly like that many plain steps."""
 
     def __init__(
         self,
@@ -33,14 +33,14 @@ class Generation(Row):
         adapter: LoraAdapter | None,
         *,
         max_length: int,
-        processors: Processors,
-        ends: Sequence[int],
+        processors: LogitsProcessors,
+        end_tokens: Sequence[int],
         stopped_by: Callable[[int, bool], bool] | None,
         prediction: Sequence[int],
     ) -> None:
-        """`stopped_by` follows the tokens, each with whether it is the last, and says when a stop string is whole."""
+        """Create a row. `stopped_by(token, is_last)` gets each token, and returns whether a stop string is complete."""
         super().__init__(list(prompt), model.new_cache(), request.cache_salt, adapter)
-        self.wanted = 1
+        self.num_logits = 1
         self.request, self.sampling = request, request.sampling
         self.processors, self.prediction = processors, prediction
         self.prompt_length, self.max_length = len(prompt), max_length
@@ -49,7 +49,7 @@ class Generation(Row):
         self.first_token_at: float | None = None
         self.finish_reason: FinishReason | None = None
         self.deliver: Callable[[RowOutput | DraftwireError], None]
-        self._ops, self._ends, self._stopped_by = model.ops, ends, stopped_by
+        self._ops, self._end_tokens, self._stopped_by = model.ops, end_tokens, stopped_by
         for token in request.resume_token_ids:
             require(not self.finish_reason and len(self.tokens) < max_length, "resume_token_ids goes on past the end")
             self.commit(token, accepted=False)
@@ -59,7 +59,7 @@ class Generation(Row):
         if request.prompt_logprobs is not None and not request.resume_token_ids:
             if not request.resume_prompt_logprobs:  # the first token follows nothing
                 self._prompt_scores.append(TokenScores(np.array(prompt[:1]), np.zeros(1, np.float32)))
-            self._scored_to(max(0, request.resume_prompt_logprobs - 1))
+            self._set_next_scored(max(0, request.resume_prompt_logprobs - 1))
 
     @property
     def generated(self) -> int:
@@ -71,22 +71,22 @@ class Generation(Row):
         return self.first_token_at is not None
 
     def forced(self, draft: Sequence[int] = ()) -> tuple[int, list[int]]:
-        """How much of the draft the grammar allows, and the tokens that it forces after that much."""
+        """Return how much of the draft the grammar allows, and the tokens that it forces after that much."""
         return self.processors.grammar.continuation(draft) if self.processors.grammar else (len(draft), [])
 
     def _banned(self, position: int) -> Sequence[int]:
-        return self._ends if position - self.prompt_length < self.request.min_tokens else ()
+        return self._end_tokens if position - self.prompt_length < self.request.min_tokens else ()
 
-    def reading(self, positions: int) -> ReadbackRequest:
-        """The cheapest readback that is right."""
+    def readback_request(self, positions: int) -> ReadbackRequest:
+        """Return the cheapest readback that gives the right tokens."""
         first = len(self.tokens)
         picks = [SampleRequest(self.sampling, at, self._banned(at)) for at in range(first, first + positions)]
         if self.processors.active or self.request.logprobs is not None or len(picks[0].banned) > MAX_BANNED:
             return ReadbackRequest(Readback.HOST_LOGITS, picks)
         return ReadbackRequest(Readback.ARGMAX_MASKED if picks[0].banned else Readback.ARGMAX, picks)
 
-    def picks(self, result: Result) -> Iterator[int]:
-        """The target's token at each position. Lazy: each must be committed before the next is asked for."""
+    def picks(self, result: ReadbackResult) -> Iterator[int]:
+        """Yield the target's token at each position. Each must be committed before the next is taken."""
         if self.max_length == self.prompt_length:
             self.finish_reason = "length"
             return iter(())
@@ -107,16 +107,16 @@ class Generation(Row):
         return TokenScores(ids, raw[ids] - total)
 
     def score(self, start: int, logits: NDArray[np.float32]) -> None:
-        """Takes the logits of the positions from `start` on, and keeps a few numbers of those that it lacks."""
-        while self.unscored is not None and start <= self.unscored < start + len(logits):
-            raw, token = logits[self.unscored - start], self.tokens[self.unscored + 1]
+        """Compute the prompt logprobs that are still missing from the logits of the positions from `start` on."""
+        while self.next_scored_position is not None and start <= self.next_scored_position < start + len(logits):
+            raw, token = logits[self.next_scored_position - start], self.tokens[self.next_scored_position + 1]
             self._prompt_scores.append(self._score(raw, token, self.request.prompt_logprobs or 0))
-            self._scored_to(self.unscored + 1)
-            if len(self._prompt_scores) == _PROMPT_SCORES:
+            self._set_next_scored(self.next_scored_position + 1)
+            if len(self._prompt_scores) == _PROMPT_SCORES_PER_OUTPUT:
                 self._publish_prompt()
 
-    def _scored_to(self, position: int) -> None:
-        self.unscored = position if position < self.prompt_length - 1 else None
+    def _set_next_scored(self, position: int) -> None:
+        self.next_scored_position = position if position < self.prompt_length - 1 else None
 
     def _publish_prompt(self) -> None:
         scores, self._prompt_scores = self._prompt_scores, []
@@ -126,7 +126,7 @@ class Generation(Row):
         self.tokens.append(token)
         if accepted:
             self._accepted = len(self.tokens) - self._published
-        ended = token in self._ends
+        ended = token in self._end_tokens
         if not ended:
             self.processors.advance(token)
         last = ended or len(self.tokens) >= self.max_length
@@ -136,13 +136,13 @@ class Generation(Row):
             self.finish_reason = "length"
 
     def publish(self, now: float) -> None:
-        """Emits what was committed since the last time."""
+        """Deliver what was committed since the last call."""
         if self._prompt_scores:
             self._publish_prompt()
         if self.first_token_at is None:
             self.first_token_at = now
             self.timings.first_token_seconds = now - self.arrived
-            self.usage.cached_tokens = min(self.restored or 0, self.prompt_length)
+            self.usage.cached_tokens = min(self.num_cached_tokens or 0, self.prompt_length)
         self.timings.decode_seconds, self.usage.completion_tokens = now - self.first_token_at, self.generated
         if self.finish_reason:
             self.done = True

@@ -1,4 +1,4 @@
-"""Structured output, on llguidance."""
+"""Grammars for structured output, on llguidance."""
 
 import copy
 import json
@@ -29,7 +29,7 @@ def _depth(value: object) -> int:
 
 
 def prepare_schema(limits: Limits, schema: object, strict: bool) -> dict[str, Any]:
-    """Unless it is strict, a keyword that cannot be enforced is skipped, and `oneOf` is read as `anyOf`."""
+    """Add llguidance's options. Unless `strict`, it skips keywords that it cannot enforce and reads oneOf as anyOf."""
     if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
         raise DraftwireError("json_schema must be a JSON object, and so must any x-guidance in it")
     require(_depth(schema) <= limits.max_schema_depth, f"json_schema is nested over {limits.max_schema_depth} deep")
@@ -63,7 +63,7 @@ def _unusable(reason: str) -> DraftwireError:
 
 
 class Grammar:
-    """Follows committed tokens only, so it never has to roll back."""
+    """One row's position in a grammar. It sees only committed tokens, so it never has to roll back."""
 
     def __init__(self, tokenizer: TargetTokenizer, source: str) -> None:
         self._vocab_size = tokenizer.vocab_size
@@ -75,7 +75,7 @@ class Grammar:
         self.allowed()  # an empty language shows only here
 
     def fork(self) -> "Grammar":
-        """For another row, at a small part of the cost of compiling."""
+        """Return a copy for another row, which is much cheaper than compiling again."""
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         return other

@@ -1,4 +1,4 @@
-"""The verifier's engine. Each step schedules rows, sees to their drafts, and runs one round."""
+"""The verifier's engine. Each step schedules rows, requests their drafts, and runs one round."""
 
 import functools
 import logging
@@ -6,34 +6,34 @@ import time
 from collections.abc import Sequence
 
 from draftwire.errors import first_line
+from draftwire.inputs.tokens import MAX_DRAFT_TOKENS
 from draftwire.link import Link
-from draftwire.plan import MAX_DRAFT_TOKENS
 from draftwire.runtime.compute_queue import ComputeQueue, out_of_memory
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.model import Model, RowInput
-from draftwire_verifier.engine.feeding import Feeder
+from draftwire_verifier.engine.feeding import FedStepRunner
 from draftwire_verifier.engine.generation import Generation
-from draftwire_verifier.engine.round import Committed, commit, out_of_memory_error, publish, verify
+from draftwire_verifier.engine.round import CommittedRound, commit, out_of_memory_error, publish, verify
 from draftwire_verifier.engine.row import Row
-from draftwire_verifier.engine.scheduler import SLICE_TOKENS, Scheduler, Work
+from draftwire_verifier.engine.scheduler import CHUNK_TOKENS, ScheduledRow, Scheduler
 from draftwire_verifier.engine.verify_stream import VerifyStreams
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.speculation.drafting import Drafting
-from draftwire_verifier.speculation.estimates import PassCost, attended
+from draftwire_verifier.speculation.estimates import PassCost, attention_pairs
 
 log = logging.getLogger(__name__)
 
-# A slice of prefill is sized by time: short while it holds up other streams, longer when it is alone.
-_SHARED_SLICE_SECONDS = 0.25
-_LONE_SLICE_SECONDS = 1.5
-_SLICE_LOGITS_BYTES = 64 << 20  # so that memory does not grow as a prompt times the vocabulary
-_MANY_WEIGHTS = 1e9  # a pass over so many hides what only a first pass does, unless that compiles kernels
-_LONGEST_SLEEP = 0.5  # idle Verify rows expire to within this
+# A prefill chunk is sized by time: short while it delays other streams, and longer when it runs alone.
+_SHARED_CHUNK_SECONDS = 0.25
+_LONE_CHUNK_SECONDS = 1.5
+_CHUNK_LOGITS_BYTES = 64 << 20  # so that memory does not grow as a prompt times the vocabulary
+_LARGE_MODEL_WEIGHTS = 1e9  # on a CPU, one timing of so large a model is enough
+_MAX_SLEEP_SECONDS = 0.5  # idle Verify rows expire to within this
 _PAIRS_IN_A_POSITION = 4  # times the hidden size: a first guess at how much attention costs as much as the weights
 
 
 def warm_up(model: Model, hidden_size: int) -> PassCost:
-    """A first measure of what a pass costs. Real rounds correct it."""
+    """Time a few passes, for a first estimate of what a pass costs. Real rounds correct it."""
 
     def timed(count: int) -> float:
         started = time.perf_counter()
@@ -41,23 +41,23 @@ def warm_up(model: Model, hidden_size: int) -> PassCost:
         model.ops.wait()
         return time.perf_counter() - started
 
-    def least(count: int, tries: int) -> float:
+    def fastest(count: int, tries: int) -> float:
         return min(timed(count) for _ in range(1 if large and model.ops.device.type == "cpu" else tries))
 
-    large = isinstance(model, Decoder) and model.config.active_weights(1) > _MANY_WEIGHTS
-    floor, block = least(1, 3), min(16, model.max_context)
-    cost = PassCost(floor, 0.0)
+    large = isinstance(model, Decoder) and model.config.active_weights(1) > _LARGE_MODEL_WEIGHTS
+    one_token, block = fastest(1, 3), min(16, model.max_context)
+    cost = PassCost(one_token, 0.0)
     if isinstance(model, Decoder):
         weights = model.config.active_weights
-        cost.further_experts = functools.cache(lambda positions: weights(positions) / weights(1) - 1)
-        cost.per_expert_unit = floor
-    cost.per_position = max(least(block, 2) - cost.seconds(block) / 2, floor / 10) / block
+        cost.extra_expert_weights = functools.cache(lambda positions: weights(positions) / weights(1) - 1)
+        cost.per_expert_unit = one_token
+    cost.per_position = max(fastest(block, 2) - cost.seconds(block) / 2, one_token / 10) / block
     cost.per_pair = cost.per_position / (_PAIRS_IN_A_POSITION * max(1, hidden_size))
     return cost
 
 
 class Engine:
-    """Other threads reach it only through `queue.post`."""
+    """Runs on the compute thread. Other threads reach it only through `queue.post`."""
 
     def __init__(
         self,
@@ -71,8 +71,8 @@ class Engine:
         self._model, self._link, self._metrics = model, link, metrics
         self.scheduler, self.drafting, self.streams = scheduler, drafting, streams
         self.queue = ComputeQueue("verifier", self._step)
-        self._feeder = Feeder(model)
-        self._unpublished: list[Committed] = []
+        self._fed_steps = FedStepRunner(model)
+        self._unpublished: list[CommittedRound] = []
 
     def start(self, row: Generation) -> None:
         self.drafting.add(row, row.request.max_draft_tokens, time.perf_counter())
@@ -82,77 +82,82 @@ class Engine:
         self.streams.work()
         self.scheduler.retire(self.drafting.release)
         running = self.scheduler.running()
-        prefill = self._slice(running)
+        prefill = self._prefill_chunk_tokens(running)
         generations = [row for row in running if isinstance(row, Generation)]
-        decoding = [row for row in generations if row.decoding and not row.unread]
-        starting = [row for row in generations if not row.decoding and (row.cache.length or row.unread <= prefill)]
-        self.drafting.request(
-            decoding, starting, min(prefill, sum(row.backlog for row in running)), time.perf_counter()
-        )
+        decoding = [row for row in generations if row.decoding and not row.num_prefill_tokens_left]
+        starting = [
+            row
+            for row in generations
+            if not row.decoding and (row.cache.length or row.num_prefill_tokens_left <= prefill)
+        ]
+        uncomputed = sum(row.num_uncomputed_tokens for row in running)
+        self.drafting.request(decoding, starting, min(prefill, uncomputed), time.perf_counter())
         # The last round is published only now, so that the drafters work meanwhile.
         publish(self._unpublished, self._metrics)
         self._unpublished = []
         if not running:
-            self._feeder.drop()
-            return self._idle(_LONGEST_SLEEP if self.streams.rows else None)
+            self._fed_steps.drop()
+            return self._idle(_MAX_SLEEP_SECONDS if self.streams.rows else None)
 
         # Rows run in step, since a pass costs little more for several than for one. But a row with a
-        # long timeout holds the others up only while a draft is worth it; then it sits passes out.
+        # long timeout delays the others only for the planner's timeout, and then it skips passes.
         now = time.perf_counter()
         deadlines: dict[Row, float] = {row: until for row in decoding if (until := self.drafting.deadline(row)) > now}
         ready = [row for row in running if row not in deadlines]
         if deadlines:
             held = (self.drafting.deadline(row, holding_others=True) for row in decoding)
             if (wait := (max(held) if ready else min(deadlines.values())) - now) > 0:
-                return self._idle(min(wait, _LONGEST_SLEEP))
+                return self._idle(min(wait, _MAX_SLEEP_SECONDS))
 
         if decoding and self._link:
-            self._link.lend_queue()  # its guaranteed share, without which a long prompt would never be read
-        logits = max(1, _SLICE_LOGITS_BYTES // (4 * self._model.vocab_size))
-        self._run(self.scheduler.divide(ready, prefill, logits), [row for row in decoding if row not in deadlines])
+            self._link.run_drafter_step()  # its guaranteed share, without which it would never finish a long prefill
+        logits = max(1, _CHUNK_LOGITS_BYTES // (4 * self._model.vocab_size))
+        self._run(self.scheduler.schedule(ready, prefill, logits), [row for row in decoding if row not in deadlines])
         return 0
 
-    def _run(self, batch: Sequence[Work], decoding: Sequence[Generation]) -> None:
+    def _run(self, batch: Sequence[ScheduledRow], decoding: Sequence[Generation]) -> None:
         model, metrics = self._model, self._metrics
         drafts = self.drafting.take(decoding, sum(work.tokens for work in batch) - len(decoding), time.perf_counter())
         spans = [(work.row.cache.length, work.tokens + len(drafts.get(work.row, ()))) for work in batch]
         try:
-            done = verify(model, batch, drafts, self._feeder, metrics)
+            result = verify(model, batch, drafts, self._fed_steps, metrics)
         except Exception as error:
             if not out_of_memory(error):
                 raise
             log.warning("memory ran out in a pass of %d rows: %s", len(batch), first_line(error))
             self._recover(batch, [start for start, _ in spans])
             return
-        metrics.verify_seconds.observe(done.ended - done.started)
+        metrics.verify_seconds.observe(result.ended - result.started)
         metrics.pass_rows.observe(len(batch))
-        rounds = commit(batch, drafts, done, self.drafting)
+        rounds = commit(batch, drafts, result, self.drafting)
         self._unpublished = [each for each in rounds if each.row.decoding and not each.row.finish_reason]
         publish([each for each in rounds if not each.row.decoding or each.row.finish_reason], metrics)
 
-        positions, pairs = sum(count for _, count in spans), sum(attended(*span) for span in spans)
-        self.drafting.cost.observe(positions, pairs, done.ended - done.started)
+        positions, pairs = sum(count for _, count in spans), sum(attention_pairs(*span) for span in spans)
+        self.drafting.cost.observe(positions, pairs, result.ended - result.started)
         for row, count, logits, _ in batch:
-            if count > logits and not row.unread and not row.done:
-                self.scheduler.prefixes.remember(row)  # a prompt is there for others as soon as it has been read
+            if count > logits and not row.num_prefill_tokens_left and not row.done:
+                self.scheduler.prefixes.save(row)  # others can reuse a prompt as soon as it is prefilled
 
-    def _recover(self, batch: Sequence[Work], lengths: Sequence[int]) -> None:
-        """Undoes a pass that stopped halfway. Only pages are sure to be untouched before the new positions."""
+    def _recover(self, batch: Sequence[ScheduledRow], lengths: Sequence[int]) -> None:
+        """Undo a pass that ran out of memory. Only KV pages are sure to be intact before the new positions."""
         self._metrics.out_of_memory.inc()
         for (row, *_), length in zip(batch, lengths, strict=True):
             row.cache.truncate(length if self._model.exact and row.cache.croppable else 0)
-        if not self.scheduler.relieve(batch):
+        if not self.scheduler.handle_out_of_memory(batch):
             batch[0].row.cache.truncate(0)
             batch[0].row.fail(out_of_memory_error())
 
     def _idle(self, wait: float | None) -> float | None:
-        """Time in which the target has nothing to do belongs to a drafter that shares its queue."""
-        return 0 if (self._link and self._link.lend_queue()) or self.streams.behind else wait
+        """Give the target's idle time to a drafter that shares its queue, and return how long to sleep."""
+        return 0 if (self._link and self._link.run_drafter_step()) or self.streams.pending_streams else wait
 
-    def _slice(self, running: Sequence[Row]) -> int:
-        cost, shared = self.drafting.cost, any(not row.unread and row.backlog <= MAX_DRAFT_TOKENS for row in running)
-        context = max(
-            (len(row.tokens) - self.scheduler.prefixes.backlog(row) for row in running if row.backlog), default=0
+    def _prefill_chunk_tokens(self, running: Sequence[Row]) -> int:
+        cost, shared = (
+            self.drafting.cost,
+            any(not row.num_prefill_tokens_left and row.num_uncomputed_tokens <= MAX_DRAFT_TOKENS for row in running),
         )
-        seconds = _SHARED_SLICE_SECONDS if shared else _LONE_SLICE_SECONDS
-        return max(SLICE_TOKENS[0], min(int(seconds / (cost.per_position + cost.per_pair * context)), SLICE_TOKENS[1]))
+        uncomputed = self.scheduler.prefixes.num_uncomputed_tokens
+        context = max((len(row.tokens) - uncomputed(row) for row in running if row.num_uncomputed_tokens), default=0)
+        seconds = _SHARED_CHUNK_SECONDS if shared else _LONE_CHUNK_SECONDS
+        return max(CHUNK_TOKENS[0], min(int(seconds / (cost.per_position + cost.per_pair * context)), CHUNK_TOKENS[1]))

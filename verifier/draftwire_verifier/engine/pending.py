@@ -1,4 +1,4 @@
-"""What the gRPC front hands to a Verify stream's rows."""
+"""The commands that the gRPC front hands to a Verify stream's rows."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What a request does to logits on the host. All of it is elementwise, so it is exact in any batch."""
+"""The logits processors that run on the host. They are elementwise, so they are exact in any batch."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from draftwire.request import Request
 from draftwire_verifier.engine.grammar import Grammar
 
 
-class Processors:
-    """Penalties, then bias, then the grammar. They see committed tokens only."""
+class LogitsProcessors:
+    """Applies penalties, then the bias, then the grammar. They see only committed tokens."""
 
     def __init__(self, request: Request, prompt: Sequence[int], grammar: Grammar | None) -> None:
         self._request, self.grammar = request, grammar
@@ -45,7 +45,7 @@ class Processors:
 
 
 def best_tokens(logits: NDArray[np.float32], count: int) -> list[int]:
-    """Best first, with ties going to the lowest id."""
+    """Return the ids of the highest logits, best first. A tie goes to the lowest id."""
     count = min(count, len(logits))
     if not count:
         return []

@@ -1,4 +1,4 @@
-"""Brings a pass's logits back from the device, for Generate and Verify alike."""
+"""Reads a pass's results back from the device, for Generate and Verify alike."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,13 +15,13 @@ MAX_BANNED = 2
 
 
 class ReadbackRequest(NamedTuple):
-    """What a row wants from a pass: one pick for each of its positions."""
+    """What a row wants from a pass: a mode, and how to sample at each of its positions."""
 
     mode: Readback
     picks: Sequence[SampleRequest]
 
 
-Result = list[int] | NDArray[np.float32]
+ReadbackResult = list[int] | NDArray[np.float32]
 """Ids from the argmax modes, or [positions, vocabulary] of logits."""
 
 
@@ -29,25 +29,25 @@ class PendingReadback(NamedTuple):
     """A readback that is under way."""
 
     cells: Sequence[int]  # of the argmax positions
-    results: Callable[[], list[Result]]  # waits
+    results: Callable[[], list[ReadbackResult]]  # waits for the device
 
 
-def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> PendingReadback:
-    """All the argmax positions of a pass are picked in one call, with their noise and masks, on the device."""
+def read_back(ops: Ops, logits: Tensor, requests: Sequence[ReadbackRequest]) -> PendingReadback:
+    """Start a pass's readback. All argmax positions are sampled on the device in one call, with noise and masks."""
     spans = []
     on_device: list[int] = []
     picks: list[SampleRequest] = []
     end = 0
-    for reading in readings:
-        start, end = end, end + len(reading.picks)
+    for request in requests:
+        start, end = end, end + len(request.picks)
         spans.append((start, end))
-        if reading.mode is not Readback.HOST_LOGITS:
+        if request.mode is not Readback.HOST_LOGITS:
             on_device += range(start, end)
-            picks += reading.picks
+            picks += request.picks
     # The copies are queued before the picks, so that the wait for those is the only one.
     blocks = [
-        ops.fetch(logits[start:end]) if reading.mode is Readback.HOST_LOGITS and start < end else None
-        for reading, (start, end) in zip(readings, spans, strict=True)
+        ops.fetch(logits[start:end]) if request.mode is Readback.HOST_LOGITS and start < end else None
+        for request, (start, end) in zip(requests, spans, strict=True)
     ]
     picked = (
         ops.start_sampling(logits if len(picks) == end else ops.select_rows(logits, on_device), picks)
@@ -55,11 +55,11 @@ def read_back(ops: Ops, logits: Tensor, readings: Sequence[ReadbackRequest]) -> 
         else None
     )
 
-    def results() -> list[Result]:
+    def results() -> list[ReadbackResult]:
         ids = iter(picked.read()[0] if picked else ())
         return [
-            block().numpy() if block else [next(ids) for _ in reading.picks]
-            for reading, block in zip(readings, blocks, strict=True)
+            block().numpy() if block else [next(ids) for _ in request.picks]
+            for request, block in zip(requests, blocks, strict=True)
         ]
 
     return PendingReadback(picked.cells if picked else (), results)

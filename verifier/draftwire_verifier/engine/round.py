@@ -9,26 +9,26 @@ from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sampling import Sampling
 from draftwire.verify import Readback
-from draftwire_verifier.engine.feeding import Feeder
+from draftwire_verifier.engine.feeding import FedStepRunner
 from draftwire_verifier.engine.generation import Generation
-from draftwire_verifier.engine.readback import ReadbackRequest, Result, read_back
-from draftwire_verifier.engine.scheduler import Work
+from draftwire_verifier.engine.readback import ReadbackRequest, ReadbackResult, read_back
+from draftwire_verifier.engine.scheduler import ScheduledRow
 from draftwire_verifier.engine.verify_stream import VerifyRow
 from draftwire_verifier.metrics import RoundRecord, VerifierMetrics
 from draftwire_verifier.speculation.drafting import Drafting
 from draftwire_verifier.speculation.policy import agree
 
 
-class Pass(NamedTuple):
-    """What a pass gave each row of its batch: the logits of its scored positions, and its readback."""
+class PassResult(NamedTuple):
+    """For each row of a batch, the logits of its scored prompt positions and its readback."""
 
-    results: list[tuple[Result, Result]]
+    results: list[tuple[ReadbackResult, ReadbackResult]]
     started: float
     ended: float
 
 
-class Committed(NamedTuple):
-    """A round of a row whose tokens are final, and have yet to be published."""
+class CommittedRound(NamedTuple):
+    """A row's round whose tokens are final but not yet published."""
 
     row: Generation
     tokens: int
@@ -36,30 +36,34 @@ class Committed(NamedTuple):
 
 
 def verify(
-    model: Model, batch: Sequence[Work], drafts: Mapping[object, list[int]], feeder: Feeder, metrics: VerifierMetrics
-) -> Pass:
-    """One pass over every row's new tokens, each followed by its draft."""
+    model: Model,
+    batch: Sequence[ScheduledRow],
+    drafts: Mapping[object, list[int]],
+    fed_steps: FedStepRunner,
+    metrics: VerifierMetrics,
+) -> PassResult:
+    """Run one pass over every row's new tokens, each followed by its draft."""
     started = time.perf_counter()
-    extensions, requests = [], []
+    inputs, requests = [], []
     for row, count, logits, scored in batch:
         draft = drafts.get(row, [])
         tokens = row.tokens[row.cache.length : row.cache.length + count] + draft
-        settled = min(row.settled, row.cache.length + count)
-        extensions.append(RowInput(row.cache, tokens, scored + logits + len(draft), row.adapter, settled))
+        min_rollback_length = min(row.min_rollback_length, row.cache.length + count)
+        inputs.append(RowInput(row.cache, tokens, scored + logits + len(draft), row.adapter, min_rollback_length))
         requests.append(ReadbackRequest(Readback.HOST_LOGITS, [SampleRequest(Sampling(), 0)] * scored))
-        requests.append(row.reading(logits + len(draft)) if logits else ReadbackRequest(Readback.ARGMAX, ()))
-    reading = feeder.claim(batch) or read_back(model.ops, model.extend(extensions), requests)
-    feeder.run_ahead(batch, reading.cells)
+        requests.append(row.readback_request(logits + len(draft)) if logits else ReadbackRequest(Readback.ARGMAX, ()))
+    reading = fed_steps.claim(batch) or read_back(model.ops, model.extend(inputs), requests)
+    fed_steps.run_ahead(batch, reading.cells)
     results = reading.results()
     ended = time.perf_counter()
     for request in filter(lambda request: request.picks, requests):
         metrics.readback[request.mode].inc()
-    return Pass(list(zip(results[::2], results[1::2], strict=True)), started, ended)
+    return PassResult(list(zip(results[::2], results[1::2], strict=True)), started, ended)
 
 
 def commit(
-    batch: Sequence[Work], drafts: Mapping[object, list[int]], done: Pass, drafting: Drafting
-) -> list[Committed]:
+    batch: Sequence[ScheduledRow], drafts: Mapping[object, list[int]], done: PassResult, drafting: Drafting
+) -> list[CommittedRound]:
     committed = []
     for (row, _, logits, scored), (scores, result) in zip(batch, done.results, strict=True):
         try:
@@ -75,7 +79,9 @@ def commit(
     return committed
 
 
-def _agree(row: Generation, draft: Sequence[int], result: Result, drafting: Drafting, done: Pass) -> Committed:
+def _agree(
+    row: Generation, draft: Sequence[int], result: ReadbackResult, drafting: Drafting, done: PassResult
+) -> CommittedRound:
     # Keep the target's own picks for as long as the draft had them too.
     before, accepted = len(row.tokens), 0
     for token, was_drafted in agree(draft, row.picks(result)):
@@ -88,10 +94,10 @@ def _agree(row: Generation, draft: Sequence[int], result: Result, drafting: Draf
     row.cache.truncate(len(row.tokens) - 1)
     if row.decoding:
         row.timings.verify_seconds += done.ended - done.started
-    return Committed(row, len(row.tokens) - before, drafting.settle(row, accepted, done.ended))
+    return CommittedRound(row, len(row.tokens) - before, drafting.finish_round(row, accepted, done.ended))
 
 
-def publish(rounds: Sequence[Committed], metrics: VerifierMetrics) -> None:
+def publish(rounds: Sequence[CommittedRound], metrics: VerifierMetrics) -> None:
     for row, tokens, record in rounds:
         now = time.perf_counter()
         metrics.generated.inc(tokens)

@@ -1,20 +1,19 @@
-"""Decides which rows run, within the KV budget, and how much of each."""
+"""Decides which rows run within the KV budget, and how many tokens of each."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from draftwire.runtime.cache.state import Footprint
-from draftwire_verifier.engine.prefixes import Prefixes
+from draftwire.fairness import round_robin
+from draftwire.runtime.cache.state import CacheFootprint
+from draftwire_verifier.engine.prefixes import PrefixCache
 from draftwire_verifier.engine.row import Row
 from draftwire_verifier.metrics import VerifierMetrics
 
-SLICE_TOKENS = (8, 512)  # fewer would all but stop a prompt, and more make a pass no more efficient
+CHUNK_TOKENS = (8, 512)  # the range of a prefill chunk: fewer would all but stop a prompt, and more gain nothing
 
 
-class Work(NamedTuple):
-    """A row's share of a pass: so many of its tokens. The last `logits` are wanted ones, and the `scored` before
-    those are positions of a prompt whose logprobs are asked for."""
+class ScheduledRow(NamedTuple):
+    """A row's tokens in a pass. The last `logits` are sampled from, and the `scored` before them give logprobs."""
 
     row: Row
     tokens: int
@@ -23,66 +22,72 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """Places and memory go to every client's first row, then to every client's second, and so on, oldest first.
-    A client that has had a row served goes to the back with the rest, or its backlog would stand before any newcomer.
+    """Gives batch slots and memory to the clients in turn, oldest first. A client that was served goes to the back.
 
-    A row that no longer fits gives its cache to the prefix store, and later recomputes what has not survived there.
-    The context is capped so that any one row fits, so the first in line always finishes, and in turn every other.
+    A row that no longer fits is preempted: its cache goes to the prefix store, and it later recomputes what has not
+    survived there. The context is capped so that any one row fits, so the first in line always finishes.
     """
 
     def __init__(
-        self, footprint: Footprint, budget: int, slack: int, max_rows: int, prefixes: Prefixes, metrics: VerifierMetrics
+        self,
+        footprint: CacheFootprint,
+        budget: int,
+        num_lookahead_slots: int,
+        max_rows: int,
+        prefixes: PrefixCache,
+        metrics: VerifierMetrics,
     ) -> None:
-        """`slack` is the tokens of a draft, which a running row must have room for."""
-        self._footprint, self._budget, self._slack, self._max_rows = footprint, budget, slack, max_rows
-        self._longest = footprint.longest(budget)
+        """Create a scheduler. A running row needs room for `num_lookahead_slots` draft tokens."""
+        self._footprint, self._budget = footprint, budget
+        self._num_lookahead_slots, self._max_rows = num_lookahead_slots, max_rows
+        self._max_length = footprint.longest(budget)
         self.prefixes, self._metrics = prefixes, metrics
         self._active: dict[Row, None] = {}  # in line
-        self._idle: dict[Row, int] = {}  # what each holds, longest idle first. No step looks at them.
+        self._idle: dict[Row, int] = {}  # the bytes of each, longest idle first; no step visits them
         self._idle_bytes = 0
-        self._row_cap, self._slice_cap = max_rows, SLICE_TOKENS[1]  # lower for a while after memory ran out
+        self._row_limit, self._max_chunk_tokens = max_rows, CHUNK_TOKENS[1]  # lower for a while after memory ran out
         self.waiting = 0
 
     @property
     def rows(self) -> list[Row]:
-        """Those that have work or a cache. Any thread may ask."""
+        """The rows that have work or a cache. Any thread may read this."""
         return [*self._active, *self._idle]
 
     def add(self, row: Row) -> None:
-        """For a new row, and for an idle one that has work again or is done."""
+        """Queue a new row, or an idle one that has work again or is done."""
         self._idle_bytes -= self._idle.pop(row, 0)
         if row not in self._active:
-            self.prefixes.pair(row, next(reversed(self._active), None))
+            self.prefixes.link_choices(row, next(reversed(self._active), None))
             self._active[row] = None
 
     def retire(self, release: Callable[[Row], None]) -> None:
-        """Sets idle rows aside, and removes those that are done, each released while it still has its cache."""
-        self.prefixes.allowance = self._max_rows
-        served = [row for row in self._active if row.done or not row.wanted]
-        if clients := {row.group for row in served}:
-            self._active = dict.fromkeys(sorted(self._active, key=lambda row: row.group in clients))
-        for row in served:
+        """Set idle rows aside, and remove those that are done. `release` gets each while it still has its cache."""
+        self.prefixes.puts_left = self._max_rows
+        finished = [row for row in self._active if row.done or not row.num_logits]
+        if clients := {row.client for row in finished}:
+            self._active = dict.fromkeys(sorted(self._active, key=lambda row: row.client in clients))
+        for row in finished:
             del self._active[row]
             if row.done:
                 release(row)
                 self.prefixes.release(row)
-                self._row_cap = min(self._row_cap + 1, self._max_rows)
+                self._row_limit = min(self._row_limit + 1, self._max_rows)
             elif row.cache.length:
                 self._idle[row] = self._footprint.nbytes(row.cache.length)
                 self._idle_bytes += self._idle[row]
 
     def running(self) -> list[Row]:
-        """The rows that have work and room for it."""
+        """Return the rows that have work and the memory for it, and preempt those that no longer fit."""
         running: list[Row] = []
         free, waiting = self._budget, 0
-        for row in _in_turn(self._active):
+        for row in round_robin(self._active, lambda row: row.client):
             held = self._footprint.nbytes(row.cache.length)
-            if len(running) < self._row_cap and (held or not waiting):  # a newcomer does not overtake
-                need = self._footprint.nbytes(min(len(row.tokens) + self._slack, self._longest))
+            if len(running) < self._row_limit and (held or not waiting):  # a newcomer does not overtake
+                needed = self._footprint.nbytes(min(len(row.tokens) + self._num_lookahead_slots, self._max_length))
                 growth = 0 if held else len(running) * self._footprint.page_bytes  # and leaves the others a page each
-                if need + growth <= free:
+                if needed + growth <= free:
                     running.append(row)
-                    free -= need
+                    free -= needed
                     continue
             waiting += 1
             if held > free:
@@ -99,53 +104,46 @@ class Scheduler:
         self.prefixes.evict(row)
         self._metrics.preemptions.inc()
 
-    def divide(self, rows: Sequence[Row], tokens: int, logits: int) -> list[Work]:
-        """Every row that is caught up runs. The backlogs share `tokens`, of which at most `logits` are read back.
+    def schedule(self, rows: Sequence[Row], tokens: int, logits: int) -> list[ScheduledRow]:
+        """Build a batch. Decoding rows all run, and prefills share `tokens`, of which at most `logits` are read back.
 
         Half goes to the shortest, so that none waits for a long one, and the rest to the oldest, so that none starves.
         """
-        tokens, self._slice_cap = min(tokens, self._slice_cap), min(self._slice_cap + 1, SLICE_TOKENS[1])
-        behind = [row for row in rows if row.backlog and not self.prefixes.waits(row, rows)]
+        tokens = min(tokens, self._max_chunk_tokens)
+        self._max_chunk_tokens = min(self._max_chunk_tokens + 1, CHUNK_TOKENS[1])
+        behind = [row for row in rows if row.num_uncomputed_tokens and not self.prefixes.waits_for_leader(row, rows)]
         shares = dict.fromkeys(rows, 0)
-        for order, kept in ((sorted(behind, key=self.prefixes.backlog), tokens // 2), (behind, 0)):
+        for order, reserved in ((sorted(behind, key=self.prefixes.num_uncomputed_tokens), tokens // 2), (behind, 0)):
             for row in order:
-                if tokens <= kept:
+                if tokens <= reserved:
                     break
                 if not (shares[row] or row.cache.length):
                     self.prefixes.restore(row)
-                unseen = max(0, row.first_logits - row.cache.length - shares[row])
-                share = min(self.prefixes.readable(row) - shares[row], tokens - kept, unseen + logits)
-                shares[row], tokens, logits = shares[row] + share, tokens - share, logits - max(0, share - unseen)
+                before_logits = max(0, row.first_logit_position - row.cache.length - shares[row])
+                share = min(self.prefixes.max_chunk(row) - shares[row], tokens - reserved, before_logits + logits)
+                shares[row] += share
+                tokens -= share
+                logits -= max(0, share - before_logits)
         batch = []
         for row, share in shares.items():
-            count = share + (share >= row.unread and not self.prefixes.leads(row))
-            wanted = max(0, count - row.unread)
-            read = min(count, max(0, row.cache.length + count - row.first_logits))
+            count = share + (share >= row.num_prefill_tokens_left and not self.prefixes.is_leader(row))
+            wanted = max(0, count - row.num_prefill_tokens_left)
+            read = min(count, max(0, row.cache.length + count - row.first_logit_position))
             if count:
-                batch.append(Work(row, count, wanted, read - wanted))
+                batch.append(ScheduledRow(row, count, wanted, read - wanted))
         return batch
 
-    def relieve(self, batch: Sequence[Work]) -> bool:
-        """After a pass for which memory ran out. False if there is nothing left to try for its one row."""
+    def handle_out_of_memory(self, batch: Sequence[ScheduledRow]) -> bool:
+        """Free memory or shrink the next batch. Return False if nothing is left to try for this one row."""
         held = {row for row in self.rows if row.cache.length} - {work.row for work in batch}
         if self.prefixes.clear() or held:
-            self.prefixes.allowance = 0
+            self.prefixes.puts_left = 0
             for row in held:
                 self._preempt(row)
-        elif (tokens := sum(work.tokens - 1 for work in batch)) > 2 * SLICE_TOKENS[0]:
-            self._slice_cap = tokens // 2
+        elif (tokens := sum(work.tokens - 1 for work in batch)) > 2 * CHUNK_TOKENS[0]:
+            self._max_chunk_tokens = tokens // 2
         elif len(batch) > 1:
-            self._row_cap = len(batch) // 2
+            self._row_limit = len(batch) // 2
         else:
             return False
         return True
-
-
-def _in_turn(rows: dict[Row, None]) -> list[Row]:
-    taken: Counter[Hashable] = Counter()
-
-    def turn(row: Row) -> int:
-        taken[row.group] += 1
-        return taken[row.group]
-
-    return sorted(rows, key=turn)

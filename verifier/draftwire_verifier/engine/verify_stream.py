@@ -14,15 +14,15 @@ from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
 from draftwire.verify import Close, Commit, Open, Readback, Reply, Step
 from draftwire_verifier.engine.pending import PendingCommand
-from draftwire_verifier.engine.readback import MAX_BANNED, ReadbackRequest, Result, checked
+from draftwire_verifier.engine.readback import MAX_BANNED, ReadbackRequest, ReadbackResult, checked
 from draftwire_verifier.engine.row import Row
 from draftwire_verifier.limits import Limits
 
 _COMMAND_SECONDS = 0.02  # of a step, for all streams' commands; the rest wait for the next
 
 
-class Tenants(Protocol):
-    """Both raise on what a client may not ask for."""
+class TenantChecks(Protocol):
+    """Checks a client's adapter name and cache salt. Both methods raise on a bad one."""
 
     def adapter(self, name: str) -> LoraAdapter | None: ...
 
@@ -39,26 +39,26 @@ class VerifyStream:
 
 
 class VerifyRow(Row):
-    """`tokens` holds the committed tokens and then the pending step's."""
+    """A row that a client steps. `tokens` holds the committed tokens and then the pending step's."""
 
     def __init__(
         self, streams: "VerifyStreams", stream: VerifyStream, command: Open, adapter: LoraAdapter | None
     ) -> None:
         super().__init__(list(command.token_ids), streams.model.new_cache(), command.cache_salt, adapter)
         self._streams, self._sampling = streams, command.sampling
-        self.stream, self.group, self.id = stream, stream, command.row
+        self.stream, self.client, self.id = stream, stream, command.row
         self.committed = len(self.tokens)
         self.feed_cell: int | None = None
         self.blocked: deque[PendingCommand] = deque()  # commands that came while its step ran
         self._running: tuple[PendingCommand, Step] | None = None
-        self._slices: list[Result] = []
+        self._chunks: list[ReadbackResult] = []
 
     def start(self, pending: PendingCommand, step: Step, tokens: list[int]) -> None:
         self.committed, self.feed_cell = len(self.tokens), None
         self.tokens += tokens
-        self.wanted, self._running = len(tokens), (pending, step)
+        self.num_logits, self._running = len(tokens), (pending, step)
 
-    def keep(self, count: int) -> None:
+    def commit(self, count: int) -> None:
         self.committed += count
         self.feed_cell = None
         self._streams.tokens -= len(self.tokens) - self.committed
@@ -66,12 +66,12 @@ class VerifyRow(Row):
         self.cache.truncate(self.committed)
 
     @property
-    def settled(self) -> int:
+    def min_rollback_length(self) -> int:
         return self.committed
 
-    def reading(self, positions: int) -> ReadbackRequest:
+    def readback_request(self, positions: int) -> ReadbackRequest:
         assert self._running
-        step, first = self._running[1], len(self.tokens) - self.wanted + 1
+        step, first = self._running[1], len(self.tokens) - self.num_logits + 1
         return ReadbackRequest(
             step.readback, [SampleRequest(self._sampling, first + i, step.banned_token_ids) for i in range(positions)]
         )
@@ -80,27 +80,23 @@ class VerifyRow(Row):
     def command(self) -> PendingCommand | None:
         return self._running[0] if self._running else None
 
-    def fed_next(self) -> tuple[PendingCommand, ReadbackRequest] | None:
-        """The fed step that waits for the running one, if there is one, and how it will be read back."""
+    def next_fed_step(self) -> tuple[PendingCommand, ReadbackRequest] | None:
+        """Return the fed step that waits for the running one, if there is one, and how it will be read back."""
         step = self.blocked[0].command if self.blocked else None
-        if (
-            isinstance(step, Step)
-            and step.fed
-            and self._running
-            and self._running[1].readback is Readback.ARGMAX_MASKED
-        ):
+        fills_feed_cell = self._running and self._running[1].readback is Readback.ARGMAX_MASKED
+        if fills_feed_cell and isinstance(step, Step) and step.fed:
             pick = SampleRequest(self._sampling, len(self.tokens) + 1, step.banned_token_ids)
             return self.blocked[0], ReadbackRequest(step.readback, [pick])
         return None
 
-    def answer(self, result: Result) -> None:
-        """A long step comes slice by slice, and is answered with its last."""
+    def answer(self, result: ReadbackResult) -> None:
+        """Take the result of one chunk of the running step, and reply once the last has come."""
         assert self._running
-        self._slices.append([checked(token) for token in result] if isinstance(result, list) else result)
-        self.wanted -= len(result)
-        if self.wanted:
+        self._chunks.append([checked(token) for token in result] if isinstance(result, list) else result)
+        self.num_logits -= len(result)
+        if self.num_logits:
             return
-        whole, (pending, step) = np.concatenate(self._slices), self._running
+        whole, (pending, step) = np.concatenate(self._chunks), self._running
         if step.readback is Readback.HOST_LOGITS:
             self._end(Reply(self.id, pending.tag, self.committed, logits=whole))
         else:
@@ -109,13 +105,13 @@ class VerifyRow(Row):
 
     def fail(self, error: DraftwireError) -> None:
         assert self._running
-        self.keep(0)
+        self.commit(0)
         self._end(Reply(self.id, self._running[0].tag, self.committed, error=error))
 
     def _end(self, reply: Reply) -> None:
         assert self._running
         self._running[0].reply(reply)
-        self.wanted, self._running, self._slices = 0, None, []
+        self.num_logits, self._running, self._chunks = 0, None, []
         self._streams.resume(self)
 
 
@@ -123,41 +119,44 @@ class VerifyStreams:
     """All the streams. They take turns, and share the limits on rows and tokens."""
 
     def __init__(
-        self, model: Model, tenants: Tenants, max_context: int, limits: Limits, schedule: Callable[[Row], None]
+        self, model: Model, tenants: TenantChecks, max_context: int, limits: Limits, schedule: Callable[[Row], None]
     ) -> None:
         self.model, self._tenants, self._max_context, self._limits = model, tenants, max_context, limits
         self._schedule = schedule
         self.rows: dict[VerifyRow, float] = {}  # when each was last used, in that order
         self.tokens = 0
-        self.behind: dict[VerifyStream, None] = {}  # those with commands to take, in turn
+        self.pending_streams: dict[VerifyStream, None] = {}  # those with commands to take, in turn
+
+    def open(self, expired: Callable[[Reply], None]) -> VerifyStream:
+        return VerifyStream(expired)
 
     def submit(self, stream: VerifyStream, commands: Sequence[PendingCommand]) -> None:
         stream.pending += commands
         if stream.pending:
-            self.behind[stream] = None
+            self.pending_streams[stream] = None
 
     def resume(self, row: VerifyRow) -> None:
-        """Puts the commands that waited for a row's step first in line."""
+        """Put the commands that waited for a row's step first in line."""
         self._touch(row)
         row.stream.pending.extendleft(reversed(row.blocked))
         row.blocked.clear()
         self.submit(row.stream, ())
 
     def close(self, stream: VerifyStream) -> None:
-        self.behind.pop(stream, None)
+        self.pending_streams.pop(stream, None)
         stream.pending.clear()
         for row in list(stream.rows.values()):
             self._close(row)
 
     def work(self) -> None:
-        """Takes commands for a bounded time, and closes the rows that have been idle for too long."""
+        """Apply commands for a bounded time, and close the rows that have been idle for too long."""
         now, seconds = time.monotonic(), self._limits.idle_row_seconds
-        while self.behind and time.monotonic() < now + _COMMAND_SECONDS:
-            del self.behind[stream := next(iter(self.behind))]
+        while self.pending_streams and time.monotonic() < now + _COMMAND_SECONDS:
+            del self.pending_streams[stream := next(iter(self.pending_streams))]
             self._take(stream, stream.pending.popleft())
             self.submit(stream, ())
         while self.rows and now - self.rows[row := next(iter(self.rows))] > seconds:
-            if row.wanted:
+            if row.num_logits:
                 self._touch(row)
                 continue
             self._close(row)
@@ -170,7 +169,7 @@ class VerifyStreams:
 
     def _take(self, stream: VerifyStream, pending: PendingCommand) -> None:
         row, error = stream.rows.get(pending.row), None
-        if row and row.wanted:
+        if row and row.num_logits:
             row.blocked.append(pending)
             return
         try:
@@ -198,26 +197,26 @@ class VerifyStreams:
                 count = len(row.tokens) - row.committed
                 require(count, "there is no step to commit", Code.FAILED_PRECONDITION)
                 require(command.count <= count, f"the last step has only {count} tokens", Code.OUT_OF_RANGE)
-                row.keep(command.count)
+                row.commit(command.count)
             case Close():
                 self._close(row)
 
-    def _grow(self, length: int, more: int) -> None:
-        """The last check of a command, since it counts the tokens in."""
+    def _reserve_tokens(self, length: int, more: int) -> None:
+        """Count new tokens against the limits. This must be a command's last check, since it changes the count."""
         context, most = self._max_context, self._limits.max_verify_tokens
         require(length + more <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
         require(self.tokens + more <= most, f"all Verify rows hold at most {most} tokens", Code.RESOURCE_EXHAUSTED)
         self.tokens += more
 
     def _open(self, stream: VerifyStream, command: Open) -> None:
-        own, all_ = self._limits.max_rows_per_stream, self._limits.max_verify_rows
-        require(len(stream.rows) < own, f"a stream holds at most {own} rows", Code.RESOURCE_EXHAUSTED)
-        require(len(self.rows) < all_, f"all Verify streams hold at most {all_} rows", Code.RESOURCE_EXHAUSTED)
+        per_stream, total = self._limits.max_rows_per_stream, self._limits.max_verify_rows
+        require(len(stream.rows) < per_stream, f"a stream holds at most {per_stream} rows", Code.RESOURCE_EXHAUSTED)
+        require(len(self.rows) < total, f"all Verify streams hold at most {total} rows", Code.RESOURCE_EXHAUSTED)
         check_token_ids("token_ids", command.token_ids[: self._max_context], self.model.vocab_size)
         command.sampling.check()
         self._tenants.check_salt(command.cache_salt)
         adapter = self._tenants.adapter(command.adapter)
-        self._grow(0, len(command.token_ids))
+        self._reserve_tokens(0, len(command.token_ids))
         stream.rows[command.row] = VerifyRow(self, stream, command, adapter)
 
     def _step_tokens(self, row: VerifyRow, step: Step) -> list[int]:
@@ -237,7 +236,7 @@ class VerifyStreams:
             raise DraftwireError("a fed step follows an uncommitted ARGMAX_MASKED step", Code.FAILED_PRECONDITION)
         else:
             tokens = [row.feed_cell]
-        self._grow(len(row.tokens), len(tokens))
+        self._reserve_tokens(len(row.tokens), len(tokens))
         return tokens
 
     def _close(self, row: VerifyRow) -> None:

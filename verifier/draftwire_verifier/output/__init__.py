@@ -1,1 +1,1 @@
-"""From token ids to what a client reads."""
+"""Turns token ids into text, logprobs, reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""What a row emits, and the pieces that a client reads of it. None of this runs on the compute thread."""
+"""Turns a row's outputs into the pieces that a client reads. None of this runs on the compute thread."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftwire.generation import Completion, FinishReason, Logprob, PositionLogprobs
+from draftwire.request import Request
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
 from draftwire_verifier.output.text import TargetTokenizer
 
@@ -35,7 +36,7 @@ class RowOutput(NamedTuple):
         return 400 + 40 * len(self.token_ids) + sum(320 + 12 * len(each.ids) for each in scores)
 
 
-class Parser(Protocol):
+class OutputParser(Protocol):
     """Sorts an answer's text into content, reasoning and tool calls."""
 
     @property
@@ -54,11 +55,8 @@ class PromptEcho(NamedTuple):
 
     @classmethod
     def from_tokens(cls, tokenizer: TargetTokenizer, tokens: Sequence[int], given: str | None) -> "PromptEcho":
-        detokenizer, offsets, parts = (
-            Detokenizer(tokenizer, DetokenizerOptions(skip_special=False, starts_text=True)),
-            [],
-            [],
-        )
+        detokenizer = Detokenizer(tokenizer, DetokenizerOptions(skip_special=False, starts_text=True))
+        offsets, parts = [], []
         for token in tokens:
             offsets.append(detokenizer.decoded)
             parts += [text for _, text in detokenizer.push(token, len(offsets) == len(tokens))]
@@ -69,53 +67,50 @@ class PromptEcho(NamedTuple):
 
 
 class OutputProcessor:
-    """Takes tokens one at a time, so the pieces join to the same whole however the rounds fell.
+    """Builds an answer's pieces token by token, so that they join to the same whole wherever the rounds ended.
 
-    With `aligned`, a token's logprob comes when its text does, and never if the text lacks it. Otherwise there is
-    one for each id.
+    With `align_logprobs`, a token's logprob comes with its text, and never if the text lacks it. Otherwise there is one
+    for each id.
     """
 
     def __init__(
         self,
         tokenizer: TargetTokenizer,
-        rules: DetokenizerOptions,
-        parser: Parser | None,
+        options: DetokenizerOptions,
+        parser: OutputParser | None,
         prompt: PromptEcho | None,
-        *,
-        echo: bool,
+        request: Request,
         align_logprobs: bool,
-        num_sent_prompt_logprobs: int,
     ) -> None:
-        self._tokenizer, self._detokenizer, self._parser = tokenizer, Detokenizer(tokenizer, rules), parser
-        self._prompt, self._scored = prompt, num_sent_prompt_logprobs
-        self._unechoed = prompt.text if prompt and echo else ""
+        self._tokenizer, self._detokenizer, self._parser = tokenizer, Detokenizer(tokenizer, options), parser
+        self._prompt, self._scored = prompt, request.resume_prompt_logprobs
+        self._unechoed = prompt.text if prompt and request.echo else ""
         self._start = self._released = len(self._unechoed)
         # Harnesses that score a prompt count on its answer's one entry, even if that is an end token's.
-        self._aligned = align_logprobs and not echo
+        self._aligned = align_logprobs and not request.echo
         self._waiting: deque[PositionLogprobs] = deque()
         self._finish_reason: FinishReason | None = None
 
-    def read(self, emission: RowOutput) -> Completion:
-        piece = Completion(token_ids=list(emission.token_ids), accepted_tokens=emission.accepted)
-        if self._prompt and emission.prompt_scores:
-            start, self._scored = self._scored, self._scored + len(emission.prompt_scores)
+    def read(self, output: RowOutput) -> Completion:
+        piece = Completion(token_ids=list(output.token_ids), accepted_tokens=output.accepted)
+        if self._prompt and output.prompt_scores:
+            start, self._scored = self._scored, self._scored + len(output.prompt_scores)
             offsets = self._prompt.offsets[start : self._scored]
-            piece.prompt_logprobs = [*map(self._entry, emission.prompt_scores, offsets)]
+            piece.prompt_logprobs = [*map(self._entry, output.prompt_scores, offsets)]
             return piece
         piece.text, self._unechoed = self._unechoed, ""
-        for at, token in enumerate(emission.token_ids):
-            if emission.scores and not (self._aligned and self._detokenizer.hides(token)):
-                self._waiting.append(self._entry(emission.scores[at], self._start + self._detokenizer.decoded))
-            self._push(token, bool(emission.finish_reason) and at == len(emission.token_ids) - 1, piece)
-            if at + 1 == emission.accepted:
+        for at, token in enumerate(output.token_ids):
+            if output.scores and not (self._aligned and self._detokenizer.hides(token)):
+                self._waiting.append(self._entry(output.scores[at], self._start + self._detokenizer.decoded))
+            self._push(token, bool(output.finish_reason) and at == len(output.token_ids) - 1, piece)
+            if at + 1 == output.accepted:
                 piece.accepted_chars, piece.accepted_reasoning_chars = len(piece.text), len(piece.reasoning)
         while self._waiting and (not self._aligned or self._waiting[0].text_offset < self._released):
             piece.logprobs.append(self._waiting.popleft())
-        if reason := emission.finish_reason:
+        if reason := output.finish_reason:
             # An answer that was resumed at its very end has finished already.
-            self._finish_reason = self._finish_reason or (
-                self._parser.finish(reason, piece) if self._parser else reason
-            )
+            if not self._finish_reason:
+                self._finish_reason = self._parser.finish(reason, piece) if self._parser else reason
             piece.finish_reason, piece.stop_reason = self._finish_reason, self._detokenizer.stop
         return piece
 

@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time, up to a stop string."""
+"""Decodes tokens one at a time, up to a stop string."""
 
 import codecs
 from collections import deque
@@ -17,22 +17,22 @@ class DetokenizerOptions(NamedTuple):
     starts_text: bool = False  # rather than continue the prompt's
 
 
-class _Held(NamedTuple):
+class _HeldText(NamedTuple):
     token: int
     text: str
     hidden: bool  # a special token that is spelled out only for the stop strings to see
 
 
 class Detokenizer:
-    """The text is the tokens' bytes, so it does not depend on the prompt or on how the tokens are grouped.
+    """Decodes from the tokens' bytes, so the text depends neither on the prompt nor on how tokens are grouped.
 
     It holds back a character until it is whole, and text while it may be the start of a stop string.
     """
 
-    def __init__(self, tokenizer: TargetTokenizer, rules: DetokenizerOptions) -> None:
-        self._tokenizer, self._rules = tokenizer, rules
+    def __init__(self, tokenizer: TargetTokenizer, options: DetokenizerOptions) -> None:
+        self._tokenizer, self._options = tokenizer, options
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held: deque[_Held] = deque()
+        self._held: deque[_HeldText] = deque()
         self._undecided = ""  # the end of what is held
         self._cleared = 0  # the characters before that
         self._count = self._previous = 0
@@ -42,29 +42,29 @@ class Detokenizer:
         """The stop string that ended the text."""
 
     def hides(self, token: int) -> bool:
-        return token in self._rules.ends or (self._rules.skip_special and token in self._tokenizer.special)
+        return token in self._options.ends or (self._options.skip_special and token in self._tokenizer.special)
 
     def stopped_by(self, token: int, last: bool) -> bool:
         self.push(token, last)
         return bool(self.stop)
 
     def push(self, token: int, last: bool = False) -> list[tuple[int, str]]:
-        """The text that is now certain, by token. An added token comes once, and another may come in parts."""
-        tokenizer, rules = self._tokenizer, self._rules
+        """Take a token, and return the text that is now final, by token. Only an added token never comes in parts."""
+        tokenizer, options = self._tokenizer, self._options
         self._count += 1
         if self.hides(token):
             rest = self._utf8.decode(b"", last)
             spelling = tokenizer.special.get(token, "")
-            new = [_Held(self._previous, rest, False)] if rest else []
-            new.append(_Held(token, spelling if any(spelling in stop for stop in rules.stop) else "", True))
+            new = [_HeldText(self._previous, rest, False)] if rest else []
+            new.append(_HeldText(token, spelling if any(spelling in stop for stop in options.stop) else "", True))
         else:
-            opening = self._count == 1 and rules.starts_text and tokenizer.has_prefix_space(token)
-            new = [_Held(token, self._utf8.decode(tokenizer.token_bytes(token)[opening:], last), False)]
+            opening = self._count == 1 and options.starts_text and tokenizer.has_prefix_space(token)
+            new = [_HeldText(token, self._utf8.decode(tokenizer.token_bytes(token)[opening:], last), False)]
             self._previous = token
         self._held += new
         self.decoded += sum(len(each.text) for each in new if not each.hidden)
         text = "".join(each.text for each in new)
-        scan = stops.scan(self._undecided, text, rules.stop, may_stop=self._count >= rules.min_tokens)
+        scan = stops.scan(self._undecided, text, options.stop, may_stop=self._count >= options.min_tokens)
         self._undecided, self.stop = scan.held, scan.stop
         self._cleared += len(scan.released) + (len(scan.held) if last else 0)
         return self._release()
@@ -78,5 +78,5 @@ class Detokenizer:
         if self._cleared and (self.stop or self._held[0].token not in self._tokenizer.added_token_ids):
             token, text, hidden = self._held[0]
             released.append((token, "" if hidden else text[: self._cleared]))
-            self._held[0], self._cleared = _Held(token, text[self._cleared :], hidden), 0
+            self._held[0], self._cleared = _HeldText(token, text[self._cleared :], hidden), 0
         return released

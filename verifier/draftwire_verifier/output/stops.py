@@ -1,4 +1,4 @@
-"""Stop strings. A pure function."""
+"""Finds stop strings in streamed text."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ class Scan(NamedTuple):
 
 
 def scan(held: str, new: str, stops: Sequence[str], *, may_stop: bool = True) -> Scan:
-    """Looks for the stop string that starts earliest among those that `new` completes."""
+    """Find the stop string that starts earliest among those that `new` completes."""
     text = held + new
     starts = [(text.find(stop, max(0, len(held) - len(stop) + 1)), stop) for stop in stops if may_stop]
     if found := [each for each in starts if each[0] >= 0]:

@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers does. Importing that takes seconds, which start-up cannot spare."""
+"""Renders chat templates as transformers does, without importing it (the import takes seconds)."""
 
 import contextlib
 import functools
@@ -22,14 +22,14 @@ Messages = Sequence[Mapping[str, Any]]
 _MAX_CHARS = 16 << 20
 _MAX_SECONDS = 30.0  # of its own thread's CPU, so that a busy machine changes nothing
 _DEADLINE = "the deadline"  # a variable that no template can name
-_CUT = "\U0010fffdcut "  # marks where a message is continued; its space shows whether the template trims
+_CONTINUE_MARK = "\U0010fffdcut "  # marks where a message is continued; its space shows whether the template trims
 _PROBE_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
 }
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks text for training, and means nothing here."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -44,13 +44,13 @@ def _refuse(message: str) -> NoReturn:
 
 
 @jinja2.pass_context
-def _in_time(context: Context, _: None) -> None:
+def _check_deadline(context: Context, _: None) -> None:
     if time.thread_time() > context[_DEADLINE]:
         _refuse(f"it ran for over {_MAX_SECONDS:g} s")
 
 
-def _timed(template: nodes.Template) -> nodes.Template:
-    """Whatever can run again and again looks at the clock each time. The sandbox has no such limit."""
+def _add_deadline_checks(template: nodes.Template) -> nodes.Template:
+    """Insert a check of the clock into every loop and macro, since Jinja's sandbox has no time limit."""
     for node in list(template.find_all(nodes.Stmt)):
         if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
             check = nodes.Filter(nodes.Const(None), _DEADLINE, [], [], None, None, environment=node.environment)
@@ -63,21 +63,21 @@ def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None
 
 
 class ChatTemplate:
-    """A template is somebody's program, so it runs in Jinja's sandbox and sees only plain data."""
+    """A chat template. It is untrusted code, so it runs in Jinja's sandbox and sees only plain data."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self._source, self._special_tokens = source, special_tokens
-        self._kept: dict[bool, int] = {}
+        self._system_support_by_tools: dict[bool, int] = {}
 
     @functools.cached_property
     def compiled(self) -> jinja2.Template:
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
         )
-        sandbox.filters |= {"tojson": _tojson, _DEADLINE: _in_time}
+        sandbox.filters |= {"tojson": _tojson, _DEADLINE: _check_deadline}
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            return sandbox.from_string(_timed(sandbox.parse(self._source)))
+            return sandbox.from_string(_add_deadline_checks(sandbox.parse(self._source)))
         except jinja2.TemplateSyntaxError as error:
             raise DraftwireError(f"line {error.lineno} of the chat template: {first_line(error)}") from None
 
@@ -85,18 +85,18 @@ class ChatTemplate:
         messages = self._place_system(messages, bool(variables.get("tools")))
         if not continue_final_message:
             return self._run(messages, **variables)
-        marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
-        text, cut, rest = self._run(marked, **variables | {"add_generation_prompt": False}).rpartition(_CUT.strip())
+        marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CONTINUE_MARK}]
+        text, cut, rest = self._run(marked, **variables | {"add_generation_prompt": False}).rpartition(
+            _CONTINUE_MARK.strip()
+        )
         require(cut, "the chat template leaves out the last message, so it cannot be continued")
         return text if rest.startswith(" ") else text.rstrip()
 
     def _run(self, messages: Messages, **variables: Any) -> str:
         # Templates read a turn's reasoning under any of three names.
+        aliases = "reasoning_content", "thinking"
         messages = [
-            dict.fromkeys(("reasoning_content", "thinking"), each["reasoning"]) | dict(each)
-            if "reasoning" in each
-            else each
-            for each in messages
+            {name: each["reasoning"] for name in aliases if "reasoning" in each} | {**each} for each in messages
         ]
         defaults = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
         template, parts, size = self.compiled, [], 0
@@ -111,10 +111,10 @@ class ChatTemplate:
         return "".join(parts)
 
     def _place_system(self, messages: Messages, tools: bool) -> Messages:
-        """Many templates show only one system message, or none. The others' text is then moved to where it shows."""
+        """Merge the system messages that the template would drop into one that it shows."""
         messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
         system = [each["content"] for each in messages if each["role"] == "system"]
-        if not system or (kept := self._system_kept(tools)) > 1:
+        if not system or (kept := self._system_support(tools)) > 1:
             return messages
         if kept == len(system) and messages[0]["role"] == "system":
             return messages
@@ -125,8 +125,8 @@ class ChatTemplate:
             system.append(rest.pop(0)["content"])
         return [{"role": "user", "content": "\n\n".join(system)}, *rest]
 
-    def _system_kept(self, tools: bool) -> int:
-        """3 if a system message shows wherever it stands, 1 if only a single one at the start does, else 0."""
+    def _system_support(self, tools: bool) -> int:
+        """Return 3 if the template shows a system message anywhere, 1 if only a single one at the start, else 0."""
 
         def shows(*roles: str) -> bool:
             chat = [{"role": role, "content": f"probe{at}"} for at, role in enumerate(roles)]
@@ -135,7 +135,7 @@ class ChatTemplate:
                 return all(each["content"] in text for each in chat)
             return False
 
-        if tools not in self._kept:
+        if tools not in self._system_support_by_tools:
             anywhere = shows("system", "system", "user", "assistant", "system", "user") and shows("user", "system")
-            self._kept[tools] = 3 if anywhere else int(shows("system", "user") or not shows("user"))
-        return self._kept[tools]
+            self._system_support_by_tools[tools] = 3 if anywhere else int(shows("system", "user") or not shows("user"))
+        return self._system_support_by_tools[tools]

@@ -1,1 +1,1 @@
-"""Which rows draft, how deep, and how long a draft is waited for."""
+"""Decides which rows draft, how deep, and how long a round waits for a draft."""

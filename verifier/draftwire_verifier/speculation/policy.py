@@ -1,11 +1,11 @@
-"""The rules of speculation that go by tokens and counts alone."""
+"""The acceptance rule and adaptive lookahead, which depend only on tokens and counts."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 
 def agree(draft: Sequence[int], picks: Iterable[int]) -> Iterator[tuple[int, bool]]:
-    """The target's picks, each with whether the draft had it, up to the first that it did not have.
+    """Yield the target's tokens, each with whether the draft had it, up to the first that it did not have.
 
     That last one is the recovered token after a wrong guess, or the bonus token after a whole draft.
     """
@@ -24,11 +24,11 @@ class AdaptiveLookahead:
     pause: int = 0  # rounds left
     next_pause: int = 4
 
-    PATIENCE = 4
-    LONGEST_PAUSE = 64
+    MAX_DISCARDS = 4
+    MAX_PAUSE = 64
 
     def next_round(self) -> bool:
-        """Whether this round looks ahead."""
+        """Start a round, and return whether it looks ahead."""
         self.pause -= 1
         return self.pause < 0
 
@@ -36,6 +36,6 @@ class AdaptiveLookahead:
         self.discards = 0 if reused else self.discards + 1
         if reused:
             self.next_pause = 4
-        elif self.discards >= self.PATIENCE:
+        elif self.discards >= self.MAX_DISCARDS:
             self.discards, self.pause = 0, self.next_pause
-            self.next_pause = min(2 * self.next_pause, self.LONGEST_PAUSE)
+            self.next_pause = min(2 * self.next_pause, self.MAX_PAUSE)

@@ -10,7 +10,7 @@ from torch import Tensor
 from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.runner import KernelRunner, address
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
-from draftwire.runtime.cache.paged import PAGE_TOKENS
+from draftwire.runtime.cache.state import PAGE_TOKENS
 
 _KV_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 

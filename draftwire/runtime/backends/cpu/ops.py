@@ -136,16 +136,11 @@ class NativeOps(Ops):
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         runner, spec, (rows, width) = self._runner, experts.spec, x.shape
         (up,), (down,) = experts.up, experts.down
-        if (
-            not isinstance(up, PackedMatrix)
-            or not 0 < spec.top_k <= spec.num_experts == up.experts
-            or down.outputs != width
-        ):
+        has_all_experts = isinstance(up, PackedMatrix) and 0 < spec.top_k <= spec.num_experts == up.experts
+        if not has_all_experts or down.outputs != width:
             raise ValueError("the experts are not those of their spec")
-        expert_ids, expert_weights = (
-            runner.output(rows, spec.top_k),
-            runner.output(rows, spec.top_k),
-        )  # the first holds int32
+        expert_ids = runner.output(rows, spec.top_k)  # the kernels store int32 in it
+        expert_weights = runner.output(rows, spec.top_k)
         call = jobs.route(
             scores=runner.input(scores, rows, spec.num_experts),
             scales=address(experts.scales, spec.num_experts),

@@ -177,7 +177,7 @@ class Packer:
         blocks = _row_groups([part.data for part in parts], torch.zeros(GROUP, padded_inputs, dtype=torch.bfloat16))
         for group, block in zip(data, blocks, strict=True):
             self._runner.submit(
-                jobs.compress_bf16(source=block.data_ptr(), group=group.data_ptr(), padded_inputs=padded_inputs)
+                jobs.compress_bf16(source=block.data_ptr(), group=group.data_ptr(), padded_k=padded_inputs)
             )
         if data[:, :64].view(torch.int64)[:, 2].max() > max_outliers:
             return None

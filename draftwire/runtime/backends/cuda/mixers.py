@@ -11,7 +11,8 @@ from triton import cdiv, next_power_of_2
 
 from draftwire.runtime.backends.cuda.kernels import UNFUSED, attention, deltanet
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
-from draftwire.runtime.cache.paged import PAGE_TOKENS, KVLayout
+from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.cache.state import PAGE_TOKENS
 
 _ALIGNMENT, _LANES = attention.ALIGNMENT.value, attention.LANES.value
 _TOKEN_WORDS, _TILE_WORDS = attention.TOKEN_WORDS.value, attention.TILE_WORDS.value

@@ -60,7 +60,7 @@ def test_a_quantised_expert_is_the_feed_forward_of_its_own_matrices(ops):
 
 @few
 @given(key_dim=st.integers(1, 40), value_dim=st.integers(1, 80), sharing=st.integers(1, 3), cut=st.integers(1, 8))
-def test_delta_net_gives_the_same_bits_settled_or_replayed(ops, key_dim, value_dim, sharing, cut):
+def test_delta_net_gives_the_same_bits_from_saved_state_or_replayed_inputs(ops, key_dim, value_dim, sharing, cut):
     spec = DeltaNetSpec(2, 2 * sharing, key_dim, value_dim, 4)
     weights = DeltaNetWeights(randn(0, 4, spec.channels), -randn(1, 2 * sharing).exp(), randn(2, 2 * sharing))
     start, before, x = randn(3, 2, 2 * sharing, key_dim, value_dim), randn(4, 3, 2, spec.width), randn(5, 9, spec.width)

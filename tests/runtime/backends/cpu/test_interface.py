@@ -18,7 +18,7 @@ NOTHING = jobs.logsumexp(x=0, out=0, rows=0, width=0)
 @pytest.mark.parametrize(
     "calls", [struct.pack("16q", op, *[0] * 15) for op in (-1, 99)] + [NOTHING[:-1], NOTHING + b"1"]
 )
-def test_an_unknown_op_or_a_cut_job_is_an_error(calls):
+def test_an_unknown_op_or_a_truncated_job_is_an_error(calls):
     runner = KernelRunner("portable", 1)
     runner.submit(NOTHING)
     with pytest.raises(ValueError, match="unknown op"):

@@ -1,7 +1,10 @@
 """The C kernels against torch in fp64, at every SIMD level that this CPU has."""
 
+import io
 import math
+import os
 
+import loky
 import pytest
 import torch
 from hypothesis import given
@@ -60,17 +63,24 @@ def test_a_wrong_shape_never_reaches_the_kernels(ops):
             ops.linear(x, matrix)
 
 
-def test_threads_follow_a_containers_quota(tmp_path):
-    quota = tmp_path / "cpu.max"
-    unlimited = usable_cores(quota)
-    quota.write_text("150000 100000\n")
-    assert usable_cores(quota) == 1
-    quota.write_text("max 100000\n")
-    assert usable_cores(quota) == unlimited
+@pytest.mark.parametrize(
+    "files",
+    [{"cpu.max": "100000 100000"}, {"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_threads_follow_a_containers_quota(monkeypatch, files):
+    files = {f"/sys/fs/cgroup/{name}": text for name, text in files.items()}
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr(os.path, "exists", lambda path: path in files)
+    monkeypatch.setattr(loky.backend.context, "open", lambda path: io.StringIO(files[path]), raising=False)
+    assert usable_cores() == 1
+    files.clear()
+    assert usable_cores() == 8
 
 
 @pytest.mark.parametrize("spread", [0, 40])
-def test_the_denser_packing_loses_no_weight_and_gives_way_when_it_would(ops, spread):
+def test_bf16_compression_is_lossless_or_not_used(ops, spread):
     weight = randn(0, 130, 520) * 2.0 ** (spread * randn(1, 130, 520).clamp(-2, 2))
     weight[::7, ::50] = torch.tensor([0.0, 1e30, -1e-30, 1e-39, 3e-9, -7e5, 1e-12, 65536, -0.0, 1e-20, 1])
     matrix = ops.pack([StoredMatrix.of(weight.bfloat16())])

@@ -95,7 +95,7 @@ def test_quantised_weights_are_never_rounded_again_and_an_unknown_rounding_is_re
         ops.pack([StoredMatrix.of(torch.ones(8, 256))], quantization=FORMATS["Q4_K"])
 
 
-def test_a_wider_layout_is_announced_once(caplog):
+def test_a_type_without_its_own_kernel_is_logged_once(caplog):
     ops = NativeOps(1)
     for name in ("Q4_K", "IQ3_S", "IQ3_S", "Q3_K"):
         ops.pack([random_stored(name, 1, 256)])
@@ -103,7 +103,7 @@ def test_a_wider_layout_is_announced_once(caplog):
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_an_input_that_is_no_number_spoils_its_own_row_visibly(ops, bad):
+def test_a_nan_input_gives_nan_in_its_own_row_only(ops, bad):
     matrix, x = ops.pack([random_stored("Q4_K", 20, 256)]), randn(0, 3, 256)
     x[2], x[1, 77] = 0, bad
     result = ops.linear(x, matrix)

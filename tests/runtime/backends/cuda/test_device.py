@@ -105,7 +105,7 @@ def test_fed_steps_give_the_plain_answer(servers, tiny):
     assert tokens == client.generate([5, 6, 7], max_tokens=41, ignore_eos=True, temperature=2.0, seed=3).token_ids
 
 
-def test_another_thread_sees_what_was_handed_over_and_nobody_waits(ops):
+def test_a_handoff_orders_two_streams_without_blocking_either_thread(ops):
     def read(receive):
         with torch.cuda.stream(torch.cuda.Stream()):
             receive()

@@ -14,7 +14,7 @@ from draftwire.runtime.backends.cuda.kernels.sampling import gumbel
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.ops import NO_TOKEN, SampleRequest
 from draftwire.runtime.backends.torch_ops import TorchOps
-from draftwire.runtime.cache.paged import Pages
+from draftwire.runtime.cache.paged import PageTable
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
 from draftwire.runtime.weights.layouts import LAYOUTS
@@ -108,7 +108,7 @@ def test_attention_over_pages_that_start_as_nan(ops, heads, dim, dtype, more):
     spec, results = AttentionSpec(*heads, dim, dim**-0.5, 1e-5, (0.0,) * (dim // 3), **more), []
     for each in (ops, TORCH):
         layout, outputs = each.page_layout(spec, 2, dtype), []
-        rows, lengths = [Pages(layout, spec.window) for _ in range(3)], [0, 0, 0]
+        rows, lengths = [PageTable(layout, spec.window) for _ in range(3)], [0, 0, 0]
         # The first row is long enough for a lane to fold two splits. Its past is written, and not computed.
         for seed, counts in enumerate([(1100, 0, 0), (1, 70, 2), (3, 1, 33), (1, 1, 1)]):
             shares = [row.extend(at, n, at) for row, at, n in zip(rows, lengths, counts, strict=True) if n]
@@ -129,7 +129,7 @@ def test_attention_over_pages_that_start_as_nan(ops, heads, dim, dtype, more):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_the_recurrence_replays_settles_and_keeps(ops, tiled):
+def test_delta_net_replays_inputs_and_saves_state(ops, tiled):
     spec, results = DeltaNetSpec(2, 4, 12, 40 if tiled else 8, 4, tiled), []
     for each in (ops, TORCH):
         rows = []

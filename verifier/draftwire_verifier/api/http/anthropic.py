@@ -1,42 +1,38 @@
 """Anthropic's Messages API."""
 
-import asyncio
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
-from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse, Response
 
 from draftwire.errors import ContextError, DraftwireError, FieldError
 from draftwire.generation import Completion, Usage
-from draftwire.request import Items, JsonText, Request, Shape, Text
-from draftwire_verifier.api.http.blocks import Block, Blocks
-from draftwire_verifier.api.http.dialect import Dialect, Exchange, sse, status_of
-
-if TYPE_CHECKING:
-    from draftwire_verifier.api.http.front import Front
+from draftwire.request import Items, JsonText, Request, StrictModel, Text
+from draftwire_verifier.api.http.blocks import ContentBlock, ContentBlocks
+from draftwire_verifier.api.http.dialect import CommonBody, Dialect, ResponseInfo, sse, status_of
 
 _ERRORS = {404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error"}
+_DELTAS = {"call": ("input_json_delta", "partial_json"), "text": ("text_delta", "text")}
+_DELTAS |= {"reasoning": ("thinking_delta", "thinking")}
 _STOPS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class _Text(Shape):
+class _Text(StrictModel):
     type: Literal["text"]
     text: str
     citations: Any = None
     parsed_output: Any = None
 
 
-class _Thinking(Shape):
+class _Thinking(StrictModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
     signature: str = ""
     data: str = ""
 
 
-class _ToolUse(Shape):
+class _ToolUse(StrictModel):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -44,21 +40,21 @@ class _ToolUse(Shape):
     caller: Any = None
 
 
-class _ToolResult(Shape):
+class _ToolResult(StrictModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Text = ""
     is_error: bool = False
 
 
-class _Message(Shape):
+class _InputMessage(StrictModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         Items[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]],
         BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value),
     ]
 
-    def plain(self) -> Iterator[dict[str, Any]]:
+    def chat_messages(self) -> Iterator[dict[str, Any]]:
         results = [each for each in self.content if isinstance(each, _ToolResult)]
         for result in results:
             content = "Error: " * result.is_error + result.content
@@ -76,7 +72,7 @@ class _Message(Shape):
             }
 
 
-class _Tool(Shape):
+class _Tool(StrictModel):
     type: Literal["custom"] = "custom"
     name: str
     description: str = ""
@@ -85,60 +81,49 @@ class _Tool(Shape):
     eager_input_streaming: bool = False
 
 
-class _ToolChoice(Shape):
+class _ToolChoice(StrictModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _ThinkingConfig(Shape):
+class _ThinkingConfig(StrictModel):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int = 0  # a target in Anthropic's API too; max_tokens is the limit
     display: Literal["summarized", "omitted"] = "summarized"
 
 
-class _Format(Shape):
+class _OutputFormat(StrictModel):
     type: Literal["json_schema"]
     definition: JsonText = Field(alias="schema")
 
 
-class _OutputConfig(Shape):
+class _OutputConfig(StrictModel):
     effort: str = ""
-    format: _Format | None = None
+    format: _OutputFormat | None = None
 
 
-class _Body(Shape):
-    model: str = ""
-    messages: Items[_Message]
+class _MessagesBody(CommonBody):
+    messages: Items[_InputMessage]
     system: Text = ""
-    stream: bool = False
     stop_sequences: Items[str] = Field([])
     tools: Items[_Tool] = Field([])
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig = _OutputConfig()
-    # These are fields of `Request`, which has their ranges.
     max_tokens: Any = None
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    seed: Any = None
-    max_draft_tokens: Any = None
-    cache_salt: Any = None
-    chat_template_kwargs: Any = None
 
     def request(self) -> Request:
         messages = [{"role": "system", "content": self.system}] if self.system else []
-        messages += [plain for each in self.messages for plain in each.plain()]
+        messages += [message for each in self.messages for message in each.chat_messages()]
         choice, output, effort = self.tool_choice, self.output_config, self.output_config.effort
         if (choice.type == "tool") != bool(choice.name):
             raise FieldError("tool_choice.name", 'goes with the type "tool", which needs it')
         if self.thinking:
             effort = "none" if self.thinking.type == "disabled" else effort or "medium"
-        same = ("max_tokens", "temperature", "top_k", "top_p", "seed", "max_draft_tokens", "cache_salt")
         last: dict[str, Any] = messages[-1] if messages else {}
         return Request.read(
-            {name: getattr(self, name) for name in (*same, "chat_template_kwargs")}
+            self.common_fields("max_tokens")
             | {
                 "messages": messages,
                 "continue_final_message": last.get("role") == "assistant" and not last["tool_calls"],
@@ -159,27 +144,27 @@ class _Body(Shape):
 class Messages(Dialect):
     PATH = "/v1/messages"
 
-    def __init__(self, body: Any, exchange: Exchange) -> None:
-        read = _Body.read(body)
+    def __init__(self, body: Any, info: ResponseInfo) -> None:
+        read = _MessagesBody.read(body)
         self.requests, self.stream = [read.request()], read.stream
-        self._exchange, self._blocks, self._begun = exchange, Blocks(), False
+        self._info, self._blocks, self._begun = info, ContentBlocks(), False
         self._hides_thinking = bool(read.thinking and read.thinking.display == "omitted")
 
     def _message(self, content: Sequence[object], piece: Completion) -> dict[str, Any]:
-        head = {"id": f"msg_{self._exchange.id}", "type": "message", "role": "assistant", "model": self._exchange.model}
+        head = {"id": f"msg_{self._info.id}", "type": "message", "role": "assistant", "model": self._info.model}
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": _usage(piece.usage)}
 
-    def _content(self, block: Block, text: str) -> dict[str, Any]:
+    def _content(self, block: ContentBlock, text: str) -> dict[str, Any]:
         if block.kind == "call":
             # A call that was cut off has no input; the stop reason says why.
-            arguments = json.loads(text) if text and not block.cut else {}
+            arguments = json.loads(text) if text and not block.truncated else {}
             return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
         if block.kind == "text":
             return {"type": "text", "text": text}
         return {"type": "thinking", "thinking": "" if self._hides_thinking else text, "signature": ""}
 
     def whole(self, answers: Sequence[Completion]) -> dict[str, Any]:
-        content = [self._content(block, block.text) for block in Blocks.of(answers[0])]
+        content = [self._content(block, block.text) for block in ContentBlocks.of(answers[0])]
         return self._message(content, answers[0]) | _stop(answers[0])
 
     def events(self, index: int, piece: Completion) -> Iterator[str]:
@@ -192,15 +177,14 @@ class Messages(Dialect):
             elif change == "stop":
                 yield _event("content_block_stop", index=block.index)
             elif block.kind != "reasoning" or not self._hides_thinking:
-                kind, key = {"call": ("input_json", "partial_json"), "text": ("text", "text")}.get(
-                    block.kind, ("thinking", "thinking")
-                )
-                yield _event(
-                    "content_block_delta", index=block.index, delta={"type": f"{kind}_delta", key: block.parts[-1]}
-                )
+                kind, key = _DELTAS[block.kind]
+                yield _event("content_block_delta", index=block.index, delta={"type": kind, key: block.parts[-1]})
 
-    def closing(self, lasts: Sequence[Completion]) -> Iterable[str]:
-        return [_event("message_delta", delta=_stop(lasts[0]), usage=_usage(lasts[0].usage)), _event("message_stop")]
+    def closing(self, last_pieces: Sequence[Completion]) -> Iterable[str]:
+        return [
+            _event("message_delta", delta=_stop(last_pieces[0]), usage=_usage(last_pieces[0].usage)),
+            _event("message_stop"),
+        ]
 
     def failure(self, error: DraftwireError) -> Iterable[str]:
         return [sse(self.error(error, status_of(error)), "error")]
@@ -213,10 +197,8 @@ class Messages(Dialect):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-async def count_tokens(front: "Front", request: HttpRequest) -> Response:
-    body = await front.body(request)
-    tokens = await front.tokenize(await asyncio.to_thread(lambda: _Body.read(body).request()))
-    return JSONResponse({"input_tokens": len(tokens)})
+def read_request(body: Any) -> Request:
+    return _MessagesBody.read(body).request()
 
 
 def _event(kind: str, **fields: object) -> str:
@@ -230,7 +212,7 @@ def _stop(last: Completion) -> dict[str, Any]:
 
 
 def _usage(usage: Usage) -> dict[str, int]:
-    """Anthropic counts cached tokens apart from the other input."""
+    """Return the usage as Anthropic counts it, with cached tokens apart from the other input."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

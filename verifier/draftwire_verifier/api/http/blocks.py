@@ -1,4 +1,4 @@
-"""An answer as a list of blocks, which is how the Responses API and Anthropic's present it."""
+"""Splits an answer into content blocks, which is how the Responses API and Anthropic's present it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,41 +8,41 @@ from draftwire.generation import Completion, ToolCall
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: Literal["reasoning", "text", "call"]
     call: ToolCall = field(default_factory=ToolCall)  # its first delta
     parts: list[str] = field(default_factory=list)
-    cut: bool = False
+    truncated: bool = False
 
     @property
     def text(self) -> str:
         return "".join(self.parts)
 
 
-Change = tuple[Literal["start", "delta", "stop"], Block]
+BlockEvent = tuple[Literal["start", "delta", "stop"], ContentBlock]
 
 
-class Blocks:
+class ContentBlocks:
     """One block is open at a time. Reasoning comes before text, and text before calls."""
 
     def __init__(self) -> None:
-        self.all: list[Block] = []
+        self.all: list[ContentBlock] = []
 
-    def add(self, piece: Completion) -> Iterator[Change]:
-        """A delta is the last of its block's parts."""
+    def add(self, piece: Completion) -> Iterator[BlockEvent]:
+        """Yield the events of a piece. A delta's text is the last of its block's parts."""
         if piece.reasoning:
-            yield from self._extend(Block(len(self.all), "reasoning"), piece.reasoning)
+            yield from self._extend(ContentBlock(len(self.all), "reasoning"), piece.reasoning)
         if piece.text:
-            yield from self._extend(Block(len(self.all), "text"), piece.text)
+            yield from self._extend(ContentBlock(len(self.all), "text"), piece.text)
         for call in piece.tool_calls:
-            yield from self._extend(Block(len(self.all), "call", call), call.arguments)
-            self.all[-1].cut = not call.complete
+            yield from self._extend(ContentBlock(len(self.all), "call", call), call.arguments)
+            self.all[-1].truncated = not call.complete
         if piece.finish_reason and self.all:
-            self.all[-1].cut |= piece.finish_reason == "length" and self.all[-1].kind != "call"
+            self.all[-1].truncated |= piece.finish_reason == "length" and self.all[-1].kind != "call"
             yield "stop", self.all[-1]
 
-    def _extend(self, block: Block, text: str) -> Iterator[Change]:
+    def _extend(self, block: ContentBlock, text: str) -> Iterator[BlockEvent]:
         if not self.all or (self.all[-1].kind, self.all[-1].call.index) != (block.kind, block.call.index):
             if self.all:
                 yield "stop", self.all[-1]
@@ -53,6 +53,6 @@ class Blocks:
             yield "delta", self.all[-1]
 
     @classmethod
-    def of(cls, answer: Completion) -> list[Block]:
+    def of(cls, answer: Completion) -> list[ContentBlock]:
         blocks = cls()
         return [block for change, block in blocks.add(answer) if change == "stop"]

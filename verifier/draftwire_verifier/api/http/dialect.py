@@ -1,4 +1,4 @@
-"""What the HTTP front needs to know of an API in order to serve it."""
+"""The interface between the HTTP front and each API that it serves."""
 
 import json
 from abc import ABC, abstractmethod
@@ -8,17 +8,35 @@ from typing import Any, ClassVar
 
 from draftwire.errors import Code, ContextError, DraftwireError, FieldError
 from draftwire.generation import Completion
-from draftwire.request import Request
+from draftwire.request import Request, StrictModel
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """What a response says about itself."""
+class ResponseInfo:
+    """The identifying fields of a response."""
 
     id: str
     created: int
     model: str
     fingerprint: str
+
+
+class CommonBody(StrictModel):
+    """The fields that Anthropic's API and the Responses API share. `Request` checks those that are passed on to it."""
+
+    model: str = ""
+    stream: bool = False
+    temperature: Any = None
+    top_k: Any = None
+    top_p: Any = None
+    seed: Any = None
+    max_draft_tokens: Any = None
+    cache_salt: Any = None
+    chat_template_kwargs: Any = None
+
+    def common_fields(self, *others: str) -> dict[str, Any]:
+        names = [name for name in CommonBody.model_fields if name in Request.model_fields]
+        return {name: getattr(self, name) for name in (*names, *others)}
 
 
 class HttpError(DraftwireError):
@@ -54,29 +72,29 @@ class Dialect(ABC):
     stream = False
 
     @abstractmethod
-    def __init__(self, body: Any, exchange: Exchange) -> None: ...
+    def __init__(self, body: Any, exchange: ResponseInfo) -> None: ...
 
     @abstractmethod
     def whole(self, answers: Sequence[Completion]) -> dict[str, Any]: ...
 
     def opening(self) -> Iterable[str]:
-        """A stream's first events. These four return what `sse` makes."""
+        """Return a stream's first events. This and the next three methods return what `sse` makes."""
         return ()
 
     @abstractmethod
     def events(self, index: int, piece: Completion) -> Iterable[str]: ...
 
     @abstractmethod
-    def closing(self, lasts: Sequence[Completion]) -> Iterable[str]:
-        """After the last piece of every choice."""
+    def closing(self, last_pieces: Sequence[Completion]) -> Iterable[str]:
+        """Return the events that follow the last piece of every choice."""
 
     def failure(self, error: DraftwireError) -> Iterable[str]:
-        """In place of `closing`: it must not look like a clean stop."""
+        """Return the events that replace `closing` after an error. They must not look like a clean stop."""
         return [sse(self.error(error, status_of(error)))]
 
     @staticmethod
     def error(error: DraftwireError, status: int) -> dict[str, Any]:
-        """OpenAI's shape, unless the API has another."""
+        """Return an error's body, in OpenAI's shape unless the API has another."""
         kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
         param, code = error.field if isinstance(error, FieldError) else None, error.code.name.lower()
         if isinstance(error, ContextError):

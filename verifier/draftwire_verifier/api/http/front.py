@@ -1,4 +1,4 @@
-"""The HTTP front, over the same engine as gRPC. It runs a request; a dialect says what it looks like."""
+"""The HTTP front, over the same engine as gRPC. It runs requests, and each API's dialect parses and formats them."""
 
 import asyncio
 import contextlib
@@ -13,21 +13,21 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import Match
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftwire.errors import Code, DraftwireError, FieldError, require
 from draftwire.generation import Completion
-from draftwire.request import Request
 from draftwire.sampling import new_seed
 from draftwire.serving.host import Host
 from draftwire_verifier.api.http import anthropic, openai, page, responses
-from draftwire_verifier.api.http.body import read_body
-from draftwire_verifier.api.http.dialect import Dialect, Exchange, HttpError, status_of
-from draftwire_verifier.api.record import ID_HEADER, Record, recorded
+from draftwire_verifier.api.http.body import limit_body, read_body
+from draftwire_verifier.api.http.dialect import Dialect, HttpError, ResponseInfo, status_of
+from draftwire_verifier.api.request_log import ID_HEADER, RequestLog, log_request
+from draftwire_verifier.limits import Limits
 
 if TYPE_CHECKING:
-    from draftwire_verifier.api.answers import Answers
+    from draftwire_verifier.api.answers import AnswerStream
     from draftwire_verifier.api.verifier import Verifier
 
 DIALECTS: list[type[Dialect]] = [openai.Chat, openai.Completions, responses.Responses, anthropic.Messages]
@@ -37,50 +37,56 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")  # ASCII, so any string encodes
 
 
-class Front:
+class HttpFront:
     def __init__(self, host: "Host[Verifier]") -> None:
         self._host, self._started = host, int(time.time())
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        """Equal where the same request and seed give the same answer."""
+        """OpenAI's `system_fingerprint`: equal where the same request and seed give the same answer."""
         verifier = self._host.service()
         info, chat = verifier.info(), verifier.intake.chat
         facts = (info.version, info.target, info.backend, info.kv_dtype, chat.template, chat.template_kwargs)
         return "fp_" + hashlib.sha256(repr((*facts, chat.generation_config)).encode()).hexdigest()[:12]
 
-    def _names(self) -> list[str]:
+    def _model_names(self) -> list[str]:
         verifier = self._host.service()
         return [*(verifier.intake.chat.served_names or [verifier.target.model]), *verifier.intake.adapters]
 
-    def _model(self, asked: object) -> str:
-        names = self._names()
+    def _resolve_model(self, asked: object) -> str:
+        names = self._model_names()
         if asked and asked not in (*names, self._host.service().target.model):
             raise FieldError("model", f"this server has no model {str(asked)[:200]!r}; see /v1/models", Code.NOT_FOUND)
         return str(asked or names[0])
 
-    def card(self, name: str) -> dict[str, Any]:
-        card = {"id": self._model(name), "object": "model", "created": self._started, "owned_by": "draftwire"}
-        return card | {"max_model_len": self._host.service().intake.max_context}
+    def model_card(self, name: str) -> dict[str, Any]:
+        model_card = {
+            "id": self._resolve_model(name),
+            "object": "model",
+            "created": self._started,
+            "owned_by": "draftwire",
+        }
+        return model_card | {"max_model_len": self._host.service().intake.max_context}
 
     async def models(self, request: HttpRequest) -> Response:
         if name := request.path_params.get("name"):
-            return json_response(self.card(name))
-        return json_response({"object": "list", "data": [*map(self.card, self._names())]})
+            return json_response(self.model_card(name))
+        return json_response({"object": "list", "data": [*map(self.model_card, self._model_names())]})
 
     async def body(self, request: HttpRequest) -> dict[str, Any]:
         body = await read_body(request, self._host.service().limits)
-        self._model(body.get("model"))
+        self._resolve_model(body.get("model"))
         return body
 
-    async def tokenize(self, request: Request) -> list[int]:
-        return await self._host.service().intake.tokenize(request)
+    async def count_tokens_route(self, request: HttpRequest) -> Response:
+        read = await asyncio.to_thread(anthropic.read_request, await self.body(request))
+        return json_response({"input_tokens": len(await self._host.service().intake.tokenize(read))})
 
     async def tokenize_route(self, request: HttpRequest) -> Response:
         read = await asyncio.to_thread(openai.read_tokenize, await self.body(request))
-        tokens = [] if read.text == "" else await self.tokenize(read)
-        most = self._host.service().intake.max_context
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": most})
+        tokens = [] if read.text == "" else await self._host.service().intake.tokenize(read)
+        limit = self._host.service().intake.max_context
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
     async def detokenize_route(self, request: HttpRequest) -> Response:
         body = await asyncio.to_thread(openai.Detokenize.read, await self.body(request))
@@ -89,45 +95,41 @@ class Front:
 
     async def complete(self, kind: type[Dialect], request: HttpRequest) -> Response:
         body, record = await self.body(request), request.scope["record"]
-        verifier, model = self._host.service(), self._model(body.get("model"))
-        dialect = await asyncio.to_thread(kind, body, Exchange(record.id, int(time.time()), model, self._fingerprint))
+        verifier, model = self._host.service(), self._resolve_model(body.get("model"))
+        dialect = await asyncio.to_thread(
+            kind, body, ResponseInfo(record.id, int(time.time()), model, self._fingerprint)
+        )
         if dialect.n * len(dialect.requests) > verifier.limits.max_choices:
             raise FieldError("n", f"a request makes at most {verifier.limits.max_choices} choices")
         adapter, seed = model if model in verifier.intake.adapters else "", new_seed()
-        dialect.requests = [
-            each.model_copy(
-                update={
-                    "adapter": adapter,
-                    "seed": seed if each.seed is None else each.seed,
-                    "temperature": 1.0 if "temperature" in each.server_defaults else each.temperature,
-                }
-            )
-            for each in dialect.requests
-        ]
-        return _Completing(verifier, dialect, record)
+        for index, each in enumerate(dialect.requests):
+            temperature = 1.0 if "temperature" in each.server_defaults else each.temperature
+            update = {"adapter": adapter, "seed": seed if each.seed is None else each.seed, "temperature": temperature}
+            dialect.requests[index] = each.model_copy(update=update)
+        return _GenerationResponse(verifier, dialect, record)
 
-    def recording(self, app: ASGIApp) -> ASGIApp:
-        """Gives each request an id and a line in the log, and counts refusals."""
+    def log_requests(self, app: ASGIApp) -> ASGIApp:
+        """Wrap an app so that each request gets an id and a line in the log, and refusals are counted."""
 
         async def run(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http" or scope["path"] == "/health":
                 return await app(scope, receive, send)
 
-            async def marked(message: Message) -> None:
+            async def send_with_id(message: Message) -> None:
                 if message["type"] == "http.response.start":
                     record.fields["status"] = status = message["status"]
                     message["headers"] = [*message["headers"], (ID_HEADER.encode(), record.id.encode())]
                     self._count(status, scope, record)
                 await send(message)
 
-            with recorded() as record:
+            with log_request() as record:
                 routes = (route.path for route in scope["app"].routes if route.matches(scope)[0] is not Match.NONE)
                 scope["record"], record.fields["route"] = record, next(routes, "unknown")
-                return await app(scope, receive, marked)
+                return await app(scope, receive, send_with_id)
 
         return run
 
-    def _count(self, status: int, scope: Scope, record: Record) -> None:
+    def _count(self, status: int, scope: Scope, record: RequestLog) -> None:
         with contextlib.suppress(DraftwireError):  # while it loads there are no counters
             if status in (metrics := self._host.service().metrics).http_refusals:
                 metrics.http_refusals[status].inc()
@@ -135,20 +137,20 @@ class Front:
                     metrics.requests["refused"].inc()
 
 
-class _Completing(Response):
+class _GenerationResponse(Response):
     """Runs a request for as long as its client stays connected."""
 
-    def __init__(self, verifier: "Verifier", dialect: Dialect, record: Record) -> None:
+    def __init__(self, verifier: "Verifier", dialect: Dialect, record: RequestLog) -> None:
         super().__init__()
         self._verifier, self._dialect, self._record = verifier, dialect, record
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message left is the disconnect.
-        work, gone = asyncio.create_task(self._respond(scope, send)), asyncio.ensure_future(receive())
+        work, disconnect = asyncio.create_task(self._respond(scope, send)), asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            gone.cancel()
+            disconnect.cancel()
             work.cancel()
         await asyncio.wait([work])
         if not work.cancelled():
@@ -164,7 +166,7 @@ class _Completing(Response):
         response = await asyncio.to_thread(lambda: json_response(dialect.whole([*map(Completion.join, pieces)])))
         await response(scope, asyncio.Future, send)
 
-    async def _stream(self, answers: "Answers", send: Send) -> None:
+    async def _stream(self, answers: "AnswerStream", send: Send) -> None:
         async def write(message: Message) -> None:
             async with answers.writing():
                 await send(message)
@@ -173,36 +175,36 @@ class _Completing(Response):
         with contextlib.suppress(DraftwireError):  # it has stopped reading, so it cannot be told
             await StreamingResponse(self._events(answers), 200, headers, "text/event-stream").stream_response(write)
 
-    async def _gather(self, answers: "Answers") -> Sequence[Sequence[Completion]]:
+    async def _gather(self, answers: "AnswerStream") -> Sequence[Sequence[Completion]]:
         pieces: list[list[Completion]] = [[] for _ in answers.choices]
-        held, most = 0, self._verifier.limits.max_whole_logprobs
+        num_logprobs, limit = 0, self._verifier.limits.max_whole_logprobs
         async for index, piece in answers:
             pieces[index].append(piece)
-            held += sum(1 + len(entry.top) for entry in (*piece.logprobs, *piece.prompt_logprobs))
-            require(held <= most, f"the response would hold over {most} logprobs; stream it")
+            num_logprobs += sum(1 + len(entry.top) for entry in (*piece.logprobs, *piece.prompt_logprobs))
+            require(num_logprobs <= limit, f"the response would hold over {limit} logprobs; stream it")
         return pieces
 
-    async def _events(self, answers: "Answers") -> AsyncIterator[str]:
-        dialect, lasts = self._dialect, {}
+    async def _events(self, answers: "AnswerStream") -> AsyncIterator[str]:
+        dialect, last_pieces = self._dialect, {}
         yield "".join(dialect.opening())
         try:
             async for index, piece in answers:
-                lasts[index] = piece
+                last_pieces[index] = piece
                 yield "".join(dialect.events(index, piece))
         except DraftwireError as error:
             yield "".join(dialect.failure(error))
         else:
-            yield "".join(dialect.closing([lasts[index] for index in sorted(lasts)]))
+            yield "".join(dialect.closing([last_pieces[index] for index in sorted(last_pieces)]))
 
 
 def create_app(host: "Host[Verifier]") -> Starlette:
-    app, front = Starlette(), Front(host)
+    app, front = Starlette(), HttpFront(host)
     app.add_route("/health", host.health_route)
     app.add_route("/v1/models", front.models)
     app.add_route("/v1/models/{name:path}", front.models)
     app.add_route("/tokenize", front.tokenize_route, ["POST"])
     app.add_route("/detokenize", front.detokenize_route, ["POST"])
-    app.add_route("/v1/messages/count_tokens", functools.partial(anthropic.count_tokens, front), ["POST"])
+    app.add_route("/v1/messages/count_tokens", front.count_tokens_route, ["POST"])
     app.add_route("/", page.serve)
     app.add_route("/static/{name}", page.serve)
     for kind in DIALECTS:
@@ -211,9 +213,10 @@ def create_app(host: "Host[Verifier]") -> Starlette:
     async def refuse(request: HttpRequest, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             routes = ", ".join(
-                f"{min(getattr(r, 'methods', None) or ['GET'])} {getattr(r, 'path', '')}" for r in app.routes
+                f"{min(each.methods or ())} {each.path}" for each in app.routes if isinstance(each, Route)
             )
-            error = HttpError(error.status_code, f"{error.detail}. The routes are: {routes}")
+            advice = f"The limit is {Limits.max_http_body_bytes} bytes" if error.status_code == 413 else None
+            error = HttpError(error.status_code, f"{error.detail}. {advice or f'The routes are: {routes}'}")
         elif not isinstance(error, DraftwireError):
             error = DraftwireError("internal error", Code.INTERNAL)
         kind = next((kind for kind in DIALECTS if request.scope["path"].startswith(kind.PATH)), Dialect)
@@ -221,5 +224,6 @@ def create_app(host: "Host[Verifier]") -> Starlette:
 
     for failure in (DraftwireError, HTTPException, Exception):
         app.add_exception_handler(failure, refuse)
-    app.add_middleware(front.recording)
+    app.add_middleware(limit_body)
+    app.add_middleware(front.log_requests)
     return app

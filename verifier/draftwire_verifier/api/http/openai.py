@@ -9,41 +9,41 @@ from pydantic import ConfigDict, Field
 
 from draftwire.errors import DraftwireError, FieldError
 from draftwire.generation import Completion, Logprob, PositionLogprobs, Speculation, ToolCall
-from draftwire.request import Count, Items, JsonText, Request, Shape
-from draftwire_verifier.api.http.dialect import Dialect, Exchange, sse
+from draftwire.request import Count, Items, JsonText, Request, StrictModel
+from draftwire_verifier.api.http.dialect import Dialect, ResponseInfo, sse
 
 # Fields of `Request` that have another form here, or none.
 _NOT_BY_NAME = {
     *("prompt", "text", "token_ids", "json_object", "json_schema", "regex", "choice", "strict", "allowed_tools"),
     *("adapter", "resume_token_ids", "resume_prompt_logprobs", "server_defaults"),
 }
-_MOST_PROMPTS = 1024  # to stop reading at; the front has the limit on choices
+_MAX_PROMPTS = 1024  # no more are parsed; the front has the limit on choices
 
 
-class _Schema(Shape):
+class _Schema(StrictModel):
     name: str = ""
     description: str = ""
     strict: bool = False
     definition: JsonText = Field("{}", alias="schema")
 
 
-class _ResponseFormat(Shape):
+class _ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
 
 
-class _StructuredOutputs(Shape):
+class _StructuredOutputs(StrictModel):
     regex: str | None = None
     choice: Items[str] | None = None
     json_schema: JsonText | None = Field(default=None, alias="json")
 
 
-class _StreamOptions(Shape):
+class _StreamOptions(StrictModel):
     include_usage: bool = False
     include_rounds: bool = False
 
 
-class _Body(Shape):
+class _OpenAIBody(StrictModel):
     """The fields that HTTP adds. Any other is one of `Request`, which has its range."""
 
     model_config = ConfigDict(extra="allow")
@@ -56,20 +56,23 @@ class _Body(Shape):
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
     seed: Annotated[int, Field(ge=-(2**63))] = -1
 
-    def request(self, **own: Any) -> Request:
+    def request(self, **overrides: Any) -> Request:
         given = dict(self.model_extra or {})
-        if stray := given.keys() & _NOT_BY_NAME:
-            raise FieldError(min(stray), "not supported")
+        if unsupported := given.keys() & _NOT_BY_NAME:
+            raise FieldError(min(unsupported), "not supported")
         grammar = {name: value for name, value in self.structured_outputs if value is not None}
-        if (shape := self.response_format).type == "json_schema":
-            if shape.json_schema is None or "json_schema" in grammar:
+        if (response_format := self.response_format).type == "json_schema":
+            if response_format.json_schema is None or "json_schema" in grammar:
                 raise FieldError("response_format.json_schema", "give it, and no other schema")
-            grammar |= {"json_schema": shape.json_schema.definition, "strict": shape.json_schema.strict}
-        grammar["json_object"] = shape.type == "json_object"
-        return Request.read(given | grammar | own | {"seed": self.seed + 2**64 if self.seed < -1 else self.seed})
+            grammar |= {
+                "json_schema": response_format.json_schema.definition,
+                "strict": response_format.json_schema.strict,
+            }
+        grammar["json_object"] = response_format.type == "json_object"
+        return Request.read(given | grammar | overrides | {"seed": self.seed + 2**64 if self.seed < -1 else self.seed})
 
 
-class _ChatBody(_Body):
+class _ChatBody(_OpenAIBody):
     messages: Any
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -79,10 +82,10 @@ class _ChatBody(_Body):
     def chat(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true")
-        own = {"messages": self.messages, "logprobs": self.top_logprobs if self.logprobs else None}
+        overrides = {"messages": self.messages, "logprobs": self.top_logprobs if self.logprobs else None}
         if self.max_completion_tokens is not None:
-            own["max_tokens"] = self.max_completion_tokens
-        request = self.request(**own)
+            overrides["max_tokens"] = self.max_completion_tokens
+        request = self.request(**overrides)
         if request.echo:
             raise FieldError("echo", "not supported in a chat")
         if self.add_generation_prompt is None:
@@ -91,12 +94,12 @@ class _ChatBody(_Body):
         return request.model_copy(update={"chat_template_kwargs": variables})
 
 
-class _CompletionBody(_Body):
+class _CompletionBody(_OpenAIBody):
     prompt: Any
     max_tokens: int = 16
 
 
-class Detokenize(Shape):
+class Detokenize(StrictModel):
     model: str = ""
     tokens: Items[Count]
     skip_special_tokens: bool = False
@@ -117,62 +120,62 @@ class _OpenAI(Dialect):
     OBJECTS: ClassVar[tuple[str, str]]  # whole and streamed
     ID_PREFIX: ClassVar[str]
 
-    def _begin(self, body: _Body, exchange: Exchange, requests: list[Request]) -> None:
+    def _begin(self, body: _OpenAIBody, info: ResponseInfo, requests: list[Request]) -> None:
         self.requests, self.n, self.stream = requests, body.n, body.stream
-        self._options, self._exchange = body.stream_options, exchange
+        self._options, self._info = body.stream_options, info
         self._begun: set[int] = set()
         self._ends: list[dict[str, Any]] = []
 
     @abstractmethod
     def _choice(self, index: int, piece: Completion) -> dict[str, Any]:
-        """A whole answer's choice, or a piece's."""
+        """Return the choice object of a whole answer, or of a piece."""
 
-    def _head(self, choices: Sequence[object]) -> dict[str, Any]:
+    def _envelope(self, choices: Sequence[object]) -> dict[str, Any]:
         return {
-            "id": f"{self.ID_PREFIX}-{self._exchange.id}",
+            "id": f"{self.ID_PREFIX}-{self._info.id}",
             "object": self.OBJECTS[self.stream],
-            "created": self._exchange.created,
-            "model": self._exchange.model,
-            "system_fingerprint": self._exchange.fingerprint,
+            "created": self._info.created,
+            "model": self._info.model,
+            "system_fingerprint": self._info.fingerprint,
             "seed": self.requests[0].seed,
             "choices": choices,
         }
 
     def whole(self, answers: Sequence[Completion]) -> dict[str, Any]:
         choices = [self._choice(index, each) | _end(each) for index, each in enumerate(answers)]
-        return self._head(choices) | {"usage": _usage(answers, self.n)} | _totals(answers)
+        return self._envelope(choices) | {"usage": _usage(answers, self.n)} | _totals(answers)
 
     def events(self, index: int, piece: Completion) -> Iterator[str]:
-        """As OpenAI does, a choice's end has a chunk of its own: clients merge that one differently."""
-        said = piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.prompt_logprobs
-        if said or self._options.include_rounds:
-            chunk = self._head([self._choice(index, piece) | {"finish_reason": None}])
+        """Yield a piece's chunks. As at OpenAI, a choice's end has its own chunk, which clients merge differently."""
+        has_output = piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.prompt_logprobs
+        if has_output or self._options.include_rounds:
+            chunk = self._envelope([self._choice(index, piece) | {"finish_reason": None}])
             yield sse(chunk | ({"round": _round(piece)} if self._options.include_rounds else {}))
         if piece.finish_reason:
-            self._ends.append(self._head([self._choice(index, Completion()) | {"logprobs": None} | _end(piece)]))
+            self._ends.append(self._envelope([self._choice(index, Completion()) | {"logprobs": None} | _end(piece)]))
             if len(self._ends) < self.n * len(self.requests):  # the last waits for the totals
                 yield sse(self._ends[-1])
 
-    def closing(self, lasts: Sequence[Completion]) -> Iterable[str]:
+    def closing(self, last_pieces: Sequence[Completion]) -> Iterable[str]:
         chunks = self._ends[-1:]
         if self._options.include_usage:
-            chunks.append(self._head([]) | {"usage": _usage(lasts, self.n)})
-        chunks[-1] |= _totals(lasts)
+            chunks.append(self._envelope([]) | {"usage": _usage(last_pieces, self.n)})
+        chunks[-1] |= _totals(last_pieces)
         return [*map(sse, chunks), "data: [DONE]\n\n"]
 
 
 class Chat(_OpenAI):
     PATH, OBJECTS, ID_PREFIX = "/v1/chat/completions", ("chat.completion", "chat.completion.chunk"), "chatcmpl"
 
-    def __init__(self, body: Any, exchange: Exchange) -> None:
+    def __init__(self, body: Any, info: ResponseInfo) -> None:
         read = _ChatBody.read(body)
-        self._begin(read, exchange, [read.chat()])
+        self._begin(read, info, [read.chat()])
 
     def events(self, index: int, piece: Completion) -> Iterator[str]:
         if index not in self._begun:
             self._begun.add(index)
             role = {"role": "assistant", "content": ""}
-            yield sse(self._head([{"index": index, "delta": role, "logprobs": None, "finish_reason": None}]))
+            yield sse(self._envelope([{"index": index, "delta": role, "logprobs": None, "finish_reason": None}]))
         yield from super().events(index, piece)
 
     def _choice(self, index: int, piece: Completion) -> dict[str, Any]:
@@ -188,7 +191,11 @@ class Chat(_OpenAI):
             message["tool_calls"] = [*map(self._call, ToolCall.join(piece.tool_calls))]
         content = [entry(each.picked) | {"top_logprobs": [*map(entry, each.top)]} for each in piece.logprobs]
         logprobs = None if self.requests[0].logprobs is None else {"content": content}
-        return {"index": index, "delta" if self.stream else "message": message, "logprobs": logprobs} | _ranked(piece)
+        return {
+            "index": index,
+            "delta" if self.stream else "message": message,
+            "logprobs": logprobs,
+        } | _prompt_logprobs(piece)
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         start = {"index": call.index} if self.stream else {}
@@ -200,18 +207,18 @@ class Chat(_OpenAI):
 class Completions(_OpenAI):
     PATH, OBJECTS, ID_PREFIX = "/v1/completions", ("text_completion", "text_completion"), "cmpl"
 
-    def __init__(self, body: Any, exchange: Exchange) -> None:
+    def __init__(self, body: Any, info: ResponseInfo) -> None:
         read = _CompletionBody.read(body)
         batch = isinstance(read.prompt, list) and read.prompt and isinstance(read.prompt[0], str | list)
-        prompts = read.prompt[:_MOST_PROMPTS] if batch else [read.prompt]
+        prompts = read.prompt[:_MAX_PROMPTS] if batch else [read.prompt]
         shared = read.request(max_tokens=read.max_tokens)
         if shared.prediction and len(prompts) > 1:
             raise FieldError("prediction", "cannot go with several prompts")
-        self._ranks = shared.prompt_logprobs is not None
+        self._has_prompt_logprobs = shared.prompt_logprobs is not None
         if shared.echo and shared.logprobs is not None:
             best = max(shared.logprobs, shared.prompt_logprobs or 0)
             shared = shared.model_copy(update={"prompt_logprobs": best})
-        self._begin(read, exchange, [shared.model_copy(update=self._checked(each)) for each in prompts])
+        self._begin(read, info, [shared.model_copy(update=self._checked(each)) for each in prompts])
 
     @staticmethod
     def _checked(prompt: object) -> dict[str, Any]:
@@ -222,7 +229,9 @@ class Completions(_OpenAI):
         return {"text": request.text, "token_ids": request.token_ids}
 
     def _choice(self, index: int, piece: Completion) -> dict[str, Any]:
-        choice = {"index": index, "text": piece.text, "logprobs": None} | (_ranked(piece) if self._ranks else {})
+        choice = {"index": index, "text": piece.text, "logprobs": None} | (
+            _prompt_logprobs(piece) if self._has_prompt_logprobs else {}
+        )
         if (best := self.requests[0].logprobs) is None:
             return choice
         echoed = piece.prompt_logprobs if self.requests[0].echo else []
@@ -252,8 +261,8 @@ def _likeliest(entries: Iterable[Logprob]) -> dict[str, float]:
     return best
 
 
-def _ranked(piece: Completion) -> dict[str, Any]:
-    """vLLM's `prompt_logprobs`. A token has a rank if it is among the best."""
+def _prompt_logprobs(piece: Completion) -> dict[str, Any]:
+    """Return vLLM's `prompt_logprobs`. A token has a rank if it is among the best."""
 
     def position(entry: PositionLogprobs) -> dict[int, object]:
         ranked = [(None, entry.picked), *enumerate(entry.top, 1)]
@@ -275,21 +284,24 @@ def _round(piece: Completion) -> dict[str, Any]:
     return {"tokens": len(piece.token_ids), **accepted, **_totals([piece])}
 
 
-def _totals(lasts: Sequence[Completion]) -> dict[str, Any]:
-    """The timings are those of the choice that took longest."""
-    timings = max((each.timings for each in lasts), key=lambda t: t.first_token_seconds + t.decode_seconds)
-    return {"speculation": Speculation.total([each.speculation for each in lasts]).summary(), "timings": vars(timings)}
+def _totals(last_pieces: Sequence[Completion]) -> dict[str, Any]:
+    """Return the speculation counts of all choices, and the timings of the one that took longest."""
+    timings = max((each.timings for each in last_pieces), key=lambda t: t.first_token_seconds + t.decode_seconds)
+    return {
+        "speculation": Speculation.total([each.speculation for each in last_pieces]).summary(),
+        "timings": vars(timings),
+    }
 
 
-def _usage(lasts: Sequence[Completion], n: int) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has."""
-    prompt = sum(each.usage.prompt_tokens for each in lasts[::n])
-    completion = sum(each.usage.completion_tokens for each in lasts)
+def _usage(last_pieces: Sequence[Completion], n: int) -> dict[str, Any]:
+    """Return OpenAI's usage. A prompt counts once, however many choices it has."""
+    prompt = sum(each.usage.prompt_tokens for each in last_pieces[::n])
+    completion = sum(each.usage.completion_tokens for each in last_pieces)
     details = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(each.usage.cached_tokens for each in lasts[::n])},
-        "completion_tokens_details": {name: sum(getattr(each.usage, name) for each in lasts) for name in details},
+        "prompt_tokens_details": {"cached_tokens": sum(each.usage.cached_tokens for each in last_pieces[::n])},
+        "completion_tokens_details": {name: sum(getattr(each.usage, name) for each in last_pieces) for name in details},
     }

@@ -1,1 +1,1 @@
-"""Tool calls and reasoning: how they go into a prompt, are held to a grammar, and are read from an answer."""
+"""Tool calls and reasoning: it renders them into prompts, constrains them with grammars, and parses them."""

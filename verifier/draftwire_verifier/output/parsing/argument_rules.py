@@ -1,4 +1,4 @@
-"""The grammar that holds a call's arguments to its tool's schema, in each of the three syntaxes."""
+"""Builds the grammar that constrains a call's arguments to its tool's schema, in each of the three syntaxes."""
 
 import json
 from typing import Any
@@ -8,12 +8,12 @@ from llguidance import LLMatcher
 
 from draftwire.errors import require
 from draftwire_verifier.output.parsing.formats import ANY, QUOTE, Marker, escape
-from draftwire_verifier.output.parsing.lark import TEXT, Lark
-from draftwire_verifier.output.parsing.schemas import Schema, alternatives, closed, member
+from draftwire_verifier.output.parsing.lark import TEXT, LarkBuilder
+from draftwire_verifier.output.parsing.schemas import Schema, alternatives, member, without_extra_properties
 
 PARAMETER_END = Marker("\n</parameter>")
 _FREE_KEY = r"[\w.-]{1,128}"
-_MOST_STEPS = 20_000  # references can make a schema unfold to far more than its size
+_MAX_STEPS = 20_000  # references can make a schema unfold to far more than its size
 _UNENFORCED = {
     *("allOf", "not", "if", "format", "prefixItems", "contains", "uniqueItems", "patternProperties", "propertyNames"),
     *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
@@ -21,15 +21,15 @@ _UNENFORCED = {
 
 
 class ArgumentRules:
-    """For one tool. Properties come in one order, as they do in llguidance's JSON."""
+    """The rules for one tool's arguments. Properties come in one order, as they do in llguidance's JSON."""
 
-    def __init__(self, lark: Lark, root: Schema, strict: bool) -> None:
+    def __init__(self, lark: LarkBuilder, root: Schema, strict: bool) -> None:
         self._lark, self._root, self._strict = lark, root, strict
         self._values: dict[str, str] = {}
         self._steps = 0
 
     def json(self) -> str:
-        return self._lark.json({"type": "object"} | closed(self._root))
+        return self._lark.json({"type": "object"} | without_extra_properties(self._root))
 
     def xml(self) -> str:
         return self._lark.either(self._parameters(each) for each in self._objects())
@@ -41,7 +41,7 @@ class ArgumentRules:
         found = alternatives(schema, self._root)
         self._steps += len(found)
         require(found, "a tool's schema has a part that no value fits")
-        require(self._steps <= _MOST_STEPS, f"a tool's schema unfolds to over {_MOST_STEPS} parts")
+        require(self._steps <= _MAX_STEPS, f"a tool's schema unfolds to over {_MAX_STEPS} parts")
         return found
 
     def _objects(self) -> list[Schema]:
@@ -54,20 +54,20 @@ class ArgumentRules:
         require(not (self._strict and skipped), f"this model's call format cannot enforce {skipped} in a strict tool")
 
     def _fields(self, schema: Schema) -> tuple[list[tuple[str, object, bool]], object]:
-        """Each property's key, schema and whether it is required; then the schema of any others."""
+        """Return each property's key, schema and whether it is required, and the schema of any other properties."""
         self._check(schema)
         required = dict.fromkeys(map(str, member(schema, "required", list)), True)
         properties = member(schema, "properties", dict)
         properties = properties | {key: True for key in required if key not in properties}
         fields = [(key, value, key in required) for key, value in properties.items() if value is not False]
-        return fields, closed(schema).get("additionalProperties", True)
+        return fields, without_extra_properties(schema).get("additionalProperties", True)
 
     def _free_key(self, schema: Schema) -> str:
         listed = "|".join(map(escape, member(schema, "properties", dict)))
         return f"(/{_FREE_KEY}/ & ~/{listed}/)" if listed else f"/{_FREE_KEY}/"
 
     def _text(self, schema: Schema) -> str:
-        """A terminal for a string that is written with no escapes."""
+        """Return a terminal for a string that is written with no escapes."""
         if "const" in schema:
             return f"/{escape(schema['const'])}/" if schema["const"] else '""'
         self._check(schema)
@@ -85,8 +85,8 @@ class ArgumentRules:
             terms += [] if problem else [term]
         return " & ".join(terms) or TEXT
 
-    def _part(self, schema: Schema) -> str:
-        """As JSON, with the definitions that it may refer to."""
+    def _json_rule(self, schema: Schema) -> str:
+        """Return a JSON rule for part of the schema, with the definitions that it may refer to."""
         refers = "$ref" in json.dumps(schema)
         shared = ("x-guidance", "$defs", "definitions") if refers else ("x-guidance",)
         return self._lark.json(schema | {key: self._root[key] for key in shared if key in self._root})
@@ -95,14 +95,14 @@ class ArgumentRules:
 
     def _parameters(self, schema: Schema) -> str:
         lark, (fields, others) = self._lark, self._fields(schema)
-        said = [
-            lark.rule(lark.say(f"<parameter={escape(key)}>\\n") + self._parameter(value)) + "?" * (not required)
+        expressions = [
+            lark.rule(lark.sequence(f"<parameter={escape(key)}>\\n") + self._parameter(value)) + "?" * (not required)
             for key, value, required in fields
         ]
         if others is not False:
             key = lark.rule(f'"<parameter=" {self._free_key(schema)} ">\\n"', "terminal")
-            said.append(f"({key}{self._parameter(others)})*")
-        return " ".join(said) or '""'
+            expressions.append(f"({key}{self._parameter(others)})*")
+        return " ".join(expressions) or '""'
 
     def _parameter(self, schema: object) -> str:
         lark, options = self._lark, self._alternatives(schema)
@@ -117,10 +117,10 @@ class ArgumentRules:
             for value in python.get(each["type"], ())
             if each.get("const", value) is value
         ]
-        said = [lark.until(PARAMETER_END, f"({' | '.join(texts)})")] if texts else []
+        expressions = [lark.until(PARAMETER_END, f"({' | '.join(texts)})")] if texts else []
         if rest := [each for each in options if each["type"] != "string"]:
-            said.append(f"{self._part({'anyOf': rest})} {lark.say(PARAMETER_END)}")
-        return f' {lark.either(said)} "\\n"'
+            expressions.append(f"{self._json_rule({'anyOf': rest})} {lark.sequence(PARAMETER_END)}")
+        return f' {lark.either(expressions)} "\\n"'
 
     # Gemma's: JSON with bare keys in sorted order, no spaces, and strings between markers.
 
@@ -133,11 +133,11 @@ class ArgumentRules:
 
     def _typed(self, schema: Schema) -> str:
         if schema["type"] == "string":
-            return f"{self._lark.say(QUOTE)} {self._lark.until(QUOTE, self._text(schema))}"
+            return f"{self._lark.sequence(QUOTE)} {self._lark.until(QUOTE, self._text(schema))}"
         if schema["type"] == "object":
             return self._object(_fixed(schema["const"]) if "const" in schema else schema)
         if schema["type"] != "array":
-            return self._part(schema)
+            return self._json_rule(schema)
         if "const" in schema:
             return '"[" ' + ' "," '.join(self._value({"const": each}) for each in schema["const"]) + ' "]"'
         self._check(schema)
@@ -154,7 +154,7 @@ class ArgumentRules:
             later = lark.rule(f'("," {field})*')
             first = lark.rule(f"({field} {later})?")
         for key, value, required in sorted(fields, key=lambda each: each[0].lower(), reverse=True):
-            field = f"{lark.say(escape(key) + ':')} {self._value(value)} {later}"
+            field = f"{lark.sequence(escape(key) + ':')} {self._value(value)} {later}"
             first = lark.either([field] if required else [field, first])
             later = lark.either([f'"," {field}'] if required else [f'"," {field}', later])
         return f'"{{" {first} "}}"'

@@ -1,4 +1,4 @@
-"""Reads a call's arguments in each of the three syntaxes, and passes them on as JSON while they arrive."""
+"""Parses a call's arguments in each of the three syntaxes, and passes them on as JSON while they arrive."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from draftwire_verifier.output.parsing.argument_rules import PARAMETER_END
 from draftwire_verifier.output.parsing.formats import QUOTE, escape
-from draftwire_verifier.output.parsing.reader import Reader, Sink, Step
+from draftwire_verifier.output.parsing.reader import ParseStep, Sink, TextStream
 from draftwire_verifier.output.parsing.schemas import Schema, alternatives, member, type_of
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
@@ -16,11 +16,11 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-class Arguments:
-    def __init__(self, reader: Reader, sink: Sink, schema: Schema, pattern: Callable[[list[str]], str]) -> None:
+class ArgumentsParser:
+    def __init__(self, reader: TextStream, sink: Sink, schema: Schema, pattern: Callable[[list[str]], str]) -> None:
         self._reader, self._sink, self._schema, self._pattern = reader, sink, schema, pattern
 
-    def json(self) -> Step[None]:
+    def json(self) -> ParseStep[None]:
         reader, sink, depth = self._reader, self._sink, 1
         sink((yield from reader.expect(r"\{"))[0])
         while depth:
@@ -31,7 +31,7 @@ class Arguments:
                 sink(found := (yield from reader.through(r'\\.|"', sink)))
                 inside = found != '"'
 
-    def xml(self) -> Step[None]:
+    def xml(self) -> ParseStep[None]:
         before, end = "{", escape(PARAMETER_END)
         while found := (yield from self._reader.accept(r"<parameter=([^\n]*)>\n")):
             self._sink(f"{before}{_quoted(found[1])}: ")
@@ -46,12 +46,12 @@ class Arguments:
         yield from self._reader.expect(r"(?=</function>)")
         self._sink("{}" if before == "{" else "}")
 
-    def gemma(self) -> Step[None]:
+    def gemma(self) -> ParseStep[None]:
         reader, sink, quote = self._reader, self._sink, self._pattern([QUOTE])
-        open_ = [(yield from reader.expect(r"\{"))[0]]
+        brackets = [(yield from reader.expect(r"\{"))[0]]
         sink(last := "{")
-        while open_:
-            keyed = open_[-1] == "{" and last in "{,"
+        while brackets:
+            keyed = brackets[-1] == "{" and last in "{,"
             if keyed and (key := (yield from reader.accept(r"([^:}][^:]*):"))):
                 sink(f"{_quoted(key[1])}: ")
             scalar: list[str] = []
@@ -62,11 +62,11 @@ class Arguments:
                 continue
             sink(", " if last == "," else last)
             if last in "[{":
-                open_.append(last)
+                brackets.append(last)
             elif last != ",":
-                open_.pop()
+                brackets.pop()
 
-    def _string(self, end: str) -> Step[None]:
+    def _string(self, end: str) -> ParseStep[None]:
         self._sink('"')
         yield from self._reader.through(end, lambda text: self._sink(_quoted(text)[1:-1]))
         self._sink('"')
@@ -79,7 +79,7 @@ class Arguments:
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """A bare value as JSON. It is a string unless it spells a value of another type that is allowed."""
+    """Convert a bare value to JSON. It is a string unless it spells a value of another type that is allowed."""
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(_PYTHON.get(text, text))
         kind = type_of(value)

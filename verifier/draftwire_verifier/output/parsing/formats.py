@@ -24,7 +24,7 @@ _ID = "[a-zA-Z0-9]{9}"
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """Calls are `opener lead call (between call)* closer`, and a call is `head NAME neck ARGUMENTS tail`.
+    """Calls are `opener lead call (between call)* closer`, and a call is `head NAME arguments_prefix ARGUMENTS tail`.
 
     A format with no `between` repeats the whole for each call.
     """
@@ -33,16 +33,16 @@ class ToolCallFormat:
     opener: Marker
     lead: str = ""  # tells a call from a mention of the opener, where that is not a token
     head: Parts = ()
-    neck: Parts = ()
+    arguments_prefix: Parts = ()
     tail: Parts = ()
     between: str = ""
     closer: Parts = ()
     arguments: Literal["json", "xml", "gemma"] = "json"
     bare: bool = False  # one call, which is the whole answer and needs no opener
-    farewell: Parts = ()  # what the model may say before it ends its turn
+    end_of_turn: Parts = ()  # what the model may say before it ends its turn
 
 
-class Thinking(NamedTuple):
+class ReasoningFormat(NamedTuple):
     opener: Marker
     closer: Marker
     label: str = ""
@@ -64,12 +64,12 @@ FORMATS = (
         "qwen-xml",
         GENERIC.opener,
         r"\n<function=",
-        neck=(r">\n",),
+        arguments_prefix=(r">\n",),
         tail=(r"<\/function>\n", Marker("</tool_call>")),
         arguments="xml",
     ),
-    ToolCallFormat("mistral", _MISTRAL, neck=(Marker("[ARGS]"),)),
-    ToolCallFormat("mistral-v11", _MISTRAL, neck=(Marker("[CALL_ID]"), _ID, Marker("[ARGS]"))),
+    ToolCallFormat("mistral", _MISTRAL, arguments_prefix=(Marker("[ARGS]"),)),
+    ToolCallFormat("mistral-v11", _MISTRAL, arguments_prefix=(Marker("[CALL_ID]"), _ID, Marker("[ARGS]"))),
     replace(
         GENERIC,
         name="mistral-v3",
@@ -84,28 +84,28 @@ FORMATS = (
         "call:",
         tail=(Marker("<tool_call|>"),),
         arguments="gemma",
-        farewell=(Marker("<|tool_response>"),),
+        end_of_turn=(Marker("<|tool_response>"),),
     ),
     _tagged_list("nemotron", "TOOLCALL"),
     ToolCallFormat(
         "llama3",
         Marker("<|python_tag|>"),
         head=(r'\{(?:"type": "function", )?"name": "',),
-        neck=('", "parameters": ',),
+        arguments_prefix=('", "parameters": ',),
         tail=(r"\}",),
         bare=True,
     ),
 )
-THINKING = (
-    Thinking(Marker("<think>"), Marker("</think>")),
-    Thinking(Marker("[THINK]"), Marker("[/THINK]")),
-    Thinking(Marker("<|channel>"), Marker("<channel|>"), "thought"),
-    Thinking(Marker("<seed:think>"), Marker("</seed:think>")),
+REASONING_FORMATS = (
+    ReasoningFormat(Marker("<think>"), Marker("</think>")),
+    ReasoningFormat(Marker("[THINK]"), Marker("[/THINK]")),
+    ReasoningFormat(Marker("<|channel>"), Marker("<channel|>"), "thought"),
+    ReasoningFormat(Marker("<seed:think>"), Marker("</seed:think>")),
 )
 
 
 def escape(text: str) -> str:
-    """A regular expression for the text, which Python and llguidance read alike."""
+    """Return a regular expression for the text, which Python and llguidance read alike."""
     return regex.sub(r"[^\w<>=:,\" \x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -114,21 +114,19 @@ class Markers:
 
     def __init__(self, control: Mapping[str, int]) -> None:
         parts = [
-            part for each in FORMATS for part in (each.opener, *each.neck, *each.tail, *each.closer, *each.farewell)
+            part
+            for each in FORMATS
+            for part in (each.opener, *each.arguments_prefix, *each.tail, *each.closer, *each.end_of_turn)
         ]
-        parts += [QUOTE, *(part for each in THINKING for part in each)]
+        parts += [QUOTE, *(part for each in REASONING_FORMATS for part in each)]
         self.ids = {part: control[part] for part in parts if isinstance(part, Marker) and part in control}
-        self.signs = {token: chr(0xD800 + at) for at, token in enumerate(self.ids.values())}
+        self.surrogates = {token: chr(0xD800 + at) for at, token in enumerate(self.ids.values())}
 
     def is_token(self, part: str) -> bool:
         return isinstance(part, Marker) and part in self.ids
 
     def pattern(self, parts: Iterable[str]) -> str:
-        return "".join(
-            self.signs[self.ids[Marker(part)]]
-            if self.is_token(part)
-            else escape(part)
-            if isinstance(part, Marker)
-            else part
-            for part in parts
-        )
+        return "".join(self._marker_pattern(part) if isinstance(part, Marker) else part for part in parts)
+
+    def _marker_pattern(self, marker: Marker) -> str:
+        return self.surrogates[self.ids[marker]] if marker in self.ids else escape(marker)

@@ -1,4 +1,4 @@
-"""Tools, past calls and their results, in the shape that a chat template takes."""
+"""Converts tools, past calls and their results into the shape that a chat template takes."""
 
 import itertools
 import json
@@ -34,8 +34,8 @@ def json_object(text: str, field: str) -> dict[str, Any]:
     return value
 
 
-def resolved(messages: Messages, form: ToolCallFormat) -> Chat:
-    """With arguments as objects, and each result given its call's name."""
+def resolve_calls(messages: Messages, form: ToolCallFormat) -> Chat:
+    """Parse past calls' arguments into objects, and give each result its call's name."""
     chat: Chat = []
     calls: dict[str, dict[str, Any]] = {}
     unanswered: dict[str, dict[str, Any]] = {}
@@ -52,10 +52,12 @@ def resolved(messages: Messages, form: ToolCallFormat) -> Chat:
                     "name": past["function"]["name"],
                     "arguments": json_object(past["function"]["arguments"], field),
                 }
-                ours = f"c{next(numbers):08}"  # Mistral's templates take nine letters and digits, and nothing else
-                shown = ours if form.name.startswith("mistral") else past.get("id") or ours
+                generated_id = (
+                    f"c{next(numbers):08}"  # Mistral's templates take nine letters and digits, and nothing else
+                )
+                shown = generated_id if form.name.startswith("mistral") else past.get("id") or generated_id
                 call = {"id": shown, "type": "function", "function": function}
-                calls[past.get("id") or ours] = unanswered[shown] = call
+                calls[past.get("id") or generated_id] = unanswered[shown] = call
                 message["tool_calls"].append(call)
         elif given["role"] == "tool":
             named = given.get("tool_call_id")
@@ -68,7 +70,7 @@ def resolved(messages: Messages, form: ToolCallFormat) -> Chat:
 
 
 def one_call_each(chat: Chat) -> Chat:
-    """For templates that refuse parallel calls: each call gets a turn of its own, just before its result."""
+    """Give each call a turn of its own, just before its result, for templates that refuse parallel calls."""
     spread: Chat = []
     waiting: dict[str, dict[str, Any]] = {}
     for message in chat:
@@ -86,7 +88,7 @@ def one_call_each(chat: Chat) -> Chat:
 
 
 def as_plain_chat(chat: Chat, tools: Sequence[dict[str, Any]]) -> Chat:
-    """For templates that know no tools: all of it is said in system, user and assistant messages."""
+    """Write tools, calls and results into system, user and assistant messages, for templates that know no tools."""
     plain: Chat = []
     for results, group in itertools.groupby(chat, lambda message: message["role"] == "tool"):
         if results:
@@ -95,8 +97,8 @@ def as_plain_chat(chat: Chat, tools: Sequence[dict[str, Any]]) -> Chat:
             continue
         for message in group:
             if calls := [call["function"] for call in message.pop("tool_calls", ())]:
-                said = f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
-                message["content"] = f"{message['content']}\n{said}".lstrip("\n")
+                call_text = f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+                message["content"] = f"{message['content']}\n{call_text}".lstrip("\n")
             if plain and plain[-1]["content"].endswith(_AFTER_RESULTS) and message["role"] == "user":
                 # Many templates insist that turns alternate.
                 plain[-1]["content"] = plain[-1]["content"].removesuffix(_AFTER_RESULTS) + message["content"]

@@ -12,8 +12,8 @@ _SPACING = {"whitespace_flexible": False, "whitespace_pattern": None, "item_sepa
 TEXT = f"/{ANY}/"
 
 
-class Lark:
-    """Its methods return expressions, and keep the rules that those name."""
+class LarkBuilder:
+    """Collects a grammar's rules. Its methods return expressions that refer to them."""
 
     def __init__(self, markers: Markers) -> None:
         self.markers = markers
@@ -28,7 +28,7 @@ class Lark:
         self._rules.append(f"{name}: {body}")
 
     def rule(self, body: str, kind: str = "") -> str:
-        """`kind` is "terminal", "lazy" or nothing. Equal rules share a name."""
+        """Define a rule and return its name. `kind` is "terminal", "lazy" or empty. Equal rules share a name."""
         if (body, kind) not in self._names:
             name = self._names[body, kind] = self.name().upper() if kind == "terminal" else self.name()
             self.define(name + "[lazy]" * (kind == "lazy"), body)
@@ -37,20 +37,20 @@ class Lark:
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))
 
-    def say(self, *parts: str) -> str:
-        """Text between two tokens is one lexeme, since the lexer never goes back to try a shorter one."""
-        said = []
+    def sequence(self, *parts: str) -> str:
+        """Match the parts in order. Text between two tokens is one lexeme, since the lexer never backtracks."""
+        expressions = []
         for tokens, group in itertools.groupby(filter(None, parts), self.markers.is_token):
             if tokens:
-                said += [f"<[{self.markers.ids[Marker(part)]}]>" for part in group]
+                expressions += [f"<[{self.markers.ids[Marker(part)]}]>" for part in group]
             else:
-                said.append(f"/{self.markers.pattern(group)}/")
-        return " ".join(said)
+                expressions.append(f"/{self.markers.pattern(group)}/")
+        return " ".join(expressions)
 
     def until(self, closer: Marker, body: str = TEXT, lead: str = "") -> str:
-        """Text that matches a terminal, up to the first closer that `lead` follows."""
+        """Match text that fits the terminal `body`, up to the first closer that `lead` follows."""
         if self.markers.is_token(closer):
-            return f"{self.rule(body, 'terminal')} {self.say(closer, lead)}"
+            return f"{self.rule(body, 'terminal')} {self.sequence(closer, lead)}"
         end = self.markers.pattern([closer, lead])
         if body == TEXT:
             return self.rule(f"/{ANY}{end}/", "lazy")

@@ -1,4 +1,4 @@
-"""Text that is still arriving. A step is a generator, which yields when it needs more."""
+"""Matches patterns in text that is still arriving. A parse step is a generator, which yields when it needs more."""
 
 import functools
 from collections.abc import Callable, Generator
@@ -7,37 +7,37 @@ from typing import TypeVar
 import regex
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+ParseStep = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _compile = functools.lru_cache(256)(regex.compile)
 
 
-class CutError(Exception):
-    """The answer ended, or left its format, inside a call."""
+class IncompleteCallError(Exception):
+    """The answer ended, or left its format, inside a tool call."""
 
 
-class Reader:
-    """What a step returns depends on the text alone, never on how it was split."""
+class TextStream:
+    """The text that is not yet parsed. What a step returns depends on the text alone, never on how it was split."""
 
     def __init__(self) -> None:
         self.text, self.ended = "", False
 
-    def accept(self, pattern: str) -> Step[regex.Match[str] | None]:
-        """Takes the longest match at the start, if there is one."""
+    def accept(self, pattern: str) -> ParseStep[regex.Match[str] | None]:
+        """Consume and return the longest match at the start, if there is one."""
         while not self.ended and _compile(pattern).fullmatch(self.text, partial=True):
             yield
         if found := _compile(pattern).match(self.text):
             self.text = self.text[found.end() :]
         return found
 
-    def expect(self, pattern: str) -> Step[regex.Match[str]]:
+    def expect(self, pattern: str) -> ParseStep[regex.Match[str]]:
         if found := (yield from self.accept(pattern)):
             return found
-        raise CutError
+        raise IncompleteCallError
 
-    def through(self, pattern: str, sink: Sink) -> Step[str]:
-        """Passes on the text before the first match, which it takes and returns. A match must be short."""
+    def through(self, pattern: str, sink: Sink) -> ParseStep[str]:
+        """Pass the text before the first match to `sink`, and consume and return the match, which must be short."""
         while True:
             found = _compile(pattern).search(self.text, partial=True)
             start = found.start() if found else len(self.text)
@@ -47,14 +47,14 @@ class Reader:
                 return found[0]
             self.text = self.text[start:]
             if self.ended:
-                raise CutError
+                raise IncompleteCallError
             yield
 
-    def until(self, pattern: str, sink: Sink) -> Step[str | None]:
-        """The same where the match need not come. Then what looked like its start is text after all."""
+    def until(self, pattern: str, sink: Sink) -> ParseStep[str | None]:
+        """Do as `through`, but if the text ends without a match, pass all of it to `sink` and return None."""
         try:
             return (yield from self.through(pattern, sink))
-        except CutError:
+        except IncompleteCallError:
             sink(self.text)
             self.text = ""
             return None

@@ -1,4 +1,4 @@
-"""JSON Schemas taken apart, for the formats whose arguments are not JSON."""
+"""Takes JSON Schemas apart, for the formats whose arguments are not JSON."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def _follow(root: Schema, reference: str) -> object:
 
 
 def alternatives(schema: object, root: Schema) -> list[Schema]:
-    """The schema as a union of schemas of one `type` each, with no reference, union or `enum` at the top."""
+    """Return the schema as a union of schemas of one `type` each, with no reference, union or `enum` at the top."""
     found: list[Schema] = []
     stack, seen = [schema], set()
     while stack:
@@ -58,10 +58,9 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     return found
 
 
-def closed(schema: Schema) -> Schema:
-    """An object that lists its properties gets no others unless it asks, or a model would invent some."""
-    listed = "properties" in schema and set(map(str, member(schema, "required", list))) <= set(
-        member(schema, "properties", dict)
-    )
+def without_extra_properties(schema: Schema) -> Schema:
+    """Forbid unlisted properties in an object that does not ask for them, since a model would invent some."""
+    required = set(map(str, member(schema, "required", list)))
+    listed = "properties" in schema and required <= set(member(schema, "properties", dict))
     simple = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
     return {"additionalProperties": False} | schema if listed and simple else schema

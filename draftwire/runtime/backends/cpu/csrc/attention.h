@@ -34,7 +34,8 @@ static void store_strided(int64_t format, char *to, int64_t at, int64_t stride, 
 static char *kv_in_page(const AttentionContext *ctx, const Span *span, int64_t position, int64_t head, int part) {
     const Attention *job = ctx->job;
     int64_t index = (job->layer * job->kv_heads + head) * 2 + part;
-    return job->batch->pages[span->pages + position / PAGE_TOKENS] + index * PAGE_TOKENS * ctx->width * format_bytes(job->format);
+    char *page = job->batch->pages[span->pages + position / PAGE_TOKENS];
+    return page + index * PAGE_TOKENS * ctx->width * format_bytes(job->format);
 }
 
 /* Apply the optional RMS norm, and then NeoX-style RoPE, to one head x[head_dim] in place. */
@@ -65,7 +66,8 @@ static void store_kv_task(const void *arg, int64_t index, int thread) {
         norm_and_rope(job, key, job->k_norm, token);
         if (job->value_norm) rms_norm(value, NULL, value, job->head_dim, job->eps);
         store_strided(job->format, kv_in_page(ctx, span, position, head, 0), slot, PAGE_TOKENS, key, job->head_dim);
-        store_strided(job->format, kv_in_page(ctx, span, position, head, 1), slot * ctx->width, 1, value, job->head_dim);
+        char *values = kv_in_page(ctx, span, position, head, 1);
+        store_strided(job->format, values, slot * ctx->width, 1, value, job->head_dim);
     }
 }
 
@@ -119,7 +121,7 @@ static void add_values(const AttentionContext *ctx, const Span *span, int64_t he
         const char *prefetch = kv_in_page(ctx, span, min64(from + steps, to - 1), head, 1);
         for (int64_t d = 0; d < width; d += PAGE_TOKENS) /* each PAGE_TOKENS columns of the head */
             page_matmul(ctx->job->format, queries, &(PageMatmul){outputs + d, weights + from, values + d * bytes,
-                                                              prefetch + d * bytes, width, ctx->max_kv_len, width, steps});
+                        prefetch + d * bytes, width, ctx->max_kv_len, width, steps});
         from += steps;
     }
 }
@@ -151,8 +153,8 @@ static void attend_task(const void *arg, int64_t index, int thread) {
         const char *prefetch = at + PAGE_TOKENS < end ? kv_in_page(ctx, span, at + PAGE_TOKENS, head, 0)
                                                       : kv_in_page(ctx, span, from[0], head, 1);
         for (int64_t q = 0; q < count; q++) memset(scores + q * max_kv_len + at, 0, PAGE_TOKENS * sizeof(float));
-        page_matmul(job->format, count, &(PageMatmul){scores + at, queries, kv_in_page(ctx, span, at, head, 0), prefetch,
-                                                  max_kv_len, width, PAGE_TOKENS, dim});
+        page_matmul(job->format, count, &(PageMatmul){scores + at, queries, kv_in_page(ctx, span, at, head, 0),
+                    prefetch, max_kv_len, width, PAGE_TOKENS, dim});
     }
     for (int64_t q = 0; q < count; q++) { /* scores = exp(scores - max); totals = their sums */
         float *visible = scores + q * max_kv_len + from[q];
@@ -166,7 +168,8 @@ static void attend_task(const void *arg, int64_t index, int thread) {
     int64_t shared_from = from[count - 1], shared_to = max64(shared_from, to[0]);
     memset(outputs, 0, count * width * sizeof(float));
     for (int64_t q = 0; q < count; q++)
-        add_values(ctx, span, head, 1, scores + q * max_kv_len, outputs + q * width, from[q], min64(shared_from, to[q]));
+        add_values(ctx, span, head, 1, scores + q * max_kv_len, outputs + q * width, from[q],
+                   min64(shared_from, to[q]));
     add_values(ctx, span, head, count, scores, outputs, shared_from, shared_to);
     for (int64_t q = 0; q < count; q++) {
         add_values(ctx, span, head, 1, scores + q * max_kv_len, outputs + q * width, shared_to, to[q]);

@@ -25,7 +25,8 @@ static const float *input_at(const DeltaNetContext *ctx, const RecurrentRow *row
 }
 
 /* out[n] = silu(depthwise convolution of the inputs from `step` on), for the channels from `column` on. */
-static void convolve(const DeltaNetContext *ctx, const RecurrentRow *row, int64_t step, int64_t column, int64_t n, float *out) {
+static void convolve(const DeltaNetContext *ctx, const RecurrentRow *row, int64_t step, int64_t column, int64_t n,
+                     float *out) {
     for (int64_t i = 0; i < n; i += LANES) {
         vec sum = splat(0);
         for (int64_t tap = 0; tap < ctx->job->kernel; tap++)
@@ -82,11 +83,13 @@ static void delta_net_task(const void *arg, int64_t index, int thread) {
         const int64_t left = width - column;
         vec k_state[STATE_VECTORS] = {0}; /* k S for the next step, summed while S is written */
         for (int64_t i = 0; i < dim; i++) EACH_VECTOR { /* load the strip */
-            strip[i][v] = load_partial(row->state + state_at + i * width + column + v * LANES, max64(0, left - v * LANES), 0);
+            const float *from = row->state + state_at + i * width + column;
+            strip[i][v] = load_partial(from + v * LANES, max64(0, left - v * LANES), 0);
             k_state[v] = madd(splat(prepared[dim + i]), strip[i][v], k_state[v]);
         }
         for (int64_t step = 0; step < steps; step++) { /* each token */
-            const float *query = prepared + step * ctx->step_floats, *key = query + dim, *next = query + ctx->step_floats;
+            const float *query = prepared + step * ctx->step_floats, *key = query + dim;
+            const float *next = query + ctx->step_floats;
             const float beta = next[-2], decay = next[-1];
             vec delta[STATE_VECTORS], out[STATE_VECTORS] = {0};
             EACH_VECTOR {
@@ -106,7 +109,8 @@ static void delta_net_task(const void *arg, int64_t index, int thread) {
             }
             /* Write the state back after the step that the caller chose. */
             for (int64_t i = 0; step + 1 == row->settle && i < dim; i++)
-                EACH_VECTOR store_partial(row->settled + state_at + i * width + column + v * LANES, max64(0, left - v * LANES), strip[i][v]);
+                EACH_VECTOR store_partial(row->settled + state_at + i * width + column + v * LANES,
+                                          max64(0, left - v * LANES), strip[i][v]);
         }
     }
 }

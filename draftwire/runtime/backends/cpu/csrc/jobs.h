@@ -38,9 +38,9 @@
 
 /* Pack one group of bf16 rows as BF16_COMPRESSED. */
 #define CompressBf16_FIELDS(F) \
-    F(const uint16_t *, source) /* [GROUP, padded_inputs] */ \
+    F(const uint16_t *, source) /* [GROUP, padded_k] */ \
     F(char *, group)            /* the result; unusable if its outlier_count is above MAX_OUTLIERS */ \
-    F(int64_t, padded_inputs)
+    F(int64_t, padded_k)
 
 /* out = x @ weight^T + bias + residual */
 #define Linear_FIELDS(F) \
@@ -156,13 +156,14 @@
 
 #define STRUCTS(S) \
     S(Layout) S(Weight) S(Repack) S(CompressBf16) S(Linear) S(Embed) S(Route) S(Combine) S(Norm) S(Gated) S(SoftCap) \
-    S(LogSumExp) S(Span) S(PagedBatch) S(Attention) S(RecurrentRow) S(RecurrentBatch) S(DeltaNet) S(SampleRequest) S(Sample)
+    S(LogSumExp) S(Span) S(PagedBatch) S(Attention) S(RecurrentRow) S(RecurrentBatch) S(DeltaNet) \
+    S(SampleRequest) S(Sample)
 
 /* Each op, and the struct of its job. */
 #define OPS(O) \
-    O(repack, Repack) O(compress_bf16, CompressBf16) O(embed, Embed) O(linear, Linear) O(route, Route) O(combine, Combine) \
-    O(norm, Norm) O(gated, Gated) O(soft_cap, SoftCap) O(logsumexp, LogSumExp) O(attention, Attention) \
-    O(delta_net, DeltaNet) O(sample, Sample)
+    O(repack, Repack) O(compress_bf16, CompressBf16) O(embed, Embed) O(linear, Linear) O(route, Route) \
+    O(combine, Combine) O(norm, Norm) O(gated, Gated) O(soft_cap, SoftCap) O(logsumexp, LogSumExp) \
+    O(attention, Attention) O(delta_net, DeltaNet) O(sample, Sample)
 
 #define ENUMERATE(name) name,
 enum { FORMATS(ENUMERATE) };

@@ -44,8 +44,8 @@ typedef struct {
  * Within 64 bytes the order is [4 outputs at a time, pair of inputs, output, input of the pair]. */
 #define COMPRESSED_INPUTS 8
 #define COMPRESSED_BYTES 192
-#define MAX_OUTLIERS(padded_inputs) ((padded_inputs) / 4 + 32) /* the capacity of a group's list */
-#define COMPRESSED_GROUP_BYTES(padded_inputs) (64 + (padded_inputs) * GROUP * 3 / 2 + (MAX_OUTLIERS(padded_inputs) * 8 + 63) / 64 * 64)
+#define MAX_OUTLIERS(padded_k) ((padded_k) / 4 + 32) /* the capacity of a group's list */
+#define COMPRESSED_GROUP_BYTES(padded_k) (64 + (padded_k) * GROUP * 3 / 2 + (MAX_OUTLIERS(padded_k) * 8 + 63) / 64 * 64)
 
 /* BLOCK activations of one row as int8, like ggml's block_q8_1. The arrays have an entry for each sub-block of
  * weights. */

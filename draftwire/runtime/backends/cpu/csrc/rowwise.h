@@ -63,7 +63,8 @@ static void gated_task(const void *arg, int64_t row, int thread) {
     const float *gates = job->gates + row * job->gate_stride, *values = job->values + row * job->value_stride;
     for (int64_t i = 0; i < n; i += LANES) {
         const vec gate = job->broadcast_gate ? splat(*gates) : load_partial(gates + i, n - i, 0);
-        store_partial(job->out + row * n + i, n - i, activate(job->activation, gate) * load_partial(values + i, n - i, 0));
+        const vec product = activate(job->activation, gate) * load_partial(values + i, n - i, 0);
+        store_partial(job->out + row * n + i, n - i, product);
     }
 }
 

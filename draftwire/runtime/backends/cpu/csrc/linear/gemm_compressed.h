@@ -20,24 +20,26 @@ INLINE void compressed_step(const int rows, const int quad, const float *inputs,
         UNROLL for (int half = 0; half < 2; half++) { /* sum += x * weight, for each input of the pair */
             UNROLL for (int r = 0; r < rows; r++) {
                 vec input = splat(inputs[(4 * quad + 2 * pair + half) * rows + r]);
-                UNROLL for (int j = 0; j < 2; j++) sum[r][v + j] = madd(input, bf16_to_fp32(pairs[j], half), sum[r][v + j]);
+                UNROLL for (int j = 0; j < 2; j++)
+                    sum[r][v + j] = madd(input, bf16_to_fp32(pairs[j], half), sum[r][v + j]);
             }
             FENCE;
         }
     }
 }
 
-/* sums[rows, GROUP] = x[padded_inputs, rows]^T @ one compressed group */
-INLINE void gemm_compressed(const int rows, const float *x, const char *group, int64_t padded_inputs, float sums[][GROUP]) {
+/* sums[rows, GROUP] = x[padded_k, rows]^T @ one compressed group */
+INLINE void gemm_compressed(const int rows, const float *x, const char *group, int64_t padded_k, float sums[][GROUP]) {
     const int vectors = rows <= 5 ? 4 : 2;
-    const int64_t panel_bytes = padded_inputs / COMPRESSED_INPUTS * COMPRESSED_BYTES;
+    const int64_t panel_bytes = padded_k / COMPRESSED_INPUTS * COMPRESSED_BYTES;
     const CompressedHeader *header = (const CompressedHeader *)group;
     const __m512i table = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)header->table));
     const char *weight = (const char *)(header + 1);
     /* The outputs that fit in registers. */
     for (int first = 0; first < GROUP; first += vectors * PANEL, weight += vectors * panel_bytes) {
         const bool last = first + vectors * PANEL == GROUP;
-        const char *next = last ? group + COMPRESSED_GROUP_BYTES(padded_inputs) + sizeof *header : weight + vectors * panel_bytes;
+        const char *next = last ? group + COMPRESSED_GROUP_BYTES(padded_k) + sizeof *header
+                                : weight + vectors * panel_bytes;
         vec sum[TILE_ROWS][4];
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = splat(0);
         const float *inputs = x;
@@ -54,7 +56,8 @@ INLINE void gemm_compressed(const int rows, const float *x, const char *group, i
             UNROLL for (int v = 0; v < vectors; v++) store(&sums[r][first + v * PANEL], sum[r][v]);
     }
     /* Add the outliers' products. */
-    for (const Outlier *outlier = (const Outlier *)weight, *end = outlier + header->outlier_count; outlier < end; outlier++) {
+    const Outlier *end = (const Outlier *)weight + header->outlier_count;
+    for (const Outlier *outlier = (const Outlier *)weight; outlier < end; outlier++) {
         float value = bf16_to_fp32(outlier->bits + (uvec){0}, 0)[0];
         UNROLL for (int r = 0; r < rows; r++) sums[r][outlier->output] += x[outlier->input * rows + r] * value;
     }

@@ -22,12 +22,12 @@
 /* Convert the low (half 0) or high (half 1) bf16 of each 32-bit lane to fp32. */
 INLINE vec bf16_to_fp32(uvec pairs, int half) { return (vec)(half ? pairs & 0xffff0000 : pairs << 16); }
 
-/* sums[rows, GROUP] = x[padded_inputs, rows]^T @ one group of weights. `format` and `rows` are compile-time
+/* sums[rows, GROUP] = x[padded_k, rows]^T @ one group of weights. `format` and `rows` are compile-time
  * constants. */
-INLINE void gemm_float(const int format, const int rows, const float *x, const char *weight, int64_t padded_inputs,
+INLINE void gemm_float(const int format, const int rows, const float *x, const char *weight, int64_t padded_k,
                      float sums[][GROUP]) {
     const int vectors = TILE_VECTORS(rows);
-    const int64_t pair_bytes = 2 * PANEL * format_bytes(format), panel_bytes = padded_inputs / 2 * pair_bytes;
+    const int64_t pair_bytes = 2 * PANEL * format_bytes(format), panel_bytes = padded_k / 2 * pair_bytes;
     const int64_t step_bytes = vectors * LANES / PANEL * panel_bytes;
     /* The outputs that fit in registers. */
     for (int first = 0; first < GROUP; first += vectors * LANES, weight += step_bytes) {
@@ -46,7 +46,8 @@ INLINE void gemm_float(const int format, const int rows, const float *x, const c
                 UNROLL for (int v = 0; v < vectors; v++) {
                     const char *pair = weight + v * LANES / PANEL * panel_bytes + at;
                     int lane = v * LANES % PANEL;
-                    w[v] = format == BF16 ? bf16_to_fp32((uvec)load(pair + 4 * lane), half) : load_as(format, pair, half * PANEL + lane);
+                    w[v] = format == BF16 ? bf16_to_fp32((uvec)load(pair + 4 * lane), half)
+                                          : load_as(format, pair, half * PANEL + lane);
                 }
                 UNROLL for (int r = 0; r < rows; r++)
                     UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = madd(splat(inputs[r]), w[v], sum[r][v]);
@@ -61,18 +62,18 @@ INLINE void gemm_float(const int format, const int rows, const float *x, const c
 #include "gemm_compressed.h"
 
 /* Define a function for each format and row count, so that each gets the registers to itself. */
-typedef void FloatTile(const float *x, const char *weight, int64_t padded_inputs, float sums[][GROUP]);
+typedef void FloatTile(const float *x, const char *weight, int64_t padded_k, float sums[][GROUP]);
 
 #define EACH_ROW_COUNT(F, format) \
     F(format, 1) F(format, 2) F(format, 3) F(format, 4) F(format, 5) F(format, 6) \
     F(format, 7) F(format, 8) F(format, 9) F(format, 10)
 #define EACH_TILE(F) \
     EACH_ROW_COUNT(F, F32) EACH_ROW_COUNT(F, F16) EACH_ROW_COUNT(F, BF16) EACH_ROW_COUNT(F, BF16_COMPRESSED)
-#define DEFINE_TILE(format, rows)                                                                                        \
-    static void tile_##format##_##rows(const float *x, const char *weight, int64_t padded_inputs, float sums[][GROUP]) { \
-        if (rows > TILE_ROWS) return;                                                                                    \
-        if (format == BF16_COMPRESSED) gemm_compressed(rows, x, weight, padded_inputs, sums);                            \
-        else gemm_float(format, rows, x, weight, padded_inputs, sums);                                                   \
+#define DEFINE_TILE(format, rows)                                                                                   \
+    static void tile_##format##_##rows(const float *x, const char *weight, int64_t padded_k, float sums[][GROUP]) { \
+        if (rows > TILE_ROWS) return;                                                                               \
+        if (format == BF16_COMPRESSED) gemm_compressed(rows, x, weight, padded_k, sums);                            \
+        else gemm_float(format, rows, x, weight, padded_k, sums);                                                   \
     }
 #define LIST_TILE(format, rows) [format][rows] = tile_##format##_##rows,
 

@@ -1,8 +1,8 @@
 /* The GEMM micro-kernels for quantised weights, in the layouts of runtime/weights/layouts.py.
  *
  * As in ggml, activations are quantised to int8 with a scale `d` for every BLOCK, and `qs` are quantised values. A lane
- * holds one output. A sub-block (the 16 or 32 weights with one scale) is summed exactly, in integers, and sub-blocks are
- * added in fp32 in input order. So the bits depend on no other row, and are the same at every level that has FMA.
+ * holds one output. A sub-block (the 16 or 32 weights with one scale) is summed exactly, in integers, and sub-blocks
+ * are added in fp32 in input order. So the bits depend on no other row, and are the same at every level that has FMA.
  */
 
 #include "dot.h"
@@ -127,7 +127,8 @@ INLINE void gemm_quant_impl(const int kind, const int rows, const GemmArgs *args
                     if (minimums && nested) offset *= load_int8(scales + (8 * sub_blocks * PANEL) + AT(v, 1));
                     if (minimums && kind != BITS_4) offset = madd(d, splat(zero_point_shift), offset);
                     UNROLL for (int r = 0; r < rows; r++) {
-                        const vec dot = __builtin_convertvector((ivec)(is_8_bit ? dots[r][v] : dot_total(dots[r][v])), vec);
+                        const ivec total = (ivec)(is_8_bit ? dots[r][v] : dot_total(dots[r][v]));
+                        const vec dot = __builtin_convertvector(total, vec);
                         sums[r][v] = madd(dot, d * x[r].d, sums[r][v]);
                         if (minimums) sums[r][v] = madd(offset, splat(x[r].sums[g]), sums[r][v]);
                     }

@@ -23,9 +23,9 @@ typedef struct {
 typedef struct {
     const Linear *job;
     const QuantKernels *quant; /* NULL for floats */
-    int64_t padded_inputs;                  /* inputs, padded as the weights are */
+    int64_t padded_k;                  /* inputs, padded as the weights are */
     int64_t row_bytes, tasks_per_tile, groups;
-    char *x; /* tile by tile: [padded_inputs, rows] of floats, or [padded_inputs / BLOCK, rows] of BlockQ8 */
+    char *x; /* tile by tile: [padded_k, rows] of floats, or [padded_k / BLOCK, rows] of BlockQ8 */
     int64_t *order; /* the rows, sorted by expert */
     Tile *tiles;
     ExpertTiles *experts;
@@ -45,7 +45,7 @@ static void pack_inputs_task(const void *arg, int64_t index, int thread) {
             BlockQ8 *blocks = (BlockQ8 *)to + start / BLOCK * tile.rows + r;
             ctx->quant->quantize_row_q8(weight->layout, from + start, end - start, blocks, tile.rows);
         } else {
-            for (int64_t k = start; k < min64(start + INPUTS_PER_TASK, ctx->padded_inputs); k++)
+            for (int64_t k = start; k < min64(start + INPUTS_PER_TASK, ctx->padded_k); k++)
                 ((float *)to)[k * tile.rows + r] = k < end ? from[k] : 0;
         }
     }
@@ -73,13 +73,13 @@ static void linear_task(const void *arg, int64_t index, int thread) {
     const ExpertTiles *expert = &ctx->experts[index / ctx->groups];
     const char *group = expert->weight + index % ctx->groups * weight->group_bytes;
     _Alignas(64) float sums[MAX_TILE_ROWS][GROUP];
-    GemmArgs args = {.weight = group, .layout = weight->layout, .blocks = ctx->padded_inputs / BLOCK, .sums = sums[0],
+    GemmArgs args = {.weight = group, .layout = weight->layout, .blocks = ctx->padded_k / BLOCK, .sums = sums[0],
                    .panel_bytes = weight->group_bytes / (GROUP / PANEL), .tiles = expert->tile_count};
     for (; args.tile < args.tiles; args.tile++) {
         const Tile tile = expert->tiles[args.tile];
         const void *x = args.x = (const BlockQ8 *)(ctx->x + tile.first * ctx->row_bytes);
         if (ctx->quant) ctx->quant->gemm(&args, tile.rows);
-        else float_tiles[weight->format][tile.rows](x, group, ctx->padded_inputs, sums);
+        else float_tiles[weight->format][tile.rows](x, group, ctx->padded_k, sums);
         write_tile(ctx, tile, index % ctx->groups * GROUP, sums);
     }
 }
@@ -94,8 +94,9 @@ static int64_t count_tiles(const LinearContext *ctx, int64_t rows) {
 static bool linear(const Runner *runner, const Linear *job) {
     const Weight *weight = job->weight;
     LinearContext ctx = {job, weight->layout ? runner->level.quant : NULL};
-    ctx.padded_inputs = round_up(weight->inputs, ctx.quant ? BLOCK : weight->format == BF16_COMPRESSED ? COMPRESSED_INPUTS : 2);
-    ctx.row_bytes = ctx.quant ? ctx.padded_inputs / BLOCK * sizeof(BlockQ8) : ctx.padded_inputs * sizeof(float);
+    const int float_step = weight->format == BF16_COMPRESSED ? COMPRESSED_INPUTS : 2;
+    ctx.padded_k = round_up(weight->inputs, ctx.quant ? BLOCK : float_step);
+    ctx.row_bytes = ctx.quant ? ctx.padded_k / BLOCK * sizeof(BlockQ8) : ctx.padded_k * sizeof(float);
     ctx.tasks_per_tile = ceil_div(weight->inputs, INPUTS_PER_TASK);
     ctx.groups = ceil_div(weight->outputs, GROUP);
     const int64_t x_bytes = round_up(job->rows * ctx.row_bytes, 64);

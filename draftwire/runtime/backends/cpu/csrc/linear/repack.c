@@ -228,7 +228,8 @@ bool repack(const Runner *runner, const Repack *job) {
 
 /* Return one weight of a chunk as a float. */
 static float dequantize_one(const Layout *layout, const char *chunk, int input, int lane) {
-    const uint8_t *bytes = (const uint8_t *)chunk + layout->codes_at + (input / BLOCK * layout->bits * PANEL + lane) * 4;
+    const uint8_t *codes = (const uint8_t *)chunk + layout->codes_at;
+    const uint8_t *bytes = codes + (input / BLOCK * layout->bits * PANEL + lane) * 4;
     const int q = input % BLOCK / 4, g = input / (int)layout->group * PANEL + lane;
 #define BYTE(word) bytes[4 * PANEL * (word) + input % 4]
     int code = layout->bits == 8 ? BYTE(q) : BYTE(q / 2) >> q % 2 * 4 & 15;
@@ -248,10 +249,10 @@ static void embed_task(const void *arg, int64_t row, int thread) {
     const Weight *weight = job->weight;
     const Layout *layout = weight->layout;
     const char *panel = panel_of(weight, job->tokens[row]);
-    const int lane = job->tokens[row] % PANEL;
+    const int lane = job->tokens[row] % PANEL, span = layout ? layout->span : 1;
     for (int k = 0; k < weight->inputs; k++)
         job->out[row * weight->inputs + k] =
-            layout ? dequantize_one(layout, panel + k / (int)layout->span * layout->chunk_bytes, k % (int)layout->span, lane)
+            layout ? dequantize_one(layout, panel + k / span * layout->chunk_bytes, k % span, lane)
                    : float_at(weight->format, panel, float_index(weight->format, k, lane));
 }
 

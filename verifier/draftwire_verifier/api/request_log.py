@@ -1,4 +1,4 @@
-"""A request's id and its one line in the log, which never quotes what the client sent."""
+"""Gives each request an id and one line in the log, which never quotes what the client sent."""
 
 import logging
 import time
@@ -13,15 +13,15 @@ ID_HEADER = "x-request-id"
 
 
 @dataclass
-class Record:
+class RequestLog:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     arrived: float = field(default_factory=time.perf_counter)
     fields: dict[str, object] = field(default_factory=dict)
 
 
 @contextmanager
-def recorded() -> Iterator[Record]:
-    record = Record()
+def log_request() -> Iterator[RequestLog]:
+    record = RequestLog()
     try:
         yield record
     finally:

@@ -64,6 +64,7 @@ def test_safetensors_gguf_and_tokenizer_json_give_the_same_ids(model, pre):
     folder = find_folder(model, METADATA_FILES)
     files = ModelFiles.open(model)
     metadata = tokenizer_metadata(folder, files.token_count) | {"tokenizer.ggml.pre": pre}
+    metadata["general.architecture"] = files.config["model_type"]
     metadata = {key: value for key, value in metadata.items() if not key.endswith("_token_id")}
     metadata["tokenizer.ggml.token_type"] = np.array(metadata["tokenizer.ggml.token_type"])
     from_gguf = GgufTokenizer(GgufHeader(Path("model.gguf"), metadata, {}, b"")).tokenizer

@@ -144,10 +144,11 @@ class GgufTokenizer(TokenizerSource):
     def tokenizer(self) -> Tokenizer:
         self.check()
         header, tokens, named = self._header, self._tokens, self.special_tokens
-        pre_tokenizer = PRE_TOKENIZERS[header.get(f"{_KEY}pre", str)] if self._tokenizer_model == "gpt2" else None
-        prefixed_by_default = self._tokenizer_model == "llama" and not header.get(
-            "general.architecture", str, ""
-        ).startswith("gemma")
+        architecture, pre = header.get("general.architecture", str, ""), header.get(f"{_KEY}pre", str, "")
+        if pre == "refact" and architecture.startswith("granite"):
+            pre = "gpt-2"  # as Granite's tokenizer.json has it; the converter's trial text cannot tell the two apart
+        pre_tokenizer = PRE_TOKENIZERS[pre] if self._tokenizer_model == "gpt2" else None
+        prefixed_by_default = self._tokenizer_model == "llama" and not architecture.startswith("gemma")
         prefixed = not pre_tokenizer and header.get(f"{_KEY}add_space_prefix", bool, prefixed_by_default)
         tokenizer = self._byte_level(pre_tokenizer) if pre_tokenizer else self._sentencepiece(prefixed)
         user_defined = set(self._of_type(TokenType.USER_DEFINED))

@@ -58,6 +58,8 @@ class Options(TypedDict, total=False):
     allowed_tools: Sequence[str]
     parallel_tool_calls: bool
     reasoning_effort: str
+    thinking_token_budget: int | None
+    parse_special_tokens: bool
     chat_template_kwargs: Mapping[str, Any]
     continue_final_message: bool
     add_special_tokens: bool | None

@@ -48,10 +48,10 @@ class FieldError(DraftwireError):
 class ContextError(DraftwireError):
     """A prompt that leaves no room for an answer. Clients match OpenAI's wording, and then shorten the chat."""
 
-    def __init__(self, tokens: int, limit: int, *, counted: bool = True) -> None:
+    def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(
             f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
-            f"{'' if counted else 'over '}{tokens} tokens. Please reduce the length of the messages."
+            f"{tokens} tokens. Please reduce the length of the messages."
         )
         self.tokens, self.limit = tokens, limit
 

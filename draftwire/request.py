@@ -26,15 +26,20 @@ _IGNORED = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prompt_cache_breakpoint"),
     *("cache_control", "cache_prompt", "include_obfuscation", "continuous_usage_stats"),
     *("parsed", "parsed_arguments", "refusal", "annotations", "provider_specific_fields", "index"),
+    *("verbosity", "context_management", "client_metadata"),  # hints that a server need not follow
 }
 _NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
+    "typical_p": (1,),
+    "reasoning_format": ("auto", "deepseek"),
     "best_of": (1,),
     "use_beam_search": (False,),
 }
+_MEDIA = dict.fromkeys(("image", "image_url", "input_image"), "an image")
+_MEDIA |= dict.fromkeys(("document", "file", "input_file"), "a file")
+_MEDIA_NOTE = "[The tool returned {}, which this model cannot see.]"
 _MAX_KEYS = 128  # more than any model has, so an unknown key is among these
 
 
@@ -50,6 +55,17 @@ def _without_unset(data: Any) -> Any:
         if value is not None and key not in _IGNORED and not any(value == each for each in _NO_OP_VALUES.get(key, ()))
     )
     return dict(itertools.islice(kept, _MAX_KEYS))
+
+
+def with_notes_for_media(content: Any) -> Any:
+    """Replace each image or file among a tool result's parts with a note, so that the conversation can go on."""
+    if not isinstance(content, list):
+        return content
+    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in content]
+    return [
+        {"type": "text", "text": _MEDIA_NOTE.format(_MEDIA[kind])} if kind in _MEDIA else part
+        for part, kind in zip(content, kinds, strict=True)
+    ]
 
 
 def _join_text_parts(content: Any) -> Any:
@@ -126,6 +142,11 @@ def _message(data: Any) -> Any:
         return data
     if "reasoning_content" in data:
         data["reasoning"] = data.pop("reasoning_content")
+    if isinstance(details := data.pop("reasoning_details", None), list):  # OpenRouter's
+        texts = [each.get("text") or each.get("summary") for each in details if isinstance(each, dict)]
+        data.setdefault("reasoning", "".join(text for text in texts if isinstance(text, str)))
+    if data.get("role") == "tool":
+        data["content"] = with_notes_for_media(data.get("content", ""))
     return {"content": ""} | {key: value for key, value in data.items() if value != "" and value != []}
 
 
@@ -168,6 +189,8 @@ class Request(StrictModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"] = ""
+    thinking_token_budget: Count | None = None
+    parse_special_tokens: bool = False
     tools: Items[Annotated[Tool, BeforeValidator(_unwrap_function)]] = []
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: Strings = []
@@ -216,7 +239,7 @@ class Request(StrictModel):
         if not isinstance(data := _without_unset(data), dict):
             return data
         data.setdefault("server_defaults", [name for name in GENERATION_CONFIG_FIELDS if name not in data])
-        for name in ("max_tokens", "seed", "top_k"):
+        for name in ("max_tokens", "seed", "top_k", "thinking_token_budget"):
             if data.get(name) == -1:
                 del data[name]
         if isinstance(prediction := data.get("prediction"), Mapping) and prediction.get("type") == "content":

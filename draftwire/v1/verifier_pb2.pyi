@@ -262,7 +262,7 @@ class Tool(google.protobuf.message.Message):
     parameters: builtins.str
     """A JSON Schema of its arguments. Empty for none."""
     strict: builtins.bool
-    """Refuse a schema that the grammar cannot enforce in full."""
+    """Enforce the schema in full, or refuse it."""
     def __init__(
         self,
         *,
@@ -464,6 +464,8 @@ class GenerateRequest(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     RESUME_PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     SERVER_DEFAULTS_FIELD_NUMBER: builtins.int
+    PARSE_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """What a user says. It goes through the chat template if the model has one."""
     text: builtins.str
@@ -512,6 +514,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """If set, return each prompt token's logprob and this many best alternatives."""
     resume_prompt_logprobs: builtins.int
     """How many of those were already received for this same request."""
+    parse_special_tokens: builtins.bool
+    """Read a control token that a message or a tool spells, such as "<|im_end|>", as that token and not as text."""
+    thinking_token_budget: builtins.int
+    """The reasoning is closed once it has this many tokens. Unset is no limit."""
     @property
     def chat(self) -> global___Chat:
         """A whole conversation."""
@@ -554,8 +560,8 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def server_defaults(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The fields that a server started with --generation-config takes from the model's publisher, among
-        "temperature", "top_k", "top_p", "min_p" and "repetition_penalty".
+        """The fields that take the server's defaults, among "temperature", "top_k", "top_p", "min_p" and
+        "repetition_penalty". Those are its flags of the same names and, with --generation-config, the publisher's.
         """
 
     def __init__(
@@ -596,9 +602,11 @@ class GenerateRequest(google.protobuf.message.Message):
         prompt_logprobs: builtins.int | None = ...,
         resume_prompt_logprobs: builtins.int = ...,
         server_defaults: collections.abc.Iterable[builtins.str] | None = ...,
+        parse_special_tokens: builtins.bool = ...,
+        thinking_token_budget: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "grammar", b"grammar", "input", b"input", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_tools", b"allowed_tools", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "resume_prompt_logprobs", b"resume_prompt_logprobs", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "server_defaults", b"server_defaults", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "grammar", b"grammar", "input", b"input", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_tools", b"allowed_tools", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "parallel_tool_calls", b"parallel_tool_calls", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "resume_prompt_logprobs", b"resume_prompt_logprobs", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "server_defaults", b"server_defaults", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
@@ -615,6 +623,8 @@ class GenerateRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]) -> typing.Literal["skip_special_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]) -> typing.Literal["thinking_token_budget"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "token_ids", "text"] | None: ...
 

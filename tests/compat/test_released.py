@@ -77,7 +77,8 @@ def test_python_names_keep_their_signatures_and_their_modules():
 
 
 def test_flags_keep_their_defaults_choices_and_variables():
-    assert broken(released("flags"), surface.flags()) == {}
+    changed = {f"{command} --{no}generation-config" for command in ("serve", "verifier") for no in ("", "no-")}
+    assert broken(released("flags"), surface.flags()).keys() == changed  # CHANGELOG.md has the new default
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ class RunningService:
         self.address = addresses["grpc"]
         self.url = f"http://{addresses.get('http')}"
         self.client = Client(self.address)
-        self.http = httpx.Client(trust_env=False, timeout=60, verify=False)
+        self.http = httpx.Client(base_url=f"http://{addresses.get('http')}", trust_env=False, timeout=60, verify=False)
 
     def metric_samples(self):
         text = self.http.get(f"http://{self.addresses['metrics']}/metrics").text

@@ -9,8 +9,8 @@ from draftwire.generation import Completion
 from draftwire.request import Request
 from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
 from draftwire_verifier.limits import Limits
+from draftwire_verifier.output.chat.turn import ChatFormat
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
-from draftwire_verifier.output.parsing.chat_format import ChatFormat
 from draftwire_verifier.output.text import TargetTokenizer
 
 _GEMMA_VALUE = (
@@ -19,6 +19,13 @@ _GEMMA_VALUE = (
     '{% elif x is sequence %}[{% for y in x %}{{ v(y) }}{{ "," * (not loop.last) }}{% endfor %}]'
     "{% else %}{{ x|tojson }}{% endif %}{% endmacro %}"
 )
+
+
+def _deepseek(text):
+    """Spell DeepSeek's full-width bars and its low blocks, which are written here as ! and ~."""
+    return text.replace("!", "\uff5c").replace("~", "\u2581")
+
+
 _CALLS = {
     "hermes": '{{ "\n" * (not loop.first) }}<tool_call>\n{{ f|tojson }}\n</tool_call>',
     "qwen-xml": "<tool_call>\n<function={{ f.name }}>\n{% for k, x in f.arguments|items %}<parameter={{ k }}>\n"
@@ -28,18 +35,41 @@ _CALLS = {
     "mistral-v11": "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments|tojson }}",
     "mistral-v3": '{{ "[TOOL_CALLS][" if loop.first else ", " }}{{ dict(f, id=c.id)|tojson }}{{ "]" * loop.last }}',
     "gemma4": "<|tool_call>call:{{ f.name }}{{ v(f.arguments) }}<tool_call|>",
-    "generic": "",
+    "glm": "\n<tool_call>{{ f.name }}\n{% for k, x in f.arguments|items %}<arg_key>{{ k }}</arg_key>\n"
+    "<arg_value>{{ x if x is string else x|tojson }}</arg_value>\n{% endfor %}</tool_call>",
+    "glm-4.7": "<tool_call>{{ f.name }}{% for k, x in f.arguments|items %}<arg_key>{{ k }}</arg_key>"
+    "<arg_value>{{ x if x is string else x|tojson }}</arg_value>{% endfor %}</tool_call>",
+    "deepseek-v3.1": _deepseek(
+        '{{ "<!tool~calls~begin!>" * loop.first }}<!tool~call~begin!>{{ f.name }}<!tool~sep!>{{ f.arguments|tojson }}'
+        '<!tool~call~end!>{{ "<!tool~calls~end!>" * loop.last }}'
+    ),
+    "deepseek-v3": _deepseek(  # it takes the arguments as JSON text
+        '{{ "<!tool~calls~begin!>" if loop.first else "\n" }}<!tool~call~begin!>function<!tool~sep!>{{ f.name }}\n'
+        '```json\n{{ "" + f.arguments }}\n```<!tool~call~end!>{{ "<!tool~calls~end!>" * loop.last }}'
+    ),
+    "deepseek-v4": _deepseek(
+        '{{ "\n\n<!DSML!tool_calls>\n" * loop.first }}<!DSML!invoke name="{{ f.name }}">\n'
+        '{% for k, x in f.arguments|items %}<!DSML!parameter name="{{ k }}" string="{{ (x is string)|tojson }}">'
+        "{{ x if x is string else x|tojson }}</!DSML!parameter>\n{% endfor %}</!DSML!invoke>\n"
+        '{{ "</!DSML!tool_calls>" * loop.last }}'
+    ),
+    "granite": "",  # its template only asks for the format
+    "generic": "{{ f.name }} with {{ f.arguments }}",  # a format that we lack
 }
 FORMAT_NAMES = [*_CALLS]
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "<|tool_call>", "<tool_call|>", '<|"|>']
-ADDED = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+SPECIAL += ["<|tool_call|>", _deepseek("!DSML!")]
+ADDED = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+ADDED += _deepseek("<!tool~calls~begin!> <!tool~calls~end!> <!tool~call~begin!> <!tool~call~end!> <!tool~sep!>").split()
+ADDED += ["<b>"]  # a word, and no marker
 
 
 def template(name, opening=""):
     """`opening` starts the assistant's turn."""
     return (
         _GEMMA_VALUE
-        + ("{% if tools %}{{ tools|tojson }}{% endif %}" if _CALLS[name] else "")
+        + "{% if tools %}{{ tools|tojson }}{% endif %}"
+        + ("Call with <|tool_call|> and a JSON list." if name == "granite" else "")
         + "{% for m in messages %}<|start|>{{ m.role }}\n"
         + "{% if m.reasoning %}<think>\n{{ m.reasoning }}\n</think>\n\n{% endif %}{{ m.content }}"
         + "{% for c in m.tool_calls %}{% set f = c.function %}"
@@ -76,7 +106,7 @@ def byte_tokenizer(marker_tokens):
 
 class Harness:
     def __init__(self, source, backend, end="<|end|>"):
-        self.end = backend.token_to_id(end)
+        self.source, self.end = source, backend.token_to_id(end)
         files = SimpleNamespace(
             tokenizer=backend,
             vocab_size=backend.get_vocab_size(),
@@ -85,20 +115,16 @@ class Harness:
             special_tokens={"bos_token": "", "eos_token": end},
         )
         self.tokenizer = TargetTokenizer(files)
-        self.chat = ChatFormat(self.tokenizer)
+        self.chat = ChatFormat(self.tokenizer, {})
 
     def turn(self, limits=None, **fields):
         self.request = Request.read({"messages": [{"role": "user", "content": "Go."}]} | fields)
-        cut = self.request.continue_final_message
-        return self.chat.turn(
-            self.request,
-            limits or Limits(),
-            lambda messages, tools: self.tokenizer.render_chat(messages, tools=tools, continue_final_message=cut),
-        )
+        return self.chat.turn(self.request, limits or Limits())
 
     def grammar(self, turn):
-        source = turn.grammar(grammar_source(self.request, Limits()), functools.partial(prepare_schema, Limits()))
-        return Grammar(self.tokenizer, source)
+        prepare = functools.partial(prepare_schema, Limits())
+        sources = turn.answer_format.grammars(grammar_source(self.request, Limits()), prepare)
+        return Grammar(self.tokenizer, sources[0])  # the second would hide a fault in the first
 
     def encode(self, text):
         return self.tokenizer.encode(text, special=False)

@@ -14,6 +14,7 @@ from draftwire.link import Link, admission
 from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
 from draftwire.provider import Provider
+from draftwire.request import Request
 from draftwire.sources.files import ModelFiles
 from draftwire_cli import options
 from draftwire_cli.services import auto, planning
@@ -152,7 +153,9 @@ def _chat(config: VerifierConfig) -> ChatSettings:
     variables = options.parse_template_kwargs(config.chat_template_kwargs)
     template = read_text(config.chat_template) if config.chat_template else None
     require(template is None or template.strip(), f"--chat-template: {config.chat_template} is empty")
-    return ChatSettings(template, variables, config.generation_config, config.served_model_name or ())
+    flags = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    sampling = Request.read(flags).model_dump(include=set(flags), exclude_unset=True)
+    return ChatSettings(template, variables, config.generation_config, config.served_model_name or (), sampling)
 
 
 def _adapters(config: VerifierConfig) -> dict[str, str]:

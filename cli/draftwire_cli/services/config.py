@@ -72,13 +72,19 @@ class VerifierConfig(ServiceConfig):
     ] = None
     adapter: Annotated[list[str] | None, Option(help="NAME=FOLDER of a LoRA adapter. May be repeated.")] = None
     served_model_name: Annotated[
-        list[str] | None, Option(help="A name for the model over HTTP, beside its own. May be repeated.")
+        list[str] | None,
+        Option(help="Another name for the model over HTTP, or a pattern such as 'claude-*'. May be repeated."),
     ] = None
     chat_template: options.ChatTemplate = None
     chat_template_kwargs: options.ChatTemplateKwargs = "{}"
     generation_config: Annotated[
-        bool, Option(help="Use the publisher's sampling settings where a request states none.")
-    ] = False
+        bool | None,
+        Option(help="Use the publisher's sampling settings where a request states none.", show_default="over HTTP"),
+    ] = None
+    temperature: Annotated[float | None, Option(help="The temperature of a request that states none.")] = None
+    top_k: Annotated[int | None, Option(help="The top-k of a request that states none.")] = None
+    top_p: Annotated[float | None, Option(help="The top-p of a request that states none.")] = None
+    min_p: Annotated[float | None, Option(help="The min-p of a request that states none.")] = None
     kv_dtype: Annotated[options.KVDtype, Option(help="The precision of the KV cache.")] = options.KVDtype.float16
     kv_budget: KVBudget = "4GiB"
     prefix_budget: PrefixBudget = "1GiB"

@@ -8,6 +8,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
+import tool_calls
 from draftwire.serving.security import Security
 from draftwire_cli.options import TARGET
 from support.models import edited_copy, write_model, write_tokenizer
@@ -20,6 +21,7 @@ SCHEMA = {
 }
 FUNCTION = {"name": "weather", "description": "Forecast.", "parameters": SCHEMA}
 ASK = [{"role": "user", "content": "Rain?"}]
+TRAINED_FOR_TOOLS = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct")
 TOKEN = "a-token-of-some-length"
 REASONING_FORMATS = template("qwen-xml", "{{ '' if enable_thinking is false else '<think>' }}")
 
@@ -183,9 +185,9 @@ def test_no_dialect_reports_a_cut_call_as_whole(client, claude, model, expected)
     ("fields", "named"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id: this server stores nothing"),
-        ({"tools": [{"type": "web_search"}]}, "only function tools"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "only function tools"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input.0"),
-        ({"max_tool_calls": 2}, "max_tool_calls: not supported"),
+        ({"include": ["message.output_text.logprobs"]}, "include: logprobs"),
     ],
 )
 def test_responses_refuse_by_name(client, model, fields, named):
@@ -219,3 +221,13 @@ def test_the_default_model_calls_a_tool_once_and_then_answers(servers):
     chat += first.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees Celsius in Oslo."}
     second = client.generate(chat, **options)
     assert "17" in second.text and not second.tool_calls
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", [pytest.param(each, marks=pytest.mark.models(each)) for each in TRAINED_FOR_TOOLS])
+def test_a_model_that_was_trained_for_tools_calls_them_and_uses_their_results(servers, name):
+    verifier = servers.verifier(name, max_draft_tokens=None, fixed_depth=False, threads=2)
+    coding_cases = tool_calls.CASES[8:11]
+    assert [tool_calls.failure(verifier.http, case) for case in coding_cases] == [None] * 3
+    assert verifier.metric("spec_decode_num_accepted_tokens_total") > 0

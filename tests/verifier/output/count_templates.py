@@ -1,7 +1,7 @@
 """Tries a folder of published chat templates: `PYTHONPATH=tests python THIS FOLDER`.
 
-A template passes if the call that it renders fits its format's grammar, and parses back to itself a token at a time,
-with its markers as tokens and spelled out.
+A template counts only if it writes or asks for a format that we have. It passes if the call in its prompt fits that
+format's grammar, and parses back to itself a token at a time, with its markers as tokens and spelled out.
 """
 
 import json
@@ -12,7 +12,8 @@ from pathlib import Path
 import regex
 
 from draftwire.errors import DraftwireError
-from draftwire_verifier.output.parsing.formats import Markers
+from draftwire_verifier.output.parsing.formats import GENERIC
+from draftwire_verifier.output.parsing.markers import Markers, Pattern
 from support.tool_templates import Harness, byte_tokenizer
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "exact": {"type": "boolean"}}
@@ -27,33 +28,34 @@ CHAT = [
 ]
 
 
-def round_trip(source, marker_tokens):
-    """The format's name, and whether the call came back."""
+def round_trip(source, form, marker_tokens):
+    """Whether the call came back."""
     model = Harness(source, byte_tokenizer(marker_tokens))
-    form, prompt = model.chat.format, model.turn(messages=CHAT, tools=TOOLS).prompt
-    start = [*(() if form.bare else (form.opener, form.lead)), *form.head, "forecast", *form.arguments_prefix]
-    end = [*form.tail, *form.closer]
-    found = regex.search(Markers({}).pattern([*start, r"(?s:.*?exact.*?[Tt]rue(?:\}|\n</parameter>\n))", *end]), prompt)
+    prompt = model.turn(messages=CHAT, tools=TOOLS).prompt
+    start = [*(() if form.bare else form.opener), *form.head, "forecast", *form.arguments_prefix]
+    end = [*form.tail, *form.optional_tail, *form.closer]
+    arguments = Pattern("...", r"(?s:.*?exact.*?[Tt]rue(?:\}|\n?</[^>]*>\n?))")
+    found = regex.search(Markers({}).pattern([*start, arguments, *end]), prompt)
     turn = model.turn(tools=TOOLS, tool_choice="required", reasoning_effort="none")
     if not (found and model.allows(turn, found[0])):
-        return form.name, False
+        return False
     calls = model.parse(turn, found[0]).tool_calls
-    return form.name, [(call.name, json.loads(call.arguments), call.complete) for call in calls] == [
-        ("forecast", ARGUMENTS, True)
-    ]
+    return [(call.name, json.loads(call.arguments), call.complete) for call in calls] == [("forecast", ARGUMENTS, True)]
 
 
 def main(folder):
     counts = defaultdict(list)
     for path in sorted(Path(folder).glob("*.jinja")):
+        source = path.read_text("utf-8")
+        form = Harness(source, byte_tokenizer(False)).chat.tool_traits.format  # no marker tokens, so no hint from them
         try:
-            (name, first), (_, second) = (round_trip(path.read_text("utf-8"), tokens) for tokens in (True, False))
+            passed = form is not GENERIC and all(round_trip(source, form, tokens) for tokens in (True, False))
         except DraftwireError as error:
+            passed = False
             print(f"{path.stem} is refused: {error.message}")
-            continue
-        counts[name].append(first and second)
-        if not counts[name][-1]:
-            print(f"{path.stem} fails as {name}")
+        counts[form.name].append(passed)
+        if not passed:
+            print(f"{path.stem} fails as {form.name}")
     for name, passed in counts.items():
         print(f"{name}: {sum(passed)} of {len(passed)}")
 

@@ -1,6 +1,3 @@
-import functools
-import json
-
 import jsonschema
 import numpy as np
 import pytest
@@ -8,69 +5,27 @@ import pytest
 from draftwire.errors import DraftwireError
 from draftwire.generation import Completion
 from draftwire_verifier.limits import Limits
-from support.tool_templates import FORMAT_NAMES, Harness, byte_tokenizer, template
+from support.tool_calls import (
+    ARGUMENTS,
+    CALLS,
+    SCHEMA,
+    TOOLS,
+    calls_of,
+    either_vocabulary,
+    every_format,
+    harness,
+    said,
+    written,
+)
 
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "text": {"type": "string"},
-        "code": {"type": "string", "pattern": "^[0-9]{2}/[a-z]$"},
-        "unit": {"enum": ["c", "f"]},
-        "days": {"type": "integer", "minimum": 1, "maximum": 9},
-        "exact": {"type": "boolean"},
-        "note": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
-        "stops": {"type": "array", "items": {"$ref": "#/$defs/Stop"}, "maxItems": 2},
-    },
-    "required": ["text", "days"],
-    "$defs": {
-        "Stop": {
-            "type": "object",
-            "properties": {"at": {"type": "integer", "minimum": -9, "maximum": 9}, "next": {"$ref": "#/$defs/Stop"}},
-            "required": ["at"],
-            "additionalProperties": False,
-        }
-    },
-}
-TOOLS = [{"name": "plan", "parameters": SCHEMA}, {"name": "plan.b"}]
-ARGUMENTS = {
-    "text": ' 12 "é🎉" \\ }],{\n<b>\n',
-    "code": "42/x",
-    "unit": "f",
-    "days": 3,
-    "exact": True,
-    "note": None,
-    "stops": [{"at": -1, "next": {"at": 2}}, {"at": 0}],
-}
-CALLS = [("plan", ARGUMENTS), ("plan.b", {}), ("plan", {"text": "12", "days": 1})]
-every_format = pytest.mark.parametrize("name", FORMAT_NAMES)
-either_vocabulary = pytest.mark.parametrize("tokens", [True, False], ids=["marker tokens", "spelled markers"])
-
-
-@functools.cache
-def harness(name, tokens=True, opening=""):
-    return Harness(template(name, opening), byte_tokenizer(tokens))
-
-
-def said(calls, **more):
-    made = [{"id": f"id-{at}", "function": {"name": n, "arguments": a}} for at, (n, a) in enumerate(calls)]
-    return {"role": "assistant", "tool_calls": made, **more}
-
-
-def written(model, calls, **more):
-    """The assistant's turn as the template writes it."""
-    prompt = model.turn(messages=[{"role": "user", "content": "Go."}, said(calls, **more)], tools=TOOLS).prompt
-    return prompt.split("<|start|>assistant\n")[1].removesuffix("<|end|>")
-
-
-def calls_of(answer):
-    return [(call.name, json.loads(call.arguments)) for call in answer.tool_calls if call.complete]
+OTHER_ENDINGS = ("</arg_value>", "</\uff5cDSML\uff5cparameter>")
 
 
 @every_format
 @either_vocabulary
 def test_a_call_that_the_template_wrote_fits_the_grammar_and_parses_to_itself(name, tokens):
     model = harness(name, tokens)
-    assert model.chat.format.name == name
+    assert model.chat.tool_traits.format.name == name
     calls, content = (CALLS[:1], "") if name == "llama3" else (CALLS, "On it.")
     text = written(model, calls, content=content, reasoning="Hm.\n\nYes.")
     turn = model.turn(tools=TOOLS)
@@ -91,10 +46,11 @@ def test_a_call_that_the_template_wrote_fits_the_grammar_and_parses_to_itself(na
 @either_vocabulary
 def test_a_call_that_is_cut_off_is_never_whole(name, tokens):
     model = harness(name, tokens)
-    ids = model.encode(written(model, CALLS[2:]).removesuffix("]</tool_call>").removesuffix("]"))
+    form = model.chat.tool_traits.format
+    ids = model.encode(written(model, CALLS[2:]).lstrip().removesuffix("".join(form.closer + form.optional_tail)))
     turn = model.turn(tools=TOOLS, tool_choice="required")
     whole = model.parse(turn, ids).tool_calls[0]
-    for cut in range(1, len(ids)):
+    for cut in (at for at in range(1, len(ids)) if "\ufffd" not in model.tokenizer.decode(ids[:at])):
         answer = model.parse(turn, ids[:cut], "stop")  # as a stop string would
         assert answer.finish_reason == "length" and not answer.text
         assert all(not call.complete and whole.arguments.startswith(call.arguments) for call in answer.tool_calls)
@@ -107,13 +63,13 @@ def test_whatever_the_grammar_allows_parses_to_calls_that_fit_their_schemas(name
     turn = model.turn(Limits(max_tool_calls=3), tools=TOOLS, tool_choice="required", allowed_tools=["plan"])
     start, finished = model.grammar(turn), 0
     plain = [len(model.tokenizer.token_bytes(token)) == 1 for token in range(model.tokenizer.vocab_size)]
-    endings = [model.encode(each) for each in ("\n</parameter>", '<|"|>', '"', "</think>")]
+    endings = [model.encode(each) for each in ("\n</parameter>", '<|"|>', '"', "</think>", *OTHER_ENDINGS)]
     for _ in range(6):
         grammar, ids, planned = start.fork(), [], []
         while len(ids) < 1500:
             allowed = grammar.allowed()
-            if not planned and allowed.sum() > 100 and random.random() < 0.3:  # free text would go on for ever
-                planned = [*endings[random.integers(4)]]
+            if not planned and allowed.sum() > 100 and random.random() < 0.5:  # free text would go on for ever
+                planned = [*endings[random.integers(len(endings))]]
             if not planned or not allowed[token := planned.pop(0)]:
                 weights = allowed * np.where(plain, 1.0, 3.0)
                 token, planned = int(random.choice(len(allowed), p=weights / weights.sum())), []
@@ -134,7 +90,7 @@ def test_whatever_the_grammar_allows_parses_to_calls_that_fit_their_schemas(name
 @either_vocabulary
 def test_the_grammar_follows_the_schema_and_the_choice(name, tokens):
     model = harness(name, tokens)
-    good, other = written(model, CALLS[2:]), written(model, CALLS[1:2])
+    good, other = (written(model, calls).lstrip() for calls in (CALLS[2:], CALLS[1:2]))
     faults = [
         {"days": 10},
         {"days": "x"},
@@ -186,7 +142,10 @@ def test_a_marker_counts_only_as_its_token_and_only_where_a_call_may_come():
     assert model.parse(model.turn(tools=TOOLS), spelled).text == text
     turn = model.turn(tools=TOOLS, tool_choice="none")
     assert "plan" not in turn.prompt and model.parse(turn, text).text == text
-    assert model.parse(model.turn(tools=TOOLS), f"<think>{text}</think>").reasoning == text
+    mention = "I answer within <tool_call></tool_call> tags."
+    turn = model.turn(tools=TOOLS)
+    assert model.allows(turn, f"<think>{mention}</think>Hi")
+    assert model.parse(turn, f"<think>{mention}</think>Hi").reasoning == mention
 
 
 @either_vocabulary
@@ -198,7 +157,7 @@ def test_a_response_format_applies_after_reasoning(tokens):
     assert (answer.reasoning, answer.text) == ("Not {json}.", " A")
     assert opened.parse(turn, "Cut of", "length").reasoning == "Cut of"
     off = opened.turn(reasoning_effort="none")
-    assert off.prompt.endswith("</think>\n\n") and off.parser(0) is None
+    assert off.prompt.endswith("</think>\n\n") and opened.parse(off, "Hi").text == "Hi"
     free = harness("hermes", tokens)
     turn = free.turn(json_object=True)
     assert free.allows(turn, "<think>Hm.</think>\n{}") and free.allows(turn, "{}") and not free.allows(turn, "Hm.")
@@ -222,6 +181,10 @@ def test_results_reach_the_prompt_after_their_calls(name):
     assert (prompt.index("days") > prompt.index("result 0")) == (name == "llama3")
 
 
+def strict(schema):
+    return {"tools": [{"name": "t", "strict": True, "parameters": schema}]}
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -230,14 +193,14 @@ def test_results_reach_the_prompt_after_their_calls(name):
         ({"tools": [{"name": 'a"b'}]}, "tools.0.name"),
         ({"tools": [{"name": "t"}] * 2}, "two tools named 't'"),
         ({"tools": [{"name": "t", "parameters": "{"}]}, "tools.0.parameters: not valid JSON"),
-        ({"tools": [{"name": "t", "parameters": {"properties": 3}}]}, "t: properties in a tool's schema"),
-        ({"tools": [{"name": "t", "parameters": {"properties": {"a": {"$ref": "#/b"}}}}]}, "refers to '#/b'"),
-        ({"tools": [{"name": "t", "parameters": {"properties": {"a": {"$ref": "#/properties/a"}}}}]}, "no value fits"),
+        (strict({"properties": 3}), "t: properties in a tool's schema"),
+        (strict({"properties": {"a": {"$ref": "#/b"}}}), "refers to '#/b'"),
+        (strict({"properties": {"a": {"$ref": "#/properties/a"}}}), "unfolds to over"),
+        (strict({"properties": {"a": {"anyOf": []}}}), "no value fits"),
         ({"tools": [{"name": "t", "strict": True, "parameters": {"not": {}}}]}, "cannot enforce not"),
         ({"tools": TOOLS, "allowed_tools": ["x"]}, "tool_choice: there is no tool named 'x'"),
         ({"tool_choice": "required"}, "tool_choice: needs tools"),
         ({"messages": [{"role": "tool", "tool_call_id": "x"}]}, "messages.0.tool_call_id"),
-        ({"messages": [said([("plan", "[1]")])]}, "arguments: must be a JSON object"),
     ],
 )
 def test_bad_tools_are_refused_by_name(fields, message):

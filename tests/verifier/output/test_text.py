@@ -74,10 +74,10 @@ def test_a_stop_may_hold_a_special_token(tokenizer, stop, skip, expected):
     assert streamed(tokenizer, ids, stop=[stop], skip_special=skip) == (expected, "" if "other" in stop else stop)
 
 
-def test_a_text_far_past_the_context_is_refused_before_it_is_all_encoded(tokenizer):
-    with pytest.raises(ContextError, match="resulted in over") as refusal:
-        tokenizer.encode("no end " * 300_000, context=512)
-    assert 512 < refusal.value.tokens < 50_000
+def test_a_text_far_past_the_context_is_refused_with_its_length(tokenizer):
+    with pytest.raises(ContextError) as refusal:
+        tokenizer.encode("no end " * 30_000, context=512)
+    assert refusal.value.tokens == len(tokenizer.encode("no end " * 30_000))
     assert tokenizer.encode("no end " * 9000, context=63_003) == tokenizer.encode("no end " * 9000)
 
 

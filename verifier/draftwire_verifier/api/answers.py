@@ -25,6 +25,7 @@ class AnswerStream:
         self.finished: list[Completion] = []  # the last piece of each that has ended
         self.error: DraftwireError | None = None
         self._limits = limits
+        self._begun: set[int] = set()
         self._written = self._read = 0  # bytes; each has one writer
 
     def put(self, index: int, item: RowOutput | DraftwireError) -> None:
@@ -55,24 +56,34 @@ class AnswerStream:
         except TimeoutError:
             raise _not_reading_error() from None
 
-    async def __aiter__(self) -> AsyncIterator[tuple[int, Completion]]:
-        begun: set[int] = set()
-        while len(self.finished) < len(self.choices):
-            await asyncio.sleep(0)  # a backlog must not keep the loop from other clients
-            try:
+    @property
+    def is_finished(self) -> bool:
+        return len(self.finished) == len(self.choices)
+
+    async def next_piece(self, timeout: float | None = None) -> tuple[int, Completion] | None:
+        """Return the next piece, or None if it does not come in so many seconds."""
+        await asyncio.sleep(0)  # a backlog must not keep the loop from other clients
+        try:
+            async with asyncio.timeout(timeout):
                 index, output = await self.mailbox.get()
-            except DraftwireError as error:
-                self.error = error
-                raise
-            self._read += output.nbytes
-            row, answer = self.choices[index]
-            piece = answer.read(output)
-            # The row's own totals: running figures until the last piece, which is when the row stops writing them.
-            piece.usage, piece.speculation, piece.timings = row.usage, row.speculation, row.timings
-            if index not in begun:
-                begun.add(index)
-                piece.seed = row.sampling.seed
-            if piece.finish_reason:
-                piece.usage.reasoning_tokens = answer.reasoning_tokens
-                self.finished.append(piece)
-            yield index, piece
+        except TimeoutError:
+            return None
+        except DraftwireError as error:
+            self.error = error
+            raise
+        self._read += output.nbytes
+        row, answer = self.choices[index]
+        piece = answer.read(output)
+        # The row's own totals: running figures until the last piece, which is when the row stops writing them.
+        piece.usage, piece.speculation, piece.timings = row.usage, row.speculation, row.timings
+        if index not in self._begun:
+            self._begun.add(index)
+            piece.seed = row.sampling.seed
+        if piece.finish_reason:
+            piece.usage.reasoning_tokens = answer.reasoning_tokens
+            self.finished.append(piece)
+        return index, piece
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Completion]]:
+        while not self.is_finished and (found := await self.next_piece()):
+            yield found

@@ -59,14 +59,14 @@ class GenerationRunner:
 
     async def _admit(self, requests: Sequence[Request], n: int, aligned: bool) -> list[Choice]:
         """Prepare the rows in separate steps, so that a client that leaves costs only the step that has begun."""
-        grammars: dict[str | None, Grammar | None] = {None: None}
+        grammars: dict[tuple[str, ...], Grammar | None] = {(): None}
         choices = []
         for request in requests:
             prepared = await self.intake.prepare(request)
-            if (source := prepared.grammar_source) and source not in grammars:
-                compiled = self._compilers.submit(Grammar, self.intake.tokenizer, source)
-                grammars[source] = await asyncio.wrap_future(compiled)
-            choices += await asyncio.to_thread(self._choices, prepared, n, grammars[source], aligned)
+            if (sources := prepared.grammar_sources) not in grammars:
+                compiled = self._compilers.submit(Grammar, self.intake.tokenizer, *sources)
+                grammars[sources] = await asyncio.wrap_future(compiled)
+            choices += await asyncio.to_thread(self._choices, prepared, n, grammars[sources], aligned)
         return choices
 
     def _choices(self, prepared: PreparedRequest, n: int, grammar: Grammar | None, aligned: bool) -> list[Choice]:

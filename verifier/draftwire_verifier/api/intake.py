@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.inputs.tokens import check_token_ids
@@ -15,10 +15,11 @@ from draftwire_verifier.api.prompts import Prompt, PromptBuilder, text_bytes
 from draftwire_verifier.api.settings import ChatSettings
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
-from draftwire_verifier.engine.processors import LogitsProcessors
+from draftwire_verifier.engine.processors import LogitsProcessors, ThinkingBudget
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import OutputProcessor, PromptEcho, RowOutput
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
+from draftwire_verifier.output.parsing.parser import Parser
 from draftwire_verifier.output.text import TargetTokenizer
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class PreparedRequest(NamedTuple):
 
     request: Request
     prompt: Prompt
-    grammar_source: str | None
+    grammar_sources: tuple[str, ...]  # each is looser than the one before
     prediction: Sequence[int]
     echo: PromptEcho | None
     starts_text: bool  # the answer begins a turn, so SentencePiece's leading space is dropped
@@ -40,6 +41,17 @@ class PreparedRequest(NamedTuple):
 class Choice(NamedTuple):
     row: Generation
     answer: OutputProcessor
+
+
+def _published_sampling(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sampling settings that a model's generation config states."""
+    stated = {name: config[name] for name in GENERATION_CONFIG_FIELDS if name in config}
+    try:
+        checked = Request.read(stated | ({"temperature": 0} if config.get("do_sample") is False else {}))
+    except DraftwireError as error:
+        problem = f"the model's generation config cannot be used: {error.message}"
+        raise DraftwireError(f"{problem}; give --no-generation-config to serve without it") from None
+    return checked.model_dump(include=set(GENERATION_CONFIG_FIELDS), exclude_unset=True)
 
 
 class RequestProcessor:
@@ -56,15 +68,12 @@ class RequestProcessor:
         self.max_context, self.limits, self.chat = max_context, limits, chat
         self._prompts = PromptBuilder(tokenizer, limits, chat.template_kwargs)
         self._long_chats = ThreadPoolExecutor(2, "long-chat")
-        config = tokenizer.files.generation_config if chat.generation_config else {}
-        stated = {name: config[name] for name in GENERATION_CONFIG_FIELDS if name in config}
-        try:
-            defaults = Request.read(stated | ({"temperature": 0} if config.get("do_sample") is False else {}))
-        except DraftwireError as error:
-            raise DraftwireError(f"the model's generation config cannot be used: {error.message}") from None
-        self._default_sampling = {
-            name: getattr(defaults, name) for name in GENERATION_CONFIG_FIELDS if name in defaults.model_fields_set
-        }
+        published = (
+            _published_sampling(tokenizer.files.generation_config) if chat.generation_config is not False else {}
+        )
+        self.http_sampling = {"temperature": 1.0, **published, **chat.sampling}
+        """The values of the fields that a request over HTTP leaves out."""
+        self._grpc_sampling = {**(published if chat.generation_config else {}), **chat.sampling}
 
     def adapter(self, name: str) -> LoraAdapter | None:
         require(not name or name in self.adapters, f"there is no adapter named {name[:100]!r}", Code.NOT_FOUND)
@@ -99,22 +108,23 @@ class RequestProcessor:
         return await self._on_thread(self._prepare, request)
 
     def _prepare(self, request: Request) -> PreparedRequest:
-        defaults = {name: value for name, value in self._default_sampling.items() if name in request.server_defaults}
+        defaults = {name: value for name, value in self._grpc_sampling.items() if name in request.server_defaults}
         request = request.model_copy(update=defaults)
         self._check(request)
         source = grammar_source(request, self.limits)
         prompt = self._prompts.read(request, self.max_context)
         chat = request.text is None and request.token_ids is None and self.tokenizer.has_template
         starts_text = chat and not (source or request.continue_final_message or request.echo)
+        sources: tuple[str, ...] = (source,) if source else ()
         if prompt.turn:
-            source = prompt.turn.grammar(source, functools.partial(prepare_schema, self.limits))
-        clash = source and (request.min_tokens or request.ignore_eos)
+            sources = prompt.turn.answer_format.grammars(source, functools.partial(prepare_schema, self.limits))
+        clash = sources and (request.min_tokens or request.ignore_eos)
         require(not clash, "a grammar decides where the answer ends, so it cannot go with min_tokens or ignore_eos")
         slices = self.tokenizer.encode_slices(request.prediction)
         prediction = [token for ids in slices for token in ids if token < self.tokenizer.vocab_size]
         echoed = request.echo or request.prompt_logprobs is not None
         echo = PromptEcho.from_tokens(self.tokenizer, prompt.tokens, request.text) if echoed else None
-        return PreparedRequest(request, prompt, source, prediction, echo, starts_text)
+        return PreparedRequest(request, prompt, sources, prediction, echo, starts_text)
 
     def choice(self, prepared: PreparedRequest, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
         tokenizer, prompt = self.tokenizer, prepared.prompt
@@ -126,22 +136,34 @@ class RequestProcessor:
             request.stop, request.min_tokens, frozenset(ends), skip_special, prepared.starts_text
         )
         max_tokens = self.max_context if request.max_tokens is None else request.max_tokens
+        new_parser = functools.partial(prompt.turn.parser, seed) if prompt.turn else lambda: None
+
+        def new_detokenizer() -> Detokenizer:
+            return Detokenizer(tokenizer, options, new_parser() if request.stop else None)
+
         row = Generation(
             request,
             prompt.tokens,
             self.model,
             self.adapter(request.adapter),
             max_length=min(self.max_context, len(prompt.tokens) + max_tokens),
-            processors=LogitsProcessors(request, prompt.tokens, grammar and grammar.fork()),
+            processors=LogitsProcessors(request, prompt.tokens, grammar and grammar.fork(), self._budget(prepared)),
             end_tokens=ends,
-            stopped_by=Detokenizer(tokenizer, options).stopped_by if request.stop else None,
+            stopped_by=new_detokenizer().stopped_by if request.stop else None,
             prediction=prepared.prediction,
         )
-        parser = prompt.turn.parser(seed) if prompt.turn else None
-        answer = OutputProcessor(tokenizer, options, parser, prepared.echo, request, align_logprobs=aligned)
+        answer = OutputProcessor(tokenizer, new_detokenizer(), new_parser(), prepared.echo, request, aligned)
         if request.resume_token_ids:  # the client has these pieces
             answer.read(RowOutput(request.resume_token_ids, finish_reason=row.finish_reason))
         return Choice(row, answer)
+
+    def _budget(self, prepared: PreparedRequest) -> ThinkingBudget | None:
+        request, turn = prepared.request, prepared.prompt.turn
+        limit = 0 if request.reasoning_effort == "none" else request.thinking_token_budget
+        if limit is None or not turn or not (reasoning := turn.answer_format.reasoning):
+            return None
+        closer = self.tokenizer.encode(reasoning.closer, special=False)
+        return ThinkingBudget(limit, closer, self.tokenizer, Parser(turn.answer_format, b""))
 
     def _check(self, request: Request) -> None:
         limits = self.limits

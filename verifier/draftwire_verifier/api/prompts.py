@@ -1,6 +1,7 @@
 """Turns a request's input into the tokens of a prompt."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ from draftwire.errors import ContextError, DraftwireError, FieldError, require
 from draftwire.inputs.tokens import check_token_ids
 from draftwire.request import Request
 from draftwire_verifier.limits import Limits
-from draftwire_verifier.output.parsing.chat_format import ChatFormat, ChatTurn
-from draftwire_verifier.output.template import Messages
+from draftwire_verifier.output.chat.turn import ChatFormat, ChatTurn
 from draftwire_verifier.output.text import TargetTokenizer
+
+log = logging.getLogger(__name__)
 
 # The tokens before the prefix, the suffix and the middle, as Qwen and CodeGemma, StarCoder, DeepSeek, GLM and
 # Code Llama spell them; then those with which such models end a middle.
@@ -35,13 +37,13 @@ class Prompt(NamedTuple):
     end_tokens: Sequence[int] = ()  # beside the model's own
 
 
-def text_bytes(field: str, value: object) -> int:
+def text_bytes(field: str, value: object, errors: str = "strict") -> int:
     """Return the size of all the text in a value."""
     size, stack = 0, [value]
     try:
         while stack:
             if isinstance(each := stack.pop(), str):
-                size += len(each.encode())
+                size += len(each.encode(errors=errors))
             elif isinstance(each, dict | list):
                 stack += each.values() if isinstance(each, dict) else each
     except UnicodeEncodeError:
@@ -51,9 +53,12 @@ def text_bytes(field: str, value: object) -> int:
 
 class PromptBuilder:
     def __init__(self, tokenizer: TargetTokenizer, limits: Limits, template_kwargs: Mapping[str, Any]) -> None:
-        self._tokenizer, self._limits, self._template_kwargs = tokenizer, limits, template_kwargs
-        self._format = ChatFormat(tokenizer)
+        self._tokenizer, self._limits = tokenizer, limits
         self._check_variables(template_kwargs)
+        self._format = ChatFormat(tokenizer, template_kwargs)
+        if tokenizer.has_template:
+            traits = self._format.tool_traits
+            log.info("tool calls use the %s format, %s", traits.format.name, traits.evidence)
 
     def read(self, request: Request, context: int) -> Prompt:
         """Return a request's prompt, which must leave room in the context for an answer."""
@@ -62,15 +67,17 @@ class PromptBuilder:
         require(sum(each is not None for each in inputs) == 1, "give exactly one of prompt, chat, token_ids and text")
         require(any(inputs) or request.suffix, "the prompt is empty")
         require(len(request.messages or ()) <= limits.max_messages, f"the chat has over {limits.max_messages} messages")
-        texts = [request.prompt, request.messages, request.text, request.suffix, request.chat_template_kwargs]
-        limit = limits.max_prompt_bytes
-        require(text_bytes("the prompt", texts) <= limit, f"the prompt is over {limit} bytes")
+        texts = [request.prompt, request.text, request.suffix, request.chat_template_kwargs]
+        size = text_bytes("the prompt", texts) + text_bytes("the prompt", request.messages, "replace")
+        require(size <= limits.max_prompt_bytes, f"the prompt is over {limits.max_prompt_bytes} bytes")
         require(not request.suffix or request.text is not None, "suffix needs a prompt of raw text")
 
         if request.messages or (request.prompt and tokenizer.has_template):
             prompt = self._chat(request, context)
         elif wrong := next((name for name in _CHAT_ONLY if getattr(request, name)), None):
             raise FieldError(wrong, "needs a chat, and a model with a chat template")
+        elif request.thinking_token_budget is not None:
+            raise FieldError("thinking_token_budget", "needs a chat, and a model with a chat template")
         elif request.tool_choice == "required":
             raise FieldError("tool_choice", "needs a chat with tools")
         elif request.suffix:
@@ -93,16 +100,10 @@ class PromptBuilder:
 
     def _chat(self, request: Request, context: int) -> Prompt:
         self._check_variables(request.chat_template_kwargs)
-        turn = self._format.turn(request, self._limits, functools.partial(self._render, request))
+        turn = self._format.turn(request, self._limits)
         text_bytes("the prompt", turn.prompt)
         special = bool(request.add_special_tokens)
-        return Prompt(self._tokenizer.encode(turn.prompt, special=special, context=context), turn)
-
-    def _render(self, request: Request, messages: Messages, tools: Sequence[object] | None) -> str:
-        variables = {**self._template_kwargs, "tools": tools, "continue_final_message": request.continue_final_message}
-        if effort := request.reasoning_effort:
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
-        return self._tokenizer.render_chat(messages, **variables | request.chat_template_kwargs)
+        return Prompt(self._tokenizer.encode(turn.prompt, special=special, context=context, chat=True), turn)
 
     def _infill(self, request: Request, context: int) -> Prompt:
         tokenizer, find = self._tokenizer, self._tokenizer.backend.token_to_id

@@ -13,8 +13,11 @@ from draftwire_verifier.speculation.settings import DraftSettings
 class ChatSettings:
     template: str | None = None  # in place of the model's own
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a request's own win
-    generation_config: bool = False  # the publisher's sampling, for the fields that a request leaves out
-    served_names: Sequence[str] = ()  # over HTTP, beside the model's own
+    generation_config: bool | None = None  # whether the publisher's sampling is the default; None means over HTTP alone
+    served_names: Sequence[str] = ()  # over HTTP, beside the model's own; they may be patterns
+    sampling: Mapping[str, float] = field(
+        default_factory=dict
+    )  # the operator's defaults, which win over the publisher's
 
 
 @dataclass(frozen=True)

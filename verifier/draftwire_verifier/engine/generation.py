@@ -81,7 +81,8 @@ class Generation(Row):
         """Return the cheapest readback that gives the right tokens."""
         first = len(self.tokens)
         picks = [SampleRequest(self.sampling, at, self._banned(at)) for at in range(first, first + positions)]
-        if self.processors.active or self.request.logprobs is not None or len(picks[0].banned) > MAX_BANNED:
+        needs_logits = self.processors.may_change(positions) or self.request.logprobs is not None
+        if needs_logits or len(picks[0].banned) > MAX_BANNED:
             return ReadbackRequest(Readback.HOST_LOGITS, picks)
         return ReadbackRequest(Readback.ARGMAX_MASKED if picks[0].banned else Readback.ARGMAX, picks)
 

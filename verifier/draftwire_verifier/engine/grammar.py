@@ -63,35 +63,48 @@ def _unusable(reason: str) -> DraftwireError:
 
 
 class Grammar:
-    """One row's position in a grammar. It sees only committed tokens, so it never has to roll back."""
+    """One row's position in a grammar. It sees only committed tokens, so it never has to roll back.
 
-    def __init__(self, tokenizer: TargetTokenizer, source: str) -> None:
-        self._vocab_size = tokenizer.vocab_size
+    Where llguidance fails on one source, at the start or in the middle of an answer, the next, looser one takes over.
+    """
+
+    def __init__(self, tokenizer: TargetTokenizer, source: str, *looser: str) -> None:
+        self._tokenizer, self._looser = tokenizer, looser
+        self._tokens: list[int] = []
+        self._matcher = self._compile(source)
+        self.allowed()  # an empty language shows only here
+
+    def _compile(self, source: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
         try:
-            self._matcher = LLMatcher(tokenizer.grammar_tokenizer(), source, log_level=0, limits=limits)
+            return LLMatcher(self._tokenizer.grammar_tokenizer, source, log_level=0, limits=limits)
         except ValueError as error:
             raise _unusable(str(error)) from None
-        self.allowed()  # an empty language shows only here
 
     def fork(self) -> "Grammar":
         """Return a copy for another row, which is much cheaper than compiling again."""
         other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
+        other._matcher, other._tokens = self._matcher.deep_copy(), [*self._tokens]
         return other
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
 
     def allowed(self) -> NDArray[np.bool_]:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(mask, count=self._vocab_size, bitorder="little").view(np.bool_)
+        if self._matcher.is_error():
+            self._loosen()
+            return self.allowed()
+        return np.unpackbits(mask, count=self._tokenizer.vocab_size, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:
+        self._tokens.append(token)
         self._matcher.consume_token(token)
-        self._check()
+        while self._matcher.is_error():
+            self._loosen()
+
+    def _loosen(self) -> None:
+        if not self._looser:
+            raise _unusable(self._matcher.get_error())
+        self._matcher, self._looser = self._compile(self._looser[0]), self._looser[1:]
+        self._matcher.consume_tokens(self._tokens)
 
     def continuation(self, draft: Sequence[int]) -> tuple[int, list[int]]:
         # On a copy: working out the forced bytes changes the matcher, and drafts must not change masks.

@@ -8,18 +8,48 @@ from numpy.typing import NDArray
 
 from draftwire.request import Request
 from draftwire_verifier.engine.grammar import Grammar
+from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
+from draftwire_verifier.output.parsing.parser import Parser, Phase
+from draftwire_verifier.output.text import TargetTokenizer
+
+
+class ThinkingBudget:
+    """Forces the tokens that close the reasoning, once that has had `limit` tokens."""
+
+    def __init__(self, limit: int, closer: Sequence[int], tokenizer: TargetTokenizer, parser: Parser) -> None:
+        self._limit, self._closer, self._parser = limit, closer, parser
+        self._detokenizer = Detokenizer(tokenizer, DetokenizerOptions(), parser)
+        self._num_forced = 0
+
+    def may_force(self, positions: int) -> bool:
+        """Whether it could force any of the next so many tokens."""
+        return self._parser.may_reason and self._parser.reasoning_tokens + positions > self._limit
+
+    def forced_token(self) -> int | None:
+        is_over = self._parser.phase is Phase.REASONING and self._parser.reasoning_tokens >= self._limit
+        return self._closer[self._num_forced % len(self._closer)] if is_over else None
+
+    def advance(self, token: int) -> None:
+        self._num_forced = self._num_forced + 1 if token == self.forced_token() else 0
+        self._detokenizer.push(token)
 
 
 class LogitsProcessors:
-    """Applies penalties, then the bias, then the grammar. They see only committed tokens."""
+    """Applies penalties, the bias, the grammar and the thinking budget, in order. They see only committed tokens."""
 
-    def __init__(self, request: Request, prompt: Sequence[int], grammar: Grammar | None) -> None:
-        self._request, self.grammar = request, grammar
+    def __init__(
+        self, request: Request, prompt: Sequence[int], grammar: Grammar | None, budget: ThinkingBudget | None = None
+    ) -> None:
+        self._request, self.grammar, self._budget = request, grammar, budget
         self._seen = set(prompt) if request.repetition_penalty != 1 else None
         self._counts: Counter[int] | None = Counter() if request.presence_penalty or request.frequency_penalty else None
         self._biased = np.fromiter(request.logit_bias.keys(), np.int64)
         self._biases = np.fromiter(request.logit_bias.values(), np.float32)
-        self.active = bool(self._seen is not None or self._counts is not None or request.logit_bias or grammar)
+
+    def may_change(self, positions: int) -> bool:
+        """Whether they could change the logits of any of the next so many positions."""
+        always = self._seen is not None or self._counts is not None or self._request.logit_bias or self.grammar
+        return bool(always or (self._budget and self._budget.may_force(positions)))
 
     def advance(self, token: int) -> None:
         if self._seen is not None:
@@ -28,6 +58,8 @@ class LogitsProcessors:
             self._counts[token] += 1
         if self.grammar:
             self.grammar.advance(token)
+        if self._budget:
+            self._budget.advance(token)
 
     def apply(self, raw: NDArray[np.float32], banned: Sequence[int]) -> NDArray[np.float32]:
         request, logits = self._request, raw.copy()
@@ -41,6 +73,9 @@ class LogitsProcessors:
         if self.grammar:
             logits[~self.grammar.allowed()] = -np.inf
         logits[list(banned)] = -np.inf
+        forced = self._budget.forced_token() if self._budget else None
+        if forced is not None and logits[forced] > -np.inf:  # a grammar first lets a character end
+            logits[np.arange(len(logits)) != forced] = -np.inf
         return logits
 
 

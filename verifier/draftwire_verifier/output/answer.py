@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from draftwire.generation import Completion, FinishReason, Logprob, PositionLogprobs
 from draftwire.request import Request
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
+from draftwire_verifier.output.parsing.parser import Parser
 from draftwire_verifier.output.text import TargetTokenizer
 
 
@@ -34,17 +35,6 @@ class RowOutput(NamedTuple):
         """The memory that it holds, with Python's overheads."""
         scores = (*self.scores, *self.prompt_scores)
         return 400 + 40 * len(self.token_ids) + sum(320 + 12 * len(each.ids) for each in scores)
-
-
-class OutputParser(Protocol):
-    """Sorts an answer's text into content, reasoning and tool calls."""
-
-    @property
-    def reasoning_tokens(self) -> int: ...
-
-    def push(self, token: int, text: str, piece: Completion) -> None: ...
-
-    def finish(self, reason: FinishReason, piece: Completion) -> FinishReason: ...
 
 
 class PromptEcho(NamedTuple):
@@ -76,13 +66,13 @@ class OutputProcessor:
     def __init__(
         self,
         tokenizer: TargetTokenizer,
-        options: DetokenizerOptions,
-        parser: OutputParser | None,
+        detokenizer: Detokenizer,
+        parser: Parser | None,
         prompt: PromptEcho | None,
         request: Request,
         align_logprobs: bool,
     ) -> None:
-        self._tokenizer, self._detokenizer, self._parser = tokenizer, Detokenizer(tokenizer, options), parser
+        self._tokenizer, self._detokenizer, self._parser = tokenizer, detokenizer, parser
         self._prompt, self._scored = prompt, request.resume_prompt_logprobs
         self._unechoed = prompt.text if prompt and request.echo else ""
         self._start = self._released = len(self._unechoed)

@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from draftwire.generation import Completion
 from draftwire_verifier.output import stops
+from draftwire_verifier.output.parsing.parser import Parser, Phase
 from draftwire_verifier.output.text import TargetTokenizer
 
 
@@ -29,8 +31,9 @@ class Detokenizer:
     It holds back a character until it is whole, and text while it may be the start of a stop string.
     """
 
-    def __init__(self, tokenizer: TargetTokenizer, options: DetokenizerOptions) -> None:
-        self._tokenizer, self._options = tokenizer, options
+    def __init__(self, tokenizer: TargetTokenizer, options: DetokenizerOptions, parser: Parser | None = None) -> None:
+        """Start decoding. `parser` gets the text before any is held back; no stop string counts in its reasoning."""
+        self._tokenizer, self._options, self._parser = tokenizer, options, parser
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held: deque[_HeldText] = deque()
         self._undecided = ""  # the end of what is held
@@ -64,10 +67,22 @@ class Detokenizer:
         self._held += new
         self.decoded += sum(len(each.text) for each in new if not each.hidden)
         text = "".join(each.text for each in new)
-        scan = stops.scan(self._undecided, text, options.stop, may_stop=self._count >= options.min_tokens)
+        scan = stops.scan(
+            self._undecided,
+            text,
+            () if self._is_reasoning(new) else options.stop,
+            may_stop=self._count >= options.min_tokens,
+        )
         self._undecided, self.stop = scan.held, scan.stop
         self._cleared += len(scan.released) + (len(scan.held) if last else 0)
         return self._release()
+
+    def _is_reasoning(self, new: Sequence[_HeldText]) -> bool:
+        if not self._parser or not (self._parser.may_reason or self._parser.phase is Phase.AFTER_REASONING):
+            return False
+        for token, text, hidden in new:
+            self._parser.push(token, "" if hidden else text, Completion())
+        return self._parser.phase in (Phase.REASONING, Phase.AFTER_REASONING)
 
     def _release(self) -> list[tuple[int, str]]:
         released = []

@@ -39,6 +39,10 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class TemplateRefusedError(DraftwireError):
+    """The template raised an error for a chat, so it may take the same chat in another shape."""
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -46,7 +50,7 @@ def _refuse(message: str) -> NoReturn:
 @jinja2.pass_context
 def _check_deadline(context: Context, _: None) -> None:
     if time.thread_time() > context[_DEADLINE]:
-        _refuse(f"it ran for over {_MAX_SECONDS:g} s")
+        raise TimeoutError(f"it ran for over {_MAX_SECONDS:g} s")
 
 
 def _add_deadline_checks(template: nodes.Template) -> nodes.Template:
@@ -82,7 +86,7 @@ class ChatTemplate:
             raise DraftwireError(f"line {error.lineno} of the chat template: {first_line(error)}") from None
 
     def render(self, messages: Messages, continue_final_message: bool = False, **variables: Any) -> str:
-        messages = self._place_system(messages, bool(variables.get("tools")))
+        messages = self.place_system(messages, bool(variables.get("tools")))
         if not continue_final_message:
             return self._run(messages, **variables)
         marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CONTINUE_MARK}]
@@ -105,21 +109,29 @@ class ChatTemplate:
             for part in template.generate(defaults | variables, messages=messages):
                 parts.append(part)
                 if (size := size + len(part)) > _MAX_CHARS:
-                    _refuse(f"it made over {_MAX_CHARS} characters")
+                    raise MemoryError(f"it made over {_MAX_CHARS} characters")
         except Exception as error:  # a template may raise anything
-            raise DraftwireError(f"the chat template refused these messages: {first_line(error)}") from None
+            kind = DraftwireError if isinstance(error, TimeoutError | MemoryError) else TemplateRefusedError
+            raise kind(f"the chat template refused these messages: {first_line(error)}") from None
         return "".join(parts)
 
-    def _place_system(self, messages: Messages, tools: bool) -> Messages:
-        """Merge the system messages that the template would drop into one that it shows."""
+    def place_system(self, messages: Messages, tools: bool) -> Messages:
+        """Move the system messages that the template would drop to where it shows them.
+
+        Those before the first answer are joined at the start. A later one becomes a user message where it stands, since
+        a change at the start would make the cached prefix useless.
+        """
         messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        system = [each["content"] for each in messages if each["role"] == "system"]
-        if not system or (kept := self._system_support(tools)) > 1:
+        roles = [each["role"] for each in messages]
+        if "system" not in roles or (support := self._system_support(tools)) > 1:
             return messages
-        if kept == len(system) and messages[0]["role"] == "system":
-            return messages
-        rest = [each for each in messages if each["role"] != "system"]
-        if kept:
+        first_answer = roles.index("assistant") if "assistant" in roles else len(roles)
+        system = [each["content"] for each in messages[:first_answer] if each["role"] == "system"]
+        rest = [each for each in messages[:first_answer] if each["role"] != "system"]
+        rest += [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[first_answer:]]
+        if not system:
+            return rest
+        if support:
             return [{"role": "system", "content": "\n\n".join(system)}, *rest]
         if rest and rest[0]["role"] == "user":
             system.append(rest.pop(0)["content"])

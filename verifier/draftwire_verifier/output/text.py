@@ -1,6 +1,7 @@
 """The target's tokenizer: it encodes prompts, renders chats and gives each token's bytes."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,10 +9,11 @@ import llguidance
 
 from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.sources.files import ModelFiles
+from draftwire_verifier.output.control_tokens import ESCAPE, ControlTokens, restore_escapes
 from draftwire_verifier.output.template import ChatTemplate, Messages
 
 _SLICE_CHARS = 1 << 15
-_TOKENS_PER_CUT = 64  # more than cutting a text in two adds to its count
+_OVERLAP_CHARS = 1 << 10  # farther than a cut in a text changes its tokens
 
 
 class TargetTokenizer:
@@ -25,32 +27,41 @@ class TargetTokenizer:
         self.special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self._ll: llguidance.LLTokenizer | None = None
         with contextlib.suppress(ValueError):  # llguidance takes only byte-level and byte-fallback tokenizers
-            self._ll = llguidance.LLTokenizer(self.backend.to_str(), self.vocab_size, sorted(self.eos_token_ids) or 0)
+            self._ll = llguidance.LLTokenizer(self.backend.to_str(), self.vocab_size, 0, slices=[])
         sources = files.chat_templates if template is None else {"default": template}
         self._templates = {name: ChatTemplate(source, files.special_tokens) for name, source in sources.items()}
         self.has_template = "default" in self._templates
         if template is not None:
             self._templates["default"].compiled  # noqa: B018 (the operator hears of a syntax error now)
+        self.control = ControlTokens(self.backend, self.vocab_size, sources.values())
 
-    def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
-        """Encode a text. One far longer than `context` is refused after about that many tokens have been encoded."""
+    def encode(self, text: str, *, special: bool = True, context: int | None = None, chat: bool = False) -> list[int]:
+        """Encode a text, which may hold `ESCAPE` if it is a `chat`. One that exceeds `context` takes little memory."""
+        backend = self.control.escaping_backend if chat and ESCAPE in text else self.backend
+
+        def ids(part: str, special: bool = False) -> list[int]:
+            return list(backend.encode_batch_fast([part], add_special_tokens=special)[0].ids)  # it frees the GIL
+
         if context is not None and len(text) > max(context, _SLICE_CHARS):
-            count = 0
-            for ids in self.encode_slices(text):
-                count += len(ids) - _TOKENS_PER_CUT
-                if count > context:
-                    raise ContextError(count, context, counted=False)
-        return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)  # it frees the GIL
+            count = len(ids("", special))
+            for start in range(0, len(text), _SLICE_CHARS):  # what each slice adds to the text just before it
+                before = text[max(0, start - _OVERLAP_CHARS) : start]
+                count += len(ids(before + text[start : start + _SLICE_CHARS])) - len(ids(before))
+            if count > context:
+                raise ContextError(count, context)
+        return ids(text, special)
 
     def encode_slices(self, text: str) -> Iterator[list[int]]:
         """Encode a text slice by slice, in bounded memory. A few tokens at each cut may differ from `encode`'s."""
         for start in range(0, len(text), _SLICE_CHARS):
             yield self.encode(text[start : start + _SLICE_CHARS], special=False)
 
-    def render_chat(self, messages: Messages, **variables: Any) -> str:
+    def template(self, tools: object) -> ChatTemplate:
         require(self.has_template, "this model has no chat template; send text or token ids")
-        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
-        return self._templates[name].render(messages, **variables)
+        return self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
+
+    def render_chat(self, messages: Messages, **variables: Any) -> str:
+        return restore_escapes(self.template(variables.get("tools")).render(messages, **variables))
 
     def encode_chat(self, messages: Messages) -> list[int]:
         return self.encode(self.render_chat(messages), special=False)
@@ -78,7 +89,8 @@ class TargetTokenizer:
         left, pair, text = self.backend.decode_batch([[letter], [letter, letter], [letter, token, letter]], False)
         return str(text[len(left) :].removesuffix(pair[len(left) :])).encode()
 
+    @functools.cached_property
     def grammar_tokenizer(self) -> llguidance.LLTokenizer:
         if self._ll is None or not self.eos_token_ids:
             raise DraftwireError("this model's tokenizer cannot follow a grammar", Code.UNIMPLEMENTED)
-        return self._ll
+        return llguidance.LLTokenizer(self.control.json_for_grammars(), self.vocab_size, sorted(self.eos_token_ids))

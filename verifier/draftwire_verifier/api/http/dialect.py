@@ -1,5 +1,6 @@
 """The interface between the HTTP front and each API that it serves."""
 
+import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -13,12 +14,13 @@ from draftwire.request import Request, StrictModel
 
 @dataclass(frozen=True)
 class ResponseInfo:
-    """The identifying fields of a response."""
+    """What a response says about the request and the server."""
 
     id: str
     created: int
     model: str
     fingerprint: str
+    max_context: int
 
 
 class CommonBody(StrictModel):
@@ -29,7 +31,13 @@ class CommonBody(StrictModel):
     temperature: Any = None
     top_k: Any = None
     top_p: Any = None
+    min_p: Any = None
     seed: Any = None
+    repetition_penalty: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    thinking_token_budget: Any = None
+    parse_special_tokens: Any = None
     max_draft_tokens: Any = None
     cache_salt: Any = None
     chat_template_kwargs: Any = None
@@ -37,6 +45,15 @@ class CommonBody(StrictModel):
     def common_fields(self, *others: str) -> dict[str, Any]:
         names = [name for name in CommonBody.model_fields if name in Request.model_fields]
         return {name: getattr(self, name) for name in (*names, *others)}
+
+
+def with_format_description(messages: Any, description: str) -> Any:
+    """Tell the model what a response format is for, after the system messages that open the chat."""
+    if not description or not isinstance(messages, list):
+        return messages
+    roles = (each.get("role") if isinstance(each, dict) else None for each in messages)
+    at = len(list(itertools.takewhile(lambda role: role in ("system", "developer"), roles)))
+    return [*messages[:at], {"role": "system", "content": f"The format of your answer: {description}"}, *messages[at:]]
 
 
 class HttpError(DraftwireError):
@@ -61,7 +78,7 @@ def sse(data: object, event: str | None = None) -> str:
 class Dialect(ABC):
     """One HTTP request in one API. It is made on a worker thread, and `whole` runs on one too.
 
-    The front has read `model` from the body. It sets the requests' adapter, and the seed and temperature if unset.
+    The front has read `model` from the body. It sets the requests' adapter, and any seed or sampling that is unset.
     """
 
     PATH: ClassVar[str]
@@ -78,8 +95,12 @@ class Dialect(ABC):
     def whole(self, answers: Sequence[Completion]) -> dict[str, Any]: ...
 
     def opening(self) -> Iterable[str]:
-        """Return a stream's first events. This and the next three methods return what `sse` makes."""
+        """Return a stream's first events. This and the next four methods return what `sse` makes."""
         return ()
+
+    def keep_alive(self) -> str:
+        """Return what to send when the stream has been silent, so that proxies and clients keep it open."""
+        return ": keep-alive\n\n"
 
     @abstractmethod
     def events(self, index: int, piece: Completion) -> Iterable[str]: ...

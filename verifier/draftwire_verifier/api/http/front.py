@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fnmatch
 import functools
 import hashlib
 import json
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
 
 DIALECTS: list[type[Dialect]] = [openai.Chat, openai.Completions, responses.Responses, anthropic.Messages]
+_KEEP_ALIVE_SECONDS = 5.0
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -47,15 +49,17 @@ class HttpFront:
         verifier = self._host.service()
         info, chat = verifier.info(), verifier.intake.chat
         facts = (info.version, info.target, info.backend, info.kv_dtype, chat.template, chat.template_kwargs)
-        return "fp_" + hashlib.sha256(repr((*facts, chat.generation_config)).encode()).hexdigest()[:12]
+        return "fp_" + hashlib.sha256(repr((*facts, verifier.intake.http_sampling)).encode()).hexdigest()[:12]
 
     def _model_names(self) -> list[str]:
         verifier = self._host.service()
-        return [*(verifier.intake.chat.served_names or [verifier.target.model]), *verifier.intake.adapters]
+        served = [name for name in verifier.intake.chat.served_names if "*" not in name]
+        return [*(served or [verifier.target.model]), *verifier.intake.adapters]
 
     def _resolve_model(self, asked: object) -> str:
-        names = self._model_names()
-        if asked and asked not in (*names, self._host.service().target.model):
+        verifier, names = self._host.service(), self._model_names()
+        is_served = any(fnmatch.fnmatchcase(str(asked), pattern) for pattern in verifier.intake.chat.served_names)
+        if asked and not is_served and asked not in (*names, verifier.target.model):
             raise FieldError("model", f"this server has no model {str(asked)[:200]!r}; see /v1/models", Code.NOT_FOUND)
         return str(asked or names[0])
 
@@ -96,15 +100,15 @@ class HttpFront:
     async def complete(self, kind: type[Dialect], request: HttpRequest) -> Response:
         body, record = await self.body(request), request.scope["record"]
         verifier, model = self._host.service(), self._resolve_model(body.get("model"))
-        dialect = await asyncio.to_thread(
-            kind, body, ResponseInfo(record.id, int(time.time()), model, self._fingerprint)
-        )
+        info = ResponseInfo(record.id, int(time.time()), model, self._fingerprint, verifier.intake.max_context)
+        dialect = await asyncio.to_thread(kind, body, info)
         if dialect.n * len(dialect.requests) > verifier.limits.max_choices:
             raise FieldError("n", f"a request makes at most {verifier.limits.max_choices} choices")
         adapter, seed = model if model in verifier.intake.adapters else "", new_seed()
         for index, each in enumerate(dialect.requests):
-            temperature = 1.0 if "temperature" in each.server_defaults else each.temperature
-            update = {"adapter": adapter, "seed": seed if each.seed is None else each.seed, "temperature": temperature}
+            sampling = verifier.intake.http_sampling
+            update = {name: value for name, value in sampling.items() if name in each.server_defaults}
+            update |= {"adapter": adapter, "seed": seed if each.seed is None else each.seed, "server_defaults": []}
             dialect.requests[index] = each.model_copy(update=update)
         return _GenerationResponse(verifier, dialect, record)
 
@@ -185,12 +189,20 @@ class _GenerationResponse(Response):
         return pieces
 
     async def _events(self, answers: "AnswerStream") -> AsyncIterator[str]:
-        dialect, last_pieces = self._dialect, {}
+        dialect = self._dialect
+        last_pieces: dict[int, Completion] = {}
         yield "".join(dialect.opening())
+        last_sent = time.monotonic()
         try:
-            async for index, piece in answers:
-                last_pieces[index] = piece
-                yield "".join(dialect.events(index, piece))
+            while not answers.is_finished:
+                events = ""
+                if found := await answers.next_piece(timeout=last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()):
+                    index, piece = found
+                    last_pieces[index] = piece
+                    events = "".join(dialect.events(index, piece))
+                if events or time.monotonic() >= last_sent + _KEEP_ALIVE_SECONDS:
+                    yield events or dialect.keep_alive()
+                    last_sent = time.monotonic()
         except DraftwireError as error:
             yield "".join(dialect.failure(error))
         else:

@@ -10,7 +10,8 @@ from pydantic import ConfigDict, Field
 from draftwire.errors import DraftwireError, FieldError
 from draftwire.generation import Completion, Logprob, PositionLogprobs, Speculation, ToolCall
 from draftwire.request import Count, Items, JsonText, Request, StrictModel
-from draftwire_verifier.api.http.dialect import Dialect, ResponseInfo, sse
+from draftwire_verifier.api.http.aliases import with_our_names
+from draftwire_verifier.api.http.dialect import Dialect, ResponseInfo, sse, with_format_description
 
 # Fields of `Request` that have another form here, or none.
 _NOT_BY_NAME = {
@@ -30,6 +31,7 @@ class _Schema(StrictModel):
 class _ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
+    definition: JsonText | None = Field(default=None, alias="schema")  # as llama.cpp takes it
 
 
 class _StructuredOutputs(StrictModel):
@@ -61,14 +63,14 @@ class _OpenAIBody(StrictModel):
         if unsupported := given.keys() & _NOT_BY_NAME:
             raise FieldError(min(unsupported), "not supported")
         grammar = {name: value for name, value in self.structured_outputs if value is not None}
-        if (response_format := self.response_format).type == "json_schema":
-            if response_format.json_schema is None or "json_schema" in grammar:
+        kind, schema, definition = (value for _, value in self.response_format)
+        if kind != "text" and definition is not None:
+            kind, schema = "json_schema", schema or _Schema(schema=definition)
+        if kind == "json_schema":
+            if schema is None or "json_schema" in grammar:
                 raise FieldError("response_format.json_schema", "give it, and no other schema")
-            grammar |= {
-                "json_schema": response_format.json_schema.definition,
-                "strict": response_format.json_schema.strict,
-            }
-        grammar["json_object"] = response_format.type == "json_object"
+            grammar |= {"json_schema": schema.definition, "strict": schema.strict}
+        grammar["json_object"] = kind == "json_object"
         return Request.read(given | grammar | overrides | {"seed": self.seed + 2**64 if self.seed < -1 else self.seed})
 
 
@@ -82,7 +84,9 @@ class _ChatBody(_OpenAIBody):
     def chat(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true")
-        overrides = {"messages": self.messages, "logprobs": self.top_logprobs if self.logprobs else None}
+        schema = self.response_format.json_schema
+        messages = with_format_description(self.messages, schema.description if schema else "")
+        overrides = {"messages": messages, "logprobs": self.top_logprobs if self.logprobs else None}
         if self.max_completion_tokens is not None:
             overrides["max_tokens"] = self.max_completion_tokens
         request = self.request(**overrides)
@@ -107,8 +111,8 @@ class Detokenize(StrictModel):
 
 def read_tokenize(body: dict[str, Any]) -> Request:
     if "messages" in body:
-        return _ChatBody.read(body).chat()
-    read = _CompletionBody.read(body)
+        return _ChatBody.read(with_our_names(body)).chat()
+    read = _CompletionBody.read(with_our_names(body))
     return read.request(**_input(read.prompt))
 
 
@@ -168,7 +172,7 @@ class Chat(_OpenAI):
     PATH, OBJECTS, ID_PREFIX = "/v1/chat/completions", ("chat.completion", "chat.completion.chunk"), "chatcmpl"
 
     def __init__(self, body: Any, info: ResponseInfo) -> None:
-        read = _ChatBody.read(body)
+        read = _ChatBody.read(with_our_names(body))
         self._begin(read, info, [read.chat()])
 
     def events(self, index: int, piece: Completion) -> Iterator[str]:
@@ -208,7 +212,7 @@ class Completions(_OpenAI):
     PATH, OBJECTS, ID_PREFIX = "/v1/completions", ("text_completion", "text_completion"), "cmpl"
 
     def __init__(self, body: Any, info: ResponseInfo) -> None:
-        read = _CompletionBody.read(body)
+        read = _CompletionBody.read(with_our_names(body))
         batch = isinstance(read.prompt, list) and read.prompt and isinstance(read.prompt[0], str | list)
         prompts = read.prompt[:_MAX_PROMPTS] if batch else [read.prompt]
         shared = read.request(max_tokens=read.max_tokens)

@@ -1,1 +1,1 @@
-"""Tool calls and reasoning: it renders them into prompts, constrains them with grammars, and parses them."""
+"""Tool calls and reasoning in an answer: their formats, the grammars that constrain them, and their parser."""

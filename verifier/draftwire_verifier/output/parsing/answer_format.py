@@ -3,20 +3,19 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal
 
 from draftwire.errors import DraftwireError, FieldError
-from draftwire_verifier.output.parsing.argument_rules import ArgumentRules
-from draftwire_verifier.output.parsing.formats import ANY, GAP, Markers, ReasoningFormat, ToolCallFormat, escape
+from draftwire_verifier.output.parsing.arguments.schemas import Schema, ToolSchema
+from draftwire_verifier.output.parsing.formats import ReasoningFormat, ToolCallFormat
 from draftwire_verifier.output.parsing.lark import TEXT, LarkBuilder
-from draftwire_verifier.output.parsing.schemas import Schema
+from draftwire_verifier.output.parsing.markers import ANY, GAP, Markers, Parts, Pattern, escape
 
 PrepareSchema = Callable[[Schema, bool], Schema]
+PromptReasoning = Literal["none", "open", "closed"]
+"""How the prompt leaves the reasoning of its last turn."""
 
-
-class ToolSchema(NamedTuple):
-    schema: Schema
-    strict: bool
+_ANY_ARGUMENTS = ToolSchema({"type": "object"}, strict=False)
 
 
 @dataclass(frozen=True)
@@ -24,59 +23,115 @@ class AnswerFormat:
     """An answer is reasoning, then content, then calls, and may lack any of them."""
 
     markers: Markers
-    thinking: ReasoningFormat | None
-    thinking_open: bool  # by the prompt
+    reasoning: ReasoningFormat | None
+    prompt_reasoning: PromptReasoning
     format: ToolCallFormat
     tools: Mapping[str, ToolSchema]  # those that may be called
     required: bool
     max_calls: int
     constrained: bool  # the content has a grammar of its own, so the answer is that or calls
 
-    def grammar(self, content: str | None, prepare: PrepareSchema) -> str | None:
-        """Return the answer's grammar, given the source of the content's, or None if it needs none."""
-        if not self.tools and not (content and self.thinking):
-            return content
+    def grammars(self, content: str | None, prepare: PrepareSchema) -> tuple[str, ...]:
+        """Return the answer's grammars, of which the first that works applies. `content` is the content's own.
+
+        The second enforces only the strict tools' schemas, so that no other schema can cause a refusal.
+        """
+        if not self.tools and not (content and self.reasoning):
+            return (content,) if content else ()
+        strict_only = {name: tool if tool.strict else _ANY_ARGUMENTS for name, tool in self.tools.items()}
+        choices = [self.tools] if strict_only == self.tools else [self.tools, strict_only]
+        return tuple(self._grammar(tools, content, prepare) for tools in choices)
+
+    def _grammar(self, tools: Mapping[str, ToolSchema], content: str | None, prepare: PrepareSchema) -> str:
         lark = LarkBuilder(self.markers)
+        calls = self._calls(lark, tools, prepare) if tools else ""
         options = [] if self.required else ["@content" if content else self._free_text(lark)]
-        body = lark.either(options + ([self._calls(lark, prepare)] if self.tools else []))
-        if self.thinking:
-            thought = f"{lark.until(self.thinking.closer)} {lark.sequence(GAP)} {body}"
-            body = thought if self.thinking_open else f"{lark.sequence(GAP, self.thinking.opener)} {thought} | {body}"
+        body = lark.either([*options, f"{self._opening(lark)} {calls}"] if calls else options)
+        if self.reasoning:
+            body = self._with_reasoning(lark, self.reasoning, body, calls)
         grammars = [{"lark_grammar": lark.source(body)}]
         if content and not self.required:
             own = json.loads(content)["grammars"][0] if content.startswith("{") else {"lark_grammar": content}
             grammars.append(own | {"name": "content"})
         return json.dumps({"grammars": grammars})
 
-    def _heads(self, name: str) -> tuple[str, ...]:
+    def _with_reasoning(self, lark: LarkBuilder, reasoning: ReasoningFormat, body: str, calls: str) -> str:
+        """Put reasoning before the body. It ends at its closer, or where a call begins."""
+        endings = [f"{lark.until((reasoning.closer,))} {lark.sequence(GAP)} {body}"]
+        reserved: list[str] = [reasoning.closer]
+        for opener in self.format.openers if calls else ():
+            start, rest = self._split_opener(lark, opener)
+            endings.append(f"{lark.until(start)} {rest} {calls}")
+            # Models mention the opener's token while they reason, so where text follows it, only that shows a call.
+            if start == opener or any(map(self.markers.is_token, opener[len(start) :])):
+                reserved.append(start[-1])
+        thought = f"{self._mentions(lark, reserved)} {lark.either(endings)}"
+        if self.prompt_reasoning == "open":
+            return thought
+        gap = GAP if self.prompt_reasoning == "none" else ""
+        return f"{lark.sequence(gap, reasoning.opener)} {thought} | {body}"
+
+    def _split_opener(self, lark: LarkBuilder, opener: Parts) -> tuple[Parts, str]:
+        """Return an opener's parts up to its token, and an expression for the rest, which free text cannot absorb."""
+        start = self.markers.through_token(opener)
+        rest = opener[len(start) :]
+        is_text = rest and not any(map(self.markers.is_token, rest))
+        return start, lark.rule(lark.sequence(*rest), "lazy") if is_text else lark.sequence(*rest)
+
+    def _any_opener(self, lark: LarkBuilder, before: Callable[[Parts], str]) -> str:
+        """Match any opener. `before` gives the expression for its first parts, with whatever comes before them."""
+        openers = (self._split_opener(lark, opener) for opener in self.format.openers)
+        return lark.either(f"{before(start)} {rest}" for start, rest in openers)
+
+    def _mentions(self, lark: LarkBuilder, reserved: list[str]) -> str:
+        """Match text that holds markers' tokens as ordinary words, apart from the reserved ones."""
+        # One lexeme for each token, since llguidance follows only the first of two lexemes that share a token.
+        tokens = " | ".join(f"<[{token}]>" for marker, token in self.markers.ids.items() if marker not in reserved)
+        return lark.rule(f"({lark.rule(TEXT, 'terminal')} ({tokens}))*") if tokens else ""
+
+    def _content_mentions(self, lark: LarkBuilder) -> str:
+        return self._mentions(lark, [self.markers.through_token(opener)[-1] for opener in self.format.openers])
+
+    def _heads(self, name: str) -> Parts:
         return *self.format.head, name, *self.format.arguments_prefix
 
     def _free_text(self, lark: LarkBuilder) -> str:
         if not self.format.bare:
-            return lark.rule(TEXT, "terminal")
-        head = self.markers.pattern(self._heads(f"(?:{'|'.join(map(escape, self.tools))})"))
+            return f"{self._content_mentions(lark)} {lark.rule(TEXT, 'terminal')}"
+        head = self.markers.pattern(self._heads(Pattern("name", f"(?:{'|'.join(map(escape, self.tools))})")))
         return lark.rule(f"{TEXT} & ~/{head}{ANY}/", "terminal")
 
-    def _calls(self, lark: LarkBuilder, prepare: PrepareSchema) -> str:
-        form, each = self.format, []
-        for name, (schema, strict) in self.tools.items():
-            try:
-                arguments = getattr(ArgumentRules(lark, prepare(schema, strict), strict), form.arguments)()
-            except (DraftwireError, RecursionError) as error:
-                raise FieldError("tools", f"{name}: {getattr(error, 'message', 'the schema is too deep')}") from None
-            each.append(f"{lark.sequence(*self._heads(escape(name)))} {arguments}")
-        call = f"{lark.either(each)} {lark.sequence(*form.tail)}"
-        if form.bare:
-            # Content that is JSON could not be told from a bare call.
-            return (
-                f"{lark.rule(lark.sequence(form.opener))}{'' if self.constrained and not self.required else '?'} {call}"
-            )
-        opening = lark.sequence(form.opener, form.lead)
-        first = opening if self.required or self.constrained else lark.until(form.opener, lead=form.lead)
-        if self.max_calls == 1:
-            return f"{first} {call} {lark.sequence(*form.closer)}"
-        again = lark.sequence(form.between) or lark.sequence(GAP, form.opener, form.lead)
-        ending = lark.sequence(*form.closer) or lark.either(
-            [lark.sequence(GAP), *filter(None, [lark.sequence(*form.end_of_turn)])]
+    def _opening(self, lark: LarkBuilder) -> str:
+        """Match all that comes before the first call."""
+        if self.format.bare:
+            needs_opener = self.constrained and not self.required  # JSON content could not be told from a bare call
+            return lark.rule(lark.sequence(*self.format.opener)) + ("" if needs_opener else "?")
+        if self.required or self.constrained:
+            return self._any_opener(lark, lambda start: lark.sequence(*start))
+        return f"{self._content_mentions(lark)} {self._any_opener(lark, lark.until)}"
+
+    def _calls(self, lark: LarkBuilder, tools: Mapping[str, ToolSchema], prepare: PrepareSchema) -> str:
+        """Match all that comes after the first opener."""
+        form = self.format
+        named = (
+            f"{lark.sequence(*self._heads(name))} {self._arguments(lark, name, tool, prepare)}"
+            for name, tool in tools.items()
         )
-        return f"{first} {call} ({again} {call}){{0,{self.max_calls - 1}}} {ending}"
+        call = f"{lark.either(named)} {lark.sequence(*form.tail)}"
+        if form.bare:
+            return call
+        if form.optional_tail:
+            call += f" ({lark.sequence(*form.optional_tail)})?"
+        again = lark.sequence(*form.between) or self._any_opener(lark, lambda start: lark.sequence(GAP, *start))
+        more = f"({again} {call}){{0,{self.max_calls - 1}}}" if self.max_calls > 1 else ""
+        ending = lark.sequence(*form.closer) or lark.either([lark.sequence(GAP), lark.sequence(*form.end_of_turn)])
+        return lark.rule(f"{call} {more} {ending}")
+
+    def _arguments(self, lark: LarkBuilder, name: str, tool: ToolSchema, prepare: PrepareSchema) -> str:
+        try:
+            prepared = tool._replace(schema=prepare(tool.schema, True)) if tool.strict else tool
+            return self.format.arguments.grammar(lark, prepared)
+        except (DraftwireError, RecursionError) as error:
+            if tool.strict:
+                raise FieldError("tools", f"{name}: {getattr(error, 'message', 'the schema is too deep')}") from None
+        return self.format.arguments.grammar(lark, _ANY_ARGUMENTS)

@@ -1,132 +1,160 @@
-"""How model families write tool calls and reasoning. The grammar and the parser both follow these tables."""
+"""How model families write tool calls and reasoning. A format's grammar, parser and writer all follow its entry."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import regex
+from draftwire_verifier.output.parsing.arguments.gemma_syntax import GemmaSyntax
+from draftwire_verifier.output.parsing.arguments.json_syntax import JsonSyntax
+from draftwire_verifier.output.parsing.arguments.syntax import ArgumentSyntax
+from draftwire_verifier.output.parsing.arguments.tagged_syntax import TaggedSyntax
+from draftwire_verifier.output.parsing.markers import Marker, Parts, Pattern
 
-
-class Marker(str):
-    """A delimiter. Where the vocabulary has a control token for it, only that token counts, not its spelling."""
-
-    __slots__ = ()
-
-
-Parts = tuple[str, ...]
-"""Markers and regular expressions, one after another."""
-
-ANY = r"(?s:.*)"
-GAP = r"\n{0,2}"
-QUOTE = Marker('<|"|>')
-_ID = "[a-zA-Z0-9]{9}"
+_JSON = JsonSyntax()
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """Calls are `opener lead call (between call)* closer`, and a call is `head NAME arguments_prefix ARGUMENTS tail`.
+    """Calls are `opener call (between call)* closer`, and a call is `head NAME arguments_prefix ARGUMENTS tail`.
 
-    A format with no `between` repeats the whole for each call.
+    A format with no `between` repeats the opener for each call.
     """
 
     name: str
-    opener: Marker
-    lead: str = ""  # tells a call from a mention of the opener, where that is not a token
+    opener: Parts
     head: Parts = ()
     arguments_prefix: Parts = ()
     tail: Parts = ()
-    between: str = ""
+    between: Parts = ()
     closer: Parts = ()
-    arguments: Literal["json", "xml", "gemma"] = "json"
+    arguments: ArgumentSyntax = _JSON
+    other_opener: Parts = ()  # what models sometimes write in place of the opener
+    optional_tail: Parts = ()  # follows the tail, unless the model leaves it out
     bare: bool = False  # one call, which is the whole answer and needs no opener
     end_of_turn: Parts = ()  # what the model may say before it ends its turn
+    result: str = "{}"  # a tool's result, for a template that leaves the calls to us
+
+    @property
+    def openers(self) -> list[Parts]:
+        return [parts for parts in (self.opener, self.other_opener) if parts]
+
+    @property
+    def markers(self) -> set[str]:
+        """The markers that every call has."""
+        parts = self.opener + self.head + self.arguments_prefix + self.tail + self.closer + self.optional_tail
+        return {part for part in parts + self.arguments.delimiters if isinstance(part, Marker)}
+
+    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Write calls, each with a `name` and an object of `arguments`, as the model would."""
+        opener = "" if self.bare else "".join(self.opener)
+        texts = [
+            "".join([*self.head, call["name"], *self.arguments_prefix, self.arguments.write(call["arguments"])])
+            + "".join(self.tail + self.optional_tail)
+            for call in calls
+        ]
+        return opener + ("".join(self.between) or f"\n{opener}").join(texts) + "".join(self.closer)
 
 
 class ReasoningFormat(NamedTuple):
     opener: Marker
     closer: Marker
-    label: str = ""
+    label: str = ""  # follows the opener
+    may_follow_text: bool = False
+    answer_tags: tuple[str, str] | None = None  # around the content that follows the reasoning
 
 
-_NAME, _ARGUMENTS, _MISTRAL = ('"name": "',), ('", "arguments": ',), Marker("[TOOL_CALLS]")
+_OPEN, _CLOSE = Marker("<tool_call>"), Marker("</tool_call>")
+_NAME, _ARGUMENTS = ('"name": "',), ('", "arguments": ',)
+_LIST_START = Pattern("[{", r" ?\[\{")
+_MISTRAL, _MISTRAL_ARGUMENTS, _MISTRAL_ID = Marker("[TOOL_CALLS]"), Marker("[ARGS]"), "[a-zA-Z0-9]{9}"
+_DSML = Marker("\uff5cDSML\uff5c")
 
 
-def _tagged_list(name: str, tag: str) -> ToolCallFormat:
-    return ToolCallFormat(
-        name, Marker(f"<{tag}>"), r"\[\{", _NAME, _ARGUMENTS, (r"\}",), r", \{", (r"\]", Marker(f"</{tag}>"))
-    )
+def _json_list(name: str, opener: Marker, *closer: Marker) -> ToolCallFormat:
+    return ToolCallFormat(name, (opener, _LIST_START), _NAME, _ARGUMENTS, ("}",), (", {",), ("]", *closer))
 
 
-GENERIC = _tagged_list("generic", "tool_call")
+def _glm(name: str, newline: str) -> ToolCallFormat:
+    key_close = (Marker("</arg_key>"), newline, Marker("<arg_value>"))
+    arguments = TaggedSyntax((Marker("<arg_key>"),), key_close, (Marker("</arg_value>"),), newline)
+    end_of_turn = (Marker("<|observation|>"),)
+    return ToolCallFormat(name, (_OPEN,), (), (newline,), (_CLOSE,), arguments=arguments, end_of_turn=end_of_turn)
+
+
+def _deepseek_marker(words: str) -> Marker:
+    return Marker("<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>")
+
+
+def _deepseek(name: str, head: Parts, arguments_prefix: Parts, tail: Parts, between: str) -> ToolCallFormat:
+    begin, end = _deepseek_marker("tool call begin"), _deepseek_marker("tool call end")
+    opener, closer = (_deepseek_marker("tool calls begin"), begin), (_deepseek_marker("tool calls end"),)
+    return ToolCallFormat(name, opener, head, arguments_prefix, (*tail, end), (between, begin), closer)
+
+
+def _deepseek_dsml(name: str, tag: str) -> ToolCallFormat:
+    key_open, value_close = ("<", _DSML, 'parameter name="'), ("</", _DSML, "parameter>")
+    arguments = TaggedSyntax(key_open, ('" string="true">',), value_close, "\n", json_key_close=('" string="false">',))
+    opener, closer = ("<", _DSML, f"{tag}>\n<", _DSML), ("</", _DSML, f"{tag}>")
+    tail = ("</", _DSML, "invoke>\n")
+    return ToolCallFormat(name, opener, ('invoke name="',), ('">\n',), tail, ("<", _DSML), closer, arguments)
+
+
+GENERIC = _json_list("generic", _OPEN, _CLOSE)
 FORMATS = (
-    ToolCallFormat("hermes", GENERIC.opener, r"\n?\{", _NAME, _ARGUMENTS, (r"\}\n", Marker("</tool_call>"))),
+    ToolCallFormat(
+        "hermes",
+        (_OPEN, Pattern("\n{", r"\n?\{")),
+        _NAME,
+        _ARGUMENTS,
+        (Pattern("}\n", r"\}\n?"), _CLOSE),
+        result="<tool_response>\n{}\n</tool_response>",
+    ),
     ToolCallFormat(
         "qwen-xml",
-        GENERIC.opener,
-        r"\n<function=",
-        arguments_prefix=(r">\n",),
-        tail=(r"<\/function>\n", Marker("</tool_call>")),
-        arguments="xml",
+        (_OPEN, "\n<function="),
+        arguments_prefix=(">\n",),
+        tail=("</function>",),
+        arguments=TaggedSyntax(("<parameter=",), (">\n",), ("\n</parameter>",), "\n"),
+        other_opener=("<function=",),
+        optional_tail=("\n", _CLOSE),
     ),
-    ToolCallFormat("mistral", _MISTRAL, arguments_prefix=(Marker("[ARGS]"),)),
-    ToolCallFormat("mistral-v11", _MISTRAL, arguments_prefix=(Marker("[CALL_ID]"), _ID, Marker("[ARGS]"))),
-    replace(
-        GENERIC,
-        name="mistral-v3",
-        opener=_MISTRAL,
-        lead=r" ?\[\{",
-        tail=(rf'(?:, "id": "{_ID}")?\}}',),
-        closer=(r"\]",),
+    _glm("glm", "\n"),
+    _glm("glm-4.7", ""),
+    _deepseek("deepseek-v3.1", (), (_deepseek_marker("tool sep"),), (), ""),
+    _deepseek("deepseek-v3", ("function", _deepseek_marker("tool sep")), ("\n```json\n",), ("\n```",), "\n"),
+    _deepseek_dsml("deepseek-v3.2", "function_calls"),
+    _deepseek_dsml("deepseek-v4", "tool_calls"),
+    replace(_json_list("granite", Marker("<|tool_call|>")), other_opener=GENERIC.opener),
+    ToolCallFormat("mistral", (_MISTRAL,), arguments_prefix=(_MISTRAL_ARGUMENTS,)),
+    ToolCallFormat(
+        "mistral-v11", (_MISTRAL,), (), (Marker("[CALL_ID]"), Pattern("c00000000", _MISTRAL_ID), _MISTRAL_ARGUMENTS)
     ),
+    replace(_json_list("mistral-v3", _MISTRAL), tail=(Pattern("}", rf'(?:, "id": "{_MISTRAL_ID}")?\}}'),)),
     ToolCallFormat(
         "gemma4",
-        Marker("<|tool_call>"),
-        "call:",
+        (Marker("<|tool_call>"), "call:"),
         tail=(Marker("<tool_call|>"),),
-        arguments="gemma",
+        arguments=GemmaSyntax(),
         end_of_turn=(Marker("<|tool_response>"),),
     ),
-    _tagged_list("nemotron", "TOOLCALL"),
+    _json_list("nemotron", Marker("<TOOLCALL>"), Marker("</TOOLCALL>")),
     ToolCallFormat(
         "llama3",
-        Marker("<|python_tag|>"),
-        head=(r'\{(?:"type": "function", )?"name": "',),
+        (Marker("<|python_tag|>"),),
+        head=(Pattern('{"name": "', r'\{(?:"type": "function", )?"name": "'),),
         arguments_prefix=('", "parameters": ',),
-        tail=(r"\}",),
+        tail=("}",),
         bare=True,
     ),
 )
 REASONING_FORMATS = (
+    ReasoningFormat(Marker("<think>"), Marker("</think>"), answer_tags=("<response>", "</response>")),  # Granite 3.3
     ReasoningFormat(Marker("<think>"), Marker("</think>")),
     ReasoningFormat(Marker("[THINK]"), Marker("[/THINK]")),
-    ReasoningFormat(Marker("<|channel>"), Marker("<channel|>"), "thought"),
+    ReasoningFormat(Marker("<|channel>"), Marker("<channel|>"), "thought", may_follow_text=True),
     ReasoningFormat(Marker("<seed:think>"), Marker("</seed:think>")),
 )
-
-
-def escape(text: str) -> str:
-    """Return a regular expression for the text, which Python and llguidance read alike."""
-    return regex.sub(r"[^\w<>=:,\" \x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text)
-
-
-class Markers:
-    """The markers that are control tokens. The parser sees each as a lone surrogate, which no text can hold."""
-
-    def __init__(self, control: Mapping[str, int]) -> None:
-        parts = [
-            part
-            for each in FORMATS
-            for part in (each.opener, *each.arguments_prefix, *each.tail, *each.closer, *each.end_of_turn)
-        ]
-        parts += [QUOTE, *(part for each in REASONING_FORMATS for part in each)]
-        self.ids = {part: control[part] for part in parts if isinstance(part, Marker) and part in control}
-        self.surrogates = {token: chr(0xD800 + at) for at, token in enumerate(self.ids.values())}
-
-    def is_token(self, part: str) -> bool:
-        return isinstance(part, Marker) and part in self.ids
-
-    def pattern(self, parts: Iterable[str]) -> str:
-        return "".join(self._marker_pattern(part) if isinstance(part, Marker) else part for part in parts)
-
-    def _marker_pattern(self, marker: Marker) -> str:
-        return self.surrogates[self.ids[marker]] if marker in self.ids else escape(marker)
+ALL_MARKERS = frozenset[str]().union(
+    *(each.markers.union(each.end_of_turn) for each in FORMATS),
+    *((each.opener, each.closer) for each in REASONING_FORMATS),
+)

@@ -2,122 +2,162 @@
 
 import contextlib
 import hashlib
+from enum import Enum, auto
+
+import regex
 
 from draftwire.generation import Completion, FinishReason, ToolCall
 from draftwire_verifier.output.parsing.answer_format import AnswerFormat
-from draftwire_verifier.output.parsing.arguments import ArgumentsParser
-from draftwire_verifier.output.parsing.formats import GAP
+from draftwire_verifier.output.parsing.formats import ReasoningFormat
+from draftwire_verifier.output.parsing.markers import GAP, Pattern, escape
 from draftwire_verifier.output.parsing.reader import IncompleteCallError, ParseStep, TextStream
 
 NAME = r"[\w.:/-]{1,128}"
+_NEVER = "(?!)"
+
+
+class Phase(Enum):
+    START = auto()  # reasoning may still begin
+    REASONING = auto()
+    AFTER_REASONING = auto()  # the line ends after its closer
+    ANSWER = auto()
 
 
 class Parser:
-    """A streaming parser of one answer. A call begins exactly where `AnswerFormat.grammar` starts to constrain it."""
+    """A streaming parser of one answer. A call begins exactly where the answer's grammar starts to constrain it."""
 
     def __init__(self, answer_format: AnswerFormat, key: bytes) -> None:
         """Start a parser. Calls get their ids from `key`, so an answer that is replayed has the same ones."""
-        self._format, self._key, self._pattern = answer_format, key, answer_format.markers.pattern
-        self._reader, self._piece = TextStream(), Completion()
-        self._spellings: dict[int, str] = {}  # of markers, for where they mean nothing
-        self._calls, self._in_call, self._reasoning = 0, False, False
-        self.reasoning_tokens = 0
+        self._format, self._key = answer_format, key
+        self._reader, self._piece = TextStream(answer_format.markers), Completion()
+        self._num_calls, self._in_call = 0, False
+        self.phase, self.reasoning_tokens = Phase.START, 0
+        markers, openers = answer_format.markers, answer_format.format.openers if answer_format.tools else []
+        self._opener = f"(?:{'|'.join(map(markers.pattern, openers)) or _NEVER})"
+        # In the content, an opener's token begins a call by itself.
+        self._opener_start = "|".join(markers.pattern(markers.through_token(each)) for each in openers) or _NEVER
         self._steps = self._answer()
         next(self._steps)
 
+    @property
+    def may_reason(self) -> bool:
+        """Whether any later token can be reasoning."""
+        reasoning = self._format.reasoning
+        return reasoning is not None and (self.phase in (Phase.START, Phase.REASONING) or reasoning.may_follow_text)
+
     def push(self, token: int, text: str, piece: Completion) -> None:
-        if sign := self._format.markers.surrogates.get(token):
-            self._spellings[ord(sign)], text = text, sign
-        self._reader.text += text
-        self._piece, was_reasoning = piece, self._reasoning
+        self._reader.push(token, text)
+        self._piece, before = piece, self.phase
         next(self._steps, None)
-        self.reasoning_tokens += was_reasoning or self._reasoning
+        self.reasoning_tokens += Phase.REASONING in (before, self.phase)
 
     def finish(self, reason: FinishReason, piece: Completion) -> FinishReason:
         self._reader.ended, self._piece = True, piece
         next(self._steps, None)
         if self._in_call:  # also if a stop string cut it, since "stop" would pass it off as whole
             return "length"
-        return "tool_calls" if self._calls and reason == "stop" else reason
+        return "tool_calls" if self._num_calls and reason == "stop" else reason
 
-    def _content(self, text: str) -> None:
-        self._piece.text += text.translate(self._spellings)
+    def _add_content(self, text: str) -> None:
+        self._piece.text += self._reader.spell(text)
 
-    def _reasoning_text(self, text: str) -> None:
-        self._piece.reasoning += text.translate(self._spellings)
+    def _add_reasoning(self, text: str) -> None:
+        self._piece.reasoning += self._reader.spell(text)
 
     def _delta(self) -> ToolCall:
         deltas = self._piece.tool_calls
-        if not deltas or deltas[-1].index != self._calls:
-            deltas.append(ToolCall(self._calls))
+        if not deltas or deltas[-1].index != self._num_calls:
+            deltas.append(ToolCall(self._num_calls))
         return deltas[-1]
 
-    def _argument(self, text: str) -> None:
+    def _add_arguments(self, text: str) -> None:
         if text:
-            self._delta().arguments += text.translate(self._spellings)
+            self._delta().arguments += self._reader.spell(text)
 
     def _answer(self) -> ParseStep[None]:
-        yield from self._reasoning_step()
+        answer_format, reader = self._format, self._reader
+        if reasoning := answer_format.reasoning:
+            opener = reader.pattern([GAP, reasoning.opener])
+            if answer_format.prompt_reasoning == "open" or (yield from reader.accept(opener, longest=False)):
+                yield from self._reasoning(reasoning)
+        self.phase = Phase.ANSWER
         with contextlib.suppress(IncompleteCallError):
-            if self._format.tools:
-                yield from self._content_and_calls()
-            yield from self._reader.until("(?!)", (lambda text: None) if self._calls else self._content)
+            if answer_format.tools and answer_format.format.bare:
+                yield from self._bare_call()
+            else:
+                self._in_call |= answer_format.required
+                if not self._in_call and not answer_format.constrained:
+                    yield from self._content()
+                yield from self._calls()
+            yield from reader.until(_NEVER, (lambda text: None) if self._num_calls else self._add_content)
 
-    def _reasoning_step(self) -> ParseStep[None]:
-        reader, thinking = self._reader, self._format.thinking
-        if thinking is None:
-            return
-        if not self._format.thinking_open:
-            if not (yield from reader.accept(self._pattern([GAP, thinking.opener]))):
-                return
-            self.reasoning_tokens += 1  # the opener, which was judged only with the token after it
-        self._reasoning = True
-        yield from reader.accept(f"(?:{thinking.label})?{GAP}")
-        yield from reader.until(self._pattern([GAP, thinking.closer]), self._reasoning_text)
-        self._reasoning = False
-        yield from reader.accept(GAP)
-
-    def _content_and_calls(self) -> ParseStep[None]:
-        answer_format, reader, tool_format = self._format, self._reader, self._format.format
-        opening = self._pattern([tool_format.opener, tool_format.lead])
-        if tool_format.bare:
-            tagged = yield from reader.accept(opening)
-            if tagged or answer_format.required or not answer_format.constrained:
-                self._in_call = bool(tagged) or answer_format.required
-                yield from self._call()
-            return
-        if answer_format.constrained or answer_format.required:
-            self._in_call = answer_format.required
-            found = bool((yield from reader.accept(GAP + opening)))
+    def _reasoning(self, reasoning: ReasoningFormat) -> ParseStep[None]:
+        """Read reasoning up to its closer, or up to a call that the model begins without one."""
+        reader = self._reader
+        self.phase = Phase.REASONING
+        opener = reader.pattern([GAP, reasoning.opener])  # a model may repeat the one that its prompt has
+        yield from reader.accept(f"(?:{opener})?(?:{reasoning.label})?{GAP.expression}")
+        closer = reader.pattern([reasoning.closer])
+        found = yield from reader.until(f"{GAP.expression}(?:{closer}|{self._opener})", self._add_reasoning)
+        self.phase = Phase.AFTER_REASONING
+        if found and not regex.search(closer, found):
+            self._begin_call(found)
         else:
-            # An opener that is a token begins a call by itself.
-            alone = answer_format.markers.is_token(tool_format.opener)
-            start = self._pattern([tool_format.opener]) if alone else opening
-            found = self._in_call = bool((yield from reader.until(rf"[ \n]{{0,2}}{start}", self._content)))
-            if found and alone:
-                yield from reader.expect(tool_format.lead)
-        while found:
+            yield from reader.accept(GAP.expression)
+            if reasoning.answer_tags:
+                yield from reader.accept(escape(reasoning.answer_tags[0]))
+        self.phase = Phase.ANSWER
+
+    def _begin_call(self, opener: str) -> None:
+        self._in_call = True
+        self._reader.text = opener.lstrip(" \n") + self._reader.text
+
+    def _content(self) -> ParseStep[None]:
+        """Read free text up to a call or the end."""
+        reader, reasoning = self._reader, self._format.reasoning
+        thought = reader.pattern([reasoning.opener]) if reasoning and reasoning.may_follow_text else _NEVER
+        tags = reasoning.answer_tags if reasoning and self.reasoning_tokens else None
+        end_tag = escape(tags[1]) if tags else _NEVER
+        call = rf"[ \n]{{0,2}}(?:{self._opener_start})" if self._format.tools else _NEVER
+        ends = f"{call}|{thought}|{end_tag}"
+        while not self._in_call and (found := (yield from reader.until(ends, self._add_content))):
+            if reasoning and regex.fullmatch(thought, found):
+                yield from self._reasoning(reasoning)
+            elif not regex.fullmatch(end_tag, found):
+                self._begin_call(found)
+
+    def _calls(self) -> ParseStep[None]:
+        reader, form = self._reader, self._format.format
+        before = GAP.expression + self._opener
+        while self._format.tools and (yield from reader.accept(before)):
             self._in_call = True
             yield from self._call()
-            found = bool((yield from reader.accept(tool_format.between or GAP + opening)))
+            if form.optional_tail:
+                yield from reader.accept(reader.pattern(form.optional_tail))
+            before = reader.pattern(form.between) or before
         if self._in_call:
             raise IncompleteCallError
 
+    def _bare_call(self) -> ParseStep[None]:
+        has_opener = bool((yield from self._reader.accept(self._opener)))
+        self._in_call = has_opener or self._format.required
+        if self._in_call or not self._format.constrained:
+            yield from self._call()
+
     def _call(self) -> ParseStep[None]:
-        reader, tool_format, tools = self._reader, self._format.format, self._format.tools
-        head = yield from reader.accept(self._pattern([*tool_format.head, f"({NAME})", *tool_format.arguments_prefix]))
+        reader, form, tools = self._reader, self._format.format, self._format.tools
+        name = Pattern("name", f"({NAME})")
+        head = yield from reader.accept(reader.pattern([*form.head, name, *form.arguments_prefix]))
         if not head or head[1] not in tools:
             if self._in_call:
                 raise IncompleteCallError
             reader.text = (head[0] if head else "") + reader.text  # JSON that names no tool is content
             return
         self._in_call, delta = True, self._delta()
-        delta.id = "call_" + hashlib.sha256(b"%b %d" % (self._key, self._calls)).hexdigest()[:24]
+        delta.id = "call_" + hashlib.sha256(b"%b %d" % (self._key, self._num_calls)).hexdigest()[:24]
         delta.name = head[1]
-        yield from getattr(
-            ArgumentsParser(reader, self._argument, tools[head[1]].schema, self._pattern), tool_format.arguments
-        )()
-        if tool_format.tail:
-            yield from reader.expect(self._pattern(tool_format.tail))
+        yield from form.arguments.parse(reader, self._add_arguments, tools[head[1]].schema, form.tail)
+        if form.tail:
+            yield from reader.expect(reader.pattern(form.tail))
         self._delta().complete = True
-        self._calls, self._in_call = self._calls + 1, False
+        self._num_calls, self._in_call = self._num_calls + 1, False

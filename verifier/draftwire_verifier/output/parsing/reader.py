@@ -1,10 +1,12 @@
 """Matches patterns in text that is still arriving. A parse step is a generator, which yields when it needs more."""
 
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 import regex
+
+from draftwire_verifier.output.parsing.markers import Markers
 
 T = TypeVar("T")
 ParseStep = Generator[None, None, T]
@@ -20,12 +22,28 @@ class IncompleteCallError(Exception):
 class TextStream:
     """The text that is not yet parsed. What a step returns depends on the text alone, never on how it was split."""
 
-    def __init__(self) -> None:
+    def __init__(self, markers: Markers) -> None:
         self.text, self.ended = "", False
+        self._markers = markers
+        self._spellings: dict[int, str] = {}
 
-    def accept(self, pattern: str) -> ParseStep[regex.Match[str] | None]:
-        """Consume and return the longest match at the start, if there is one."""
-        while not self.ended and _compile(pattern).fullmatch(self.text, partial=True):
+    def push(self, token: int, text: str) -> None:
+        if surrogate := self._markers.surrogates.get(token):
+            self._spellings[ord(surrogate)] = text
+        self.text += surrogate or text
+
+    def pattern(self, parts: Iterable[str]) -> str:
+        return self._markers.pattern(parts)
+
+    def spell(self, text: str) -> str:
+        """Spell out the markers in a text, where they have no meaning."""
+        return text.translate(self._spellings)
+
+    def accept(self, pattern: str, longest: bool = True) -> ParseStep[regex.Match[str] | None]:
+        """Consume and return the match at the start, if there is one. Waiting for the `longest` takes more text."""
+        while not self.ended and (whole := _compile(pattern).fullmatch(self.text, partial=True)):
+            if not longest and not whole.partial:
+                break
             yield
         if found := _compile(pattern).match(self.text):
             self.text = self.text[found.end() :]
@@ -49,6 +67,12 @@ class TextStream:
             if self.ended:
                 raise IncompleteCallError
             yield
+
+    def read_through(self, pattern: str) -> ParseStep[tuple[str, str]]:
+        """Do as `through`, but return the text before the match as well as the match."""
+        parts: list[str] = []
+        found = yield from self.through(pattern, parts.append)
+        return self.spell("".join(parts)), found
 
     def until(self, pattern: str, sink: Sink) -> ParseStep[str | None]:
         """Do as `through`, but if the text ends without a match, pass all of it to `sink` and return None."""

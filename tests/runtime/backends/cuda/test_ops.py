@@ -159,7 +159,7 @@ def test_the_documented_noise_vectors(ops):
 
 
 @pytest.mark.parametrize(("width", "tied", "listed"), [(3, True, False), (70, True, True), (9001, False, False)])
-def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, draft_vocab):
+def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, listed):
     rng, rows = random.Random(width), 12 if width > 100 else 40
     logits = (2 * randn(0, rows, width)).round() / 2 if tied else 3 * randn(0, rows, width)
     choices = [0, 1e-40, 0.3, 1.0, 1.0, 5.0], [0, 0, 1, 3, 20, 1000], [1.0, 0.9137, 0.3711, 1e-9], [0, 0, 0.0513, 1]
@@ -169,7 +169,7 @@ def test_one_call_samples_rows_of_every_kind_as_the_cpu_does(ops, width, tied, d
         )
         for row in range(rows)
     ]
-    ids = 7 * torch.arange(width) + 1 if draft_vocab else None
+    ids = 7 * torch.arange(width) + 1 if listed else None
     tokens, confidences = ops.sample(ops.upload(logits), picks, ids)
     assert tokens == NativeOps(1).sample(logits, picks, ids)[0]
     assert confidences == pytest.approx(TORCH.sample(logits, picks, ids)[1], abs=1e-4)

@@ -270,6 +270,11 @@ class Request(StrictModel):
             raise FieldError("min_tokens", "must be at most max_tokens")
         return self
 
+    def with_defaults(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy that has these values for the fields which it left to the server, and leaves none to it."""
+        defaults = {name: value for name, value in values.items() if name in self.server_defaults}
+        return self.model_copy(update=defaults | {"server_defaults": []})
+
     @property
     def sampling(self) -> Sampling:
         # A `top_p` of 0 keeps the best token alone.

@@ -17,6 +17,7 @@ from draftwire.errors import DraftwireError
 
 Flags = Mapping[str, object]
 
+_NEGATABLE_FLAGS = ("lookahead", "generation_config")
 _reservations: list[socket.socket] = []
 
 
@@ -42,7 +43,8 @@ def reserve_address(preferred_port: int = 0) -> str:
 def _arguments(name: str, value: object) -> list[str]:
     flag = name.replace("_", "-")
     if isinstance(value, bool):
-        return [f"--{flag}"] if value else ["--no-lookahead"] if name == "lookahead" else []
+        negated = [f"--no-{flag}"] if name in _NEGATABLE_FLAGS else []
+        return [f"--{flag}"] if value else negated
     return [f"--{flag}={each}" for each in (value if isinstance(value, list) else [value]) if each is not None]
 
 

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from typing import get_args
 from xml.etree import ElementTree
 
 import psutil
@@ -16,8 +17,10 @@ import pytest
 
 from draftwire import Client, DraftwireError
 from draftwire.lookup import NgramProvider
+from draftwire_cli import options, pair
 from draftwire_cli.connection import _await_handshake
 from draftwire_cli.pair import reserve_address
+from draftwire_cli.services.config import VerifierConfig
 from support.servers import DRAFTWIRE, engine_paused, eventually, one_line_error, require_program, run_draftwire
 
 
@@ -292,3 +295,11 @@ def test_grpcurl_lists_and_calls_by_reflection(pair, drafter):
     assert [
         token for reply in replies for token in reply.get("tokenIds") or reply["token_ids"]
     ] == pair.client.generate("Hi", max_tokens=9).token_ids
+
+
+def test_serve_hands_on_every_flag_that_can_be_turned_off():
+    flags = options.flags_of(VerifierConfig)
+    negatable = [name for name, flag in flags.items() if get_args(flag.annotation)[0] == bool | None]
+    assert "generation_config" in negatable
+    for name in negatable:
+        assert pair._arguments(name, False) == [f"--no-{name.replace('_', '-')}"]

@@ -31,7 +31,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(shared, model):
-    return shared.verifier(model, shared.drafter(model), served_model_name=["claude-*"])
+    return shared.verifier(model, shared.drafter(model), served_model_name=["claude-*", "opus?*[1m]"])
 
 
 @pytest.fixture
@@ -282,3 +282,14 @@ def test_a_stream_is_not_silent_during_its_prefill(servers, model, monkeypatch, 
             assert sign_of_life in lines
         gate.open()
         assert any("usage" in line or "[DONE]" in line for line in lines)
+
+
+def test_only_a_star_is_special_in_a_served_name(server):
+    bodies = [{"model": name, "prompt": "x"} for name in ("opus?-4[1m]", "opus-4[1m]", "opus?1")]
+    assert [server.http.post("/tokenize", json=body).status_code for body in bodies] == [200, 404, 404]
+
+
+def test_a_past_call_without_a_name_is_refused(server):
+    items = [*ASK, {"type": "function_call", "call_id": "a", "arguments": "{}"}]
+    response = server.http.post("/v1/responses", json={"input": items})
+    assert response.status_code == 400 and "needs a name" in response.text

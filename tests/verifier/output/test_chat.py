@@ -74,7 +74,11 @@ def test_a_control_token_that_a_user_spells_is_text_unless_the_request_says_othe
     model = harness(name)
     expected, _ = control_tokens(model, **everywhere("hi"))
     found, text = control_tokens(model, **everywhere(INJECTION))
-    assert found == expected and text.count(INJECTION) >= 3
+    assert found == expected
+    if name == "granite":  # its result is shown as JSON
+        assert text.count(INJECTION) == 2 and json.dumps({"result": INJECTION}) in text
+    else:
+        assert text.count(INJECTION) >= 3
     assert len(control_tokens(model, **everywhere(INJECTION), parse_special_tokens=True)[0]) > len(expected)
 
 
@@ -162,3 +166,10 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(asked, shown):
         "{% endif %}[{{ reasoning_effort }}]"
     )
     assert Harness(picky + CHAT_LOOP, byte_tokenizer(True)).turn(reasoning_effort=asked).prompt.startswith(f"[{shown}]")
+
+
+@pytest.mark.parametrize(("result", "shown"), [("main", '{"result": "main"}'), ('{"a": 1}', '{"a": 1}')])
+def test_granite_is_shown_every_result_as_json(result, shown):
+    messages = [user("hi"), said([("plan", {})]), RESULT | {"content": result}]
+    text = control_tokens(harness("granite"), messages=messages, tools=[{"name": "plan"}])[1]
+    assert shown in text and text.count('"result"') == shown.count('"result"')

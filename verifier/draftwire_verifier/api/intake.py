@@ -108,8 +108,7 @@ class RequestProcessor:
         return await self._on_thread(self._prepare, request)
 
     def _prepare(self, request: Request) -> PreparedRequest:
-        defaults = {name: value for name, value in self._grpc_sampling.items() if name in request.server_defaults}
-        request = request.model_copy(update=defaults)
+        request = request.with_defaults(self._grpc_sampling)
         self._check(request)
         source = grammar_source(request, self.limits)
         prompt = self._prompts.read(request, self.max_context)

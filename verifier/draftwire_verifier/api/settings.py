@@ -15,9 +15,7 @@ class ChatSettings:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a request's own win
     generation_config: bool | None = None  # whether the publisher's sampling is the default; None means over HTTP alone
     served_names: Sequence[str] = ()  # over HTTP, beside the model's own; they may be patterns
-    sampling: Mapping[str, float] = field(
-        default_factory=dict
-    )  # the operator's defaults, which win over the publisher's
+    sampling: Mapping[str, float] = field(default_factory=dict)  # defaults, which win over the publisher's
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from draftwire.errors import FieldError
 from draftwire.request import Count, Items, JsonText, Request, StrictModel, Text, with_notes_for_media
-from draftwire_verifier.api.http.dialect import CommonBody
+from draftwire_verifier.api.http.dialect import CommonBody, as_parts
 
 _SIGNATURE_PREFIX = "draftwire:"
 # Claude Code's first line is for Anthropic's accounts. It changes between requests, so no prefix after it is reused.
@@ -52,10 +52,6 @@ class _ToolUse(StrictModel):
     caller: Any = None
 
 
-def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class _ToolReference(StrictModel):
     type: Literal["tool_reference"]
     tool_name: str
@@ -70,7 +66,7 @@ class _ToolResult(StrictModel):
     tool_use_id: str
     content: Annotated[
         Items[Annotated[_Text | _ToolReference, Field(discriminator="type")]],
-        BeforeValidator(lambda value: with_notes_for_media(_as_blocks(value))),
+        BeforeValidator(lambda value: with_notes_for_media(as_parts(value))),
     ] = Field([])
     is_error: bool = False
 
@@ -83,7 +79,7 @@ class _InputMessage(StrictModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         Items[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]],
-        BeforeValidator(_as_blocks),
+        BeforeValidator(as_parts),
     ]
     output_config: _EffortConfig = _EffortConfig()  # from this message on
 

@@ -47,6 +47,11 @@ class CommonBody(StrictModel):
         return {name: getattr(self, name) for name in (*names, *others)}
 
 
+def as_parts(content: Any) -> Any:
+    """Turn content that is a plain string into a list of one text part."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def with_format_description(messages: Any, description: str) -> Any:
     """Tell the model what a response format is for, after the system messages that open the chat."""
     if not description or not isinstance(messages, list):
@@ -89,7 +94,7 @@ class Dialect(ABC):
     stream = False
 
     @abstractmethod
-    def __init__(self, body: Any, exchange: ResponseInfo) -> None: ...
+    def __init__(self, body: Any, info: ResponseInfo) -> None: ...
 
     @abstractmethod
     def whole(self, answers: Sequence[Completion]) -> dict[str, Any]: ...

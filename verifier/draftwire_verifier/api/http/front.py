@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fnmatch
 import functools
+import glob
 import hashlib
 import json
 import time
@@ -39,6 +40,11 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")  # ASCII, so any string encodes
 
 
+def _matches(pattern: str, name: str) -> bool:
+    """Whether a name matches a pattern in which only `*` is special."""
+    return fnmatch.fnmatchcase(name, "*".join(map(glob.escape, pattern.split("*"))))
+
+
 class HttpFront:
     def __init__(self, host: "Host[Verifier]") -> None:
         self._host, self._started = host, int(time.time())
@@ -58,7 +64,7 @@ class HttpFront:
 
     def _resolve_model(self, asked: object) -> str:
         verifier, names = self._host.service(), self._model_names()
-        is_served = any(fnmatch.fnmatchcase(str(asked), pattern) for pattern in verifier.intake.chat.served_names)
+        is_served = any(_matches(pattern, str(asked)) for pattern in verifier.intake.chat.served_names)
         if asked and not is_served and asked not in (*names, verifier.target.model):
             raise FieldError("model", f"this server has no model {str(asked)[:200]!r}; see /v1/models", Code.NOT_FOUND)
         return str(asked or names[0])
@@ -106,10 +112,8 @@ class HttpFront:
             raise FieldError("n", f"a request makes at most {verifier.limits.max_choices} choices")
         adapter, seed = model if model in verifier.intake.adapters else "", new_seed()
         for index, each in enumerate(dialect.requests):
-            sampling = verifier.intake.http_sampling
-            update = {name: value for name, value in sampling.items() if name in each.server_defaults}
-            update |= {"adapter": adapter, "seed": seed if each.seed is None else each.seed, "server_defaults": []}
-            dialect.requests[index] = each.model_copy(update=update)
+            update = {"adapter": adapter, "seed": seed if each.seed is None else each.seed}
+            dialect.requests[index] = each.with_defaults(verifier.intake.http_sampling).model_copy(update=update)
         return _GenerationResponse(verifier, dialect, record)
 
     def log_requests(self, app: ASGIApp) -> ASGIApp:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from draftwire.errors import FieldError
 from draftwire.request import Items, JsonText, Request, StrictModel, with_notes_for_media
-from draftwire_verifier.api.http.dialect import CommonBody, with_format_description
+from draftwire_verifier.api.http.dialect import CommonBody, as_parts, with_format_description
 from draftwire_verifier.api.http.responses_tools import SEARCH, Definitions, ToolSet, function_name
 
 
@@ -19,10 +19,7 @@ class _ContentPart(StrictModel):
     logprobs: Any = None
 
 
-_Parts = Annotated[
-    Items[_ContentPart],
-    BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value),
-]
+_Parts = Annotated[Items[_ContentPart], BeforeValidator(as_parts)]
 
 
 def _text(parts: Iterable[_ContentPart]) -> str:
@@ -51,7 +48,7 @@ class _Reasoning(_Item):
 class _CallItem(_Item):
     type: Literal["function_call", "custom_tool_call", "tool_search_call"]
     call_id: str
-    name: str = SEARCH
+    name: str = ""
     namespace: str = ""
     arguments: JsonText = ""
     input: str = ""  # of a custom tool
@@ -59,11 +56,11 @@ class _CallItem(_Item):
     caller: Any = None
 
     def call(self) -> dict[str, Any]:
+        name = SEARCH if self.type == "tool_search_call" else self.name
+        if not name:
+            raise FieldError("input", f"a {self.type} needs a name")
         arguments = json.dumps({"input": self.input}) if self.type == "custom_tool_call" else self.arguments
-        return {
-            "id": self.call_id,
-            "function": {"name": function_name(self.name, self.namespace), "arguments": arguments},
-        }
+        return {"id": self.call_id, "function": {"name": function_name(name, self.namespace), "arguments": arguments}}
 
 
 class _Result(_Item):

@@ -10,6 +10,7 @@ import pydantic_core
 
 from draftwire.errors import FieldError
 from draftwire_verifier.output.chat.traits import ToolTraits
+from draftwire_verifier.output.parsing.arguments.syntax import to_json
 from draftwire_verifier.output.parsing.formats import ToolCallFormat
 from draftwire_verifier.output.template import Messages
 
@@ -43,7 +44,7 @@ def resolve_calls(messages: Messages, form: ToolCallFormat) -> Chat:
     chat: Chat = []
     calls: dict[str, dict[str, Any]] = {}
     unanswered: dict[str, dict[str, Any]] = {}
-    generated_ids = (f"c{number:08}" for number in itertools.count())  # Mistral's templates take no other shape
+    generated_ids = (f"c{number:08}" for number in itertools.count())
     for at, given in enumerate(messages):
         chat.append(message := dict(given))
         if "tool_calls" in given:
@@ -52,7 +53,7 @@ def resolve_calls(messages: Messages, form: ToolCallFormat) -> Chat:
             message["tool_calls"], unanswered = [], {}
             for past, generated_id in zip(given["tool_calls"], generated_ids, strict=False):
                 function = past["function"] | {"arguments": _past_arguments(past["function"]["arguments"])}
-                shown = generated_id if form.name.startswith("mistral") else past.get("id") or generated_id
+                shown = generated_id if form.needs_short_ids else past.get("id") or generated_id
                 call = {"id": shown, "type": "function", "function": function}
                 calls[past.get("id") or generated_id] = unanswered[shown] = call
                 message["tool_calls"].append(call)
@@ -99,7 +100,7 @@ def adapt(chat: Chat, tools: Sequence[dict[str, Any]], traits: ToolTraits) -> Ch
     if traits.lists_tools:
         instructions = _HOW_TO_CALL_LISTED.format(example)
     else:
-        instructions = _TOOL_LIST.format(json.dumps(tools, ensure_ascii=False)) + "\n\n" + _HOW_TO_CALL.format(example)
+        instructions = _TOOL_LIST.format(to_json(tools)) + "\n\n" + _HOW_TO_CALL.format(example)
     if chat[0]["role"] in ("system", "developer"):
         instructions = f"{chat.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *chat]
@@ -112,11 +113,11 @@ def _adapt_message(message: dict[str, Any], traits: ToolTraits) -> dict[str, Any
         text = traits.format.write([call["function"] for call in message.pop("tool_calls")])
         message["content"] = f"{message['content']}\n{text}".lstrip("\n")
     elif calls and traits.takes_json_text:
-        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
+        texts = [to_json(call["function"]["arguments"]) for call in calls]
         functions = [call["function"] | {"arguments": text} for call, text in zip(calls, texts, strict=True)]
         message["tool_calls"] = [call | {"function": each} for call, each in zip(calls, functions, strict=True)]
     elif message["role"] == "tool" and traits.shows_results and not traits.writes_calls:
-        message["content"] = traits.format.result.format(message["content"])
+        message["content"] = traits.format.write_result(message["content"])
     return message
 
 

@@ -1,12 +1,12 @@
 """How model families write tool calls and reasoning. A format's grammar, parser and writer all follow its entry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from draftwire_verifier.output.parsing.arguments.gemma_syntax import GemmaSyntax
 from draftwire_verifier.output.parsing.arguments.json_syntax import JsonSyntax
-from draftwire_verifier.output.parsing.arguments.syntax import ArgumentSyntax
+from draftwire_verifier.output.parsing.arguments.syntax import ArgumentSyntax, to_json
 from draftwire_verifier.output.parsing.arguments.tagged_syntax import TaggedSyntax
 from draftwire_verifier.output.parsing.markers import Marker, Parts, Pattern
 
@@ -32,7 +32,8 @@ class ToolCallFormat:
     optional_tail: Parts = ()  # follows the tail, unless the model leaves it out
     bare: bool = False  # one call, which is the whole answer and needs no opener
     end_of_turn: Parts = ()  # what the model may say before it ends its turn
-    result: str = "{}"  # a tool's result, for a template that leaves the calls to us
+    needs_short_ids: bool = False  # its templates refuse a call whose id is not nine letters and digits
+    write_result: Callable[[str], str] = str  # for a template that leaves the calls to us
 
     @property
     def openers(self) -> list[Parts]:
@@ -74,6 +75,11 @@ def _json_list(name: str, opener: Marker, *closer: Marker) -> ToolCallFormat:
     return ToolCallFormat(name, (opener, _LIST_START), _NAME, _ARGUMENTS, ("}",), (", {",), ("]", *closer))
 
 
+def _json_result(text: str) -> str:
+    """Put a result of plain text in a JSON object. Granite may not take bare text for a tool's result."""
+    return text if text.lstrip().startswith(("{", "[")) else to_json({"result": text})
+
+
 def _glm(name: str, newline: str) -> ToolCallFormat:
     key_close = (Marker("</arg_key>"), newline, Marker("<arg_value>"))
     arguments = TaggedSyntax((Marker("<arg_key>"),), key_close, (Marker("</arg_value>"),), newline)
@@ -107,7 +113,7 @@ FORMATS = (
         _NAME,
         _ARGUMENTS,
         (Pattern("}\n", r"\}\n?"), _CLOSE),
-        result="<tool_response>\n{}\n</tool_response>",
+        write_result="<tool_response>\n{}\n</tool_response>".format,
     ),
     ToolCallFormat(
         "qwen-xml",
@@ -124,12 +130,19 @@ FORMATS = (
     _deepseek("deepseek-v3", ("function", _deepseek_marker("tool sep")), ("\n```json\n",), ("\n```",), "\n"),
     _deepseek_dsml("deepseek-v3.2", "function_calls"),
     _deepseek_dsml("deepseek-v4", "tool_calls"),
-    replace(_json_list("granite", Marker("<|tool_call|>")), other_opener=GENERIC.opener),
-    ToolCallFormat("mistral", (_MISTRAL,), arguments_prefix=(_MISTRAL_ARGUMENTS,)),
+    replace(_json_list("granite", Marker("<|tool_call|>")), other_opener=GENERIC.opener, write_result=_json_result),
+    ToolCallFormat("mistral", (_MISTRAL,), arguments_prefix=(_MISTRAL_ARGUMENTS,), needs_short_ids=True),
     ToolCallFormat(
-        "mistral-v11", (_MISTRAL,), (), (Marker("[CALL_ID]"), Pattern("c00000000", _MISTRAL_ID), _MISTRAL_ARGUMENTS)
+        "mistral-v11",
+        (_MISTRAL,),
+        arguments_prefix=(Marker("[CALL_ID]"), Pattern("c00000000", _MISTRAL_ID), _MISTRAL_ARGUMENTS),
+        needs_short_ids=True,
     ),
-    replace(_json_list("mistral-v3", _MISTRAL), tail=(Pattern("}", rf'(?:, "id": "{_MISTRAL_ID}")?\}}'),)),
+    replace(
+        _json_list("mistral-v3", _MISTRAL),
+        tail=(Pattern("}", rf'(?:, "id": "{_MISTRAL_ID}")?\}}'),),
+        needs_short_ids=True,
+    ),
     ToolCallFormat(
         "gemma4",
         (Marker("<|tool_call>"), "call:"),

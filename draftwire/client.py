@@ -64,6 +64,7 @@ class Options(TypedDict, total=False):
     continue_final_message: bool
     add_special_tokens: bool | None
     skip_special_tokens: bool
+    return_progress: bool
     prediction: str
     suffix: str
     echo: bool

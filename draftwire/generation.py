@@ -88,6 +88,17 @@ class Timings:
     verify_seconds: float = 0.0
 
 
+@dataclass(frozen=True)
+class PromptProgress:
+    """How much of a prompt has been read. The first four fields are llama.cpp's."""
+
+    total: int
+    cache: int
+    processed: int
+    time_ms: int
+    time_left_ms: int
+
+
 @dataclass
 class Completion:
     """A whole answer, or one round's piece of it. The finish reason and the totals come with the last piece."""
@@ -107,6 +118,7 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
     stop_reason: str = ""
+    prompt_progress: PromptProgress | None = None
 
     @staticmethod
     def join(pieces: Sequence["Completion"]) -> "Completion":

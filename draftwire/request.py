@@ -224,6 +224,7 @@ class Request(StrictModel):
     prompt_logprobs: Count | None = None
     echo: bool = False
     skip_special_tokens: bool = True
+    return_progress: bool = False
 
     max_draft_tokens: Count | None = None
     prediction: Text = ""

@@ -41,7 +41,7 @@ class GenerationFlags(Connection):
         fields = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "seed", "max_draft_tokens")}
         if variables := options.parse_template_kwargs(self.chat_template_kwargs):
             fields["chat_template_kwargs"] = variables
-        return fields | {"max_tokens": max_tokens}
+        return fields | {"max_tokens": max_tokens, "return_progress": True}
 
 
 def _check_text(text: str) -> None:
@@ -66,7 +66,7 @@ def generate(
     with settings.open(settings.draft_model, settings.plan) as client:
         from draftwire import Completion
 
-        pieces = client.stream(prompt, **fields)
+        pieces = terminal.show_progress(client.stream(prompt, **fields))
         answer = Completion.join(list(pieces if as_json else terminal.print_pieces(pieces)))
     if as_json:
         fields = {name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason", "seed")}
@@ -163,7 +163,7 @@ def _stream_answer(client: "Client", messages: Chat, fields: dict[str, Any]) -> 
     pieces: list[Completion] = []
     try:
         with contextlib.closing(client.stream(messages, **fields)) as stream:
-            pieces.extend(terminal.print_pieces(stream))
+            pieces.extend(terminal.print_pieces(terminal.show_progress(stream)))
     except KeyboardInterrupt:
         print()
         terminal.note(f"stopped after {sum(len(piece.token_ids) for piece in pieces)} tokens")

@@ -78,7 +78,6 @@ MaxDraftTokens = Annotated[
 FixedDepth = Annotated[bool, Option("--fixed-depth", help="Always draft the most tokens; do not adapt the depth.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Compute threads.", show_default="the usable cores")]
 Device = Annotated[str, Option(help="A torch device.")]
-CheckpointDir = Annotated[Path | None, Option(help="Keep the drafter's checkpoints here across restarts.")]
 Temperature = Annotated[float, Option(help="The sampling temperature; 0 is greedy.")]
 ChatTemplate = Annotated[Path | None, Option(help="A Jinja file, to use instead of the model's chat template.")]
 ChatTemplateKwargs = Annotated[

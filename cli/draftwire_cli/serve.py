@@ -16,7 +16,7 @@ from draftwire_cli import options
 from draftwire_cli.pair import Pair, ServiceReport, reserve_address
 from draftwire_cli.services.config import VerifierConfig
 
-_SHARED_FLAGS = ("tokenizer", "device", "threads", "log_format", "log_level")
+_SHARED_FLAGS = ("tokenizer", "device", "threads", "checkpoint_dir", "checkpoint_budget", "log_format", "log_level")
 _RESTART_SECONDS = 5.0
 _ANNOUNCE_DELAY_SECONDS = 3.0  # the URLs wait for a drafter that is still loading, so that they come last
 _STOP_SECONDS = 12.0  # a drafter takes up to ten to write its checkpoints
@@ -27,10 +27,9 @@ def serve(
     source: options.Source = None,
     model: options.Model = options.TARGET,
     draft_model: options.DraftModel = None,
-    checkpoint_dir: options.CheckpointDir = None,
     **flags: Any,
 ) -> None:
-    """Run both services as two processes. The flags are the verifier's; those of compute and logs reach both.
+    """Run both services as two processes. The flags are the verifier's; those of compute, disk and logs reach both.
 
     What no flag sets comes from the DRAFTWIRE_DRAFTER_* and DRAFTWIRE_VERIFIER_* variables.
     """
@@ -44,9 +43,8 @@ def serve(
         listen = os.environ.get("DRAFTWIRE_DRAFTER_LISTEN") or reserve_address(50052)
         metrics = os.environ.get("DRAFTWIRE_DRAFTER_METRICS_LISTEN", reserve_address(9465))
         drafter = {name: flags[name] for name in _SHARED_FLAGS} | {"listen": listen, "metrics_listen": metrics}
-        drafter |= {"model": draft_model, "target": model, "checkpoint_dir": checkpoint_dir}
+        drafter |= {"model": draft_model, "target": model}
         flags["drafter"] = _reachable(listen)
-    require(drafter or not checkpoint_dir, "--checkpoint-dir is for a drafter service, and none will run")
     with Pair(flags | {"model": model}, drafter, os.environ) as pair:
         _say(f"Starting {printable(model)}")
         try:

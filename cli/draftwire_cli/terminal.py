@@ -1,9 +1,13 @@
 """Prints answers for `generate` and `chat`."""
 
+import contextlib
+import datetime
+import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.progress import BarColumn, Progress
 from rich.segment import Segment, Segments
 from rich.style import Style
 
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
     from draftwire import Completion
 
 _OUT, _ERR = Console(), Console(stderr=True)
+_MIN_BAR_MILLISECONDS = 1000
 
 
 def _write(console: Console, text: str, style: str = "none") -> None:
@@ -23,6 +28,24 @@ def _write(console: Console, text: str, style: str = "none") -> None:
 
 def note(text: str) -> None:
     _write(_ERR, f"{text}\n", "dim")
+
+
+def show_progress(pieces: "Iterable[Completion]") -> "Iterator[Completion]":
+    """Show a bar on a terminal while a long prompt is read, and yield the pieces that follow."""
+    columns = ("Reading", BarColumn(None), "{task.description}")
+    bar = Progress(*columns, console=_ERR, transient=True, expand=True, redirect_stdout=False)
+    task = bar.add_task("")
+    with contextlib.ExitStack() as shown:
+        for piece in pieces:
+            if (read := piece.prompt_progress) is None:
+                shown.close()
+                yield piece
+                continue
+            left = datetime.timedelta(seconds=math.ceil(read.time_left_ms / 1000))
+            counts = f"{read.processed:,} of {read.total:,} tokens, {read.cache:,} reused, {left} left"
+            bar.update(task, completed=read.processed, total=read.total, description=counts)
+            if _ERR.is_terminal and read.time_left_ms >= _MIN_BAR_MILLISECONDS and not bar.live.is_started:
+                shown.enter_context(bar)
 
 
 def print_pieces(pieces: "Iterable[Completion]") -> "Iterator[Completion]":

@@ -16,7 +16,10 @@ from draftwire.inputs.tokens import MAX_DRAFT_TOKENS, check_token_ids, common_pr
 from draftwire.link.admission import mismatches
 from draftwire.provider import Checkpoint, Draft, DraftLimit, Provider, TargetView
 from draftwire.runtime.compute_queue import ComputeQueue
-from draftwire_drafter.checkpoints.store import Checkpoints, key_of
+from draftwire.runtime.models.decoder import Decoder
+from draftwire.runtime.prefix.disk_read import DiskRead, StateSource
+from draftwire.runtime.prefix.settings import CacheSettings
+from draftwire.runtime.prefix.store import PrefixStore, key_of
 from draftwire_drafter.groups import DrafterRow, RowGroups, VerifierStream
 from draftwire_drafter.metrics import DrafterMetrics
 from draftwire_drafter.providers.draft_model import DraftModelProvider
@@ -32,27 +35,28 @@ _MAX_BRANCHES = 64  # in one group; they lie outside the KV budget
 class DraftEngine:
     """Serves all verifiers' rows. Any thread may call the public methods; the rest runs on the compute queue."""
 
-    def __init__(
-        self, name: str, provider: Provider, checkpoints: Checkpoints, kv_bytes: int, compute: Compute
-    ) -> None:
+    def __init__(self, name: str, provider: Provider, caches: CacheSettings, compute: Compute) -> None:
         self._compute = compute
-        self._name, self._provider, self._checkpoints, self._kv_bytes = name, provider, checkpoints, kv_bytes
+        self._name, self._provider, self._kv_bytes = name, provider, caches.kv_bytes
         self.tokenizers = provider.target_tokenizers if isinstance(provider, DraftModelProvider) else None
         self._groups = RowGroups(provider)
         self._streams: set[VerifierStream] = set()
         self._finishing: set[VerifierStream] = set()
-        self._restoring: set[DrafterRow] = set()  # in neither group, while their checkpoints are read from disk
+        self._restoring: dict[DrafterRow, DiskRead] = {}  # in neither group, while their checkpoints are read from disk
         self._rows = self._tokens = 0
         self.describe = functools.lru_cache(64)(self._describe)
         self.queue = ComputeQueue("drafter", self._step)
         if isinstance(provider, DraftModelProvider | HeadProvider):
-            provider.reserve(kv_bytes + checkpoints.memory_bytes)
+            provider.reserve(caches.reserved_bytes)
             self.queue.post(provider.ops.activate)  # so that an event for the checkpoint writer is on its stream
         self.metrics = metrics = DrafterMetrics()
+        self._namespace = provider.checkpoint_namespace()  # with none, no checkpoint is kept
+        model = provider.model if isinstance(provider, DraftModelProvider) else None
+        layout = model.layout if isinstance(model, Decoder) else None
+        source = StateSource(self._namespace, layout, provider.load_checkpoint) if self._namespace else None
+        self._checkpoints = PrefixStore(caches, source, metrics)
         metrics.watch("rows_active", "Open rows.", lambda: self._rows)
         metrics.watch("kv_bytes", "The state of open rows.", lambda: self._bytes(self._rows, self._tokens))
-        metrics.watch("kv_budget_bytes", "The most state that open rows may hold.", lambda: kv_bytes)
-        metrics.watch("prefix_store_bytes", "Checkpoints in memory.", lambda: checkpoints.memory.nbytes)
         metrics.watch("engine_step_age_seconds", "How long the present step has lasted.", self.queue.busy_seconds)
 
     def _describe(self, target: TargetView | None) -> DrafterInfo:
@@ -191,28 +195,30 @@ class DraftEngine:
         row = stream.rows[command.row] = DrafterRow(stream, command.row, list(command.token_ids), command.sampling, key)
         self._rows += 1
         # A tapped row always reads its last token: a cropped checkpoint lacks the output that drafts start from.
-        found, reading = self._checkpoints.find(key, row.tokens[:-1] if stream.taps else row.tokens)
-        if reading is None:
-            self._start(row, found)
+        found, read = self._checkpoints.find(key, row.tokens[:-1] if stream.taps else row.tokens)
+        if read is None:
+            self._start(row, found, found)
             return
-        self._restoring.add(row)
-        reading.add_done_callback(
-            lambda done: self.queue.post(lambda: self._run_or_reset(self._restored, row, done.result(), found))
-        )
+        self._restoring[row] = read
+        read.start(self.queue.post, lambda stored: self._run_or_reset(self._restored, row, stored or found, found))
 
-    def _restored(self, row: DrafterRow, load: Callable[[], Checkpoint | None], found: Checkpoint | None) -> None:
-        if row in self._restoring:
-            self._restoring.remove(row)
-            self._start(row, load() or found)
+    def _restored(self, row: DrafterRow, checkpoint: Checkpoint | None, in_memory: Checkpoint | None) -> None:
+        if self._restoring.pop(row, None):
+            self._start(row, checkpoint, in_memory)
             while row.deferred:
                 row.stream.deferred -= 1
                 self._apply(row.stream, row.deferred.pop(0), 0.0)
 
-    def _start(self, row: DrafterRow, checkpoint: Checkpoint | None) -> None:
+    def _start(self, row: DrafterRow, checkpoint: Checkpoint | None, in_memory: Checkpoint | None) -> None:
         self._groups.add(row, checkpoint)
         row.cached = row.num_given_tokens
         self.metrics.restores["hit" if row.num_given_tokens else "miss"].inc()
         self.metrics.restored_tokens.inc(row.num_given_tokens)
+        self._checkpoints.count_reuse(len(in_memory.tokens) if in_memory else 0, row.num_given_tokens)
+
+    def _keep(self, row: DrafterRow, checkpoint: Checkpoint) -> None:
+        if self._namespace:
+            self._checkpoints.put(row.key, checkpoint)
 
     def _advance(self, row: DrafterRow, command: Advance, arrived: float) -> None:
         length = len(row.tokens)
@@ -260,15 +266,16 @@ class DraftEngine:
         self._tokens -= len(row.tokens)
         row.stream.deferred -= len(row.deferred)
         row.deferred.clear()
-        if row in self._restoring:
-            self._restoring.remove(row)
+        if read := self._restoring.pop(row, None):
+            read.is_cancelled = True
             return
         if row in self._groups.drafting:
             self._groups.commit(row)
-        self._checkpoints.keep(row.key, self._groups.remove(row))
+        self._keep(row, self._groups.remove(row))
 
     def _step(self) -> float | None:
         """Draft, and then prefill one chunk, so that neither can starve the other."""
+        self._checkpoints.make_room(self._bytes(self._rows, self._tokens))
         for work in (self._promote, self._draft, self._prefill):
             self._run_or_reset(work)
             self._flush()
@@ -293,7 +300,7 @@ class DraftEngine:
     def _promote(self) -> None:
         for row, checkpoint in self._groups.promote():
             if row.cached is not None:
-                self._checkpoints.keep(row.key, checkpoint)
+                self._keep(row, checkpoint)
                 row.stream.outbox.append(Ready(row.id, row.cached))
                 row.cached = None
 

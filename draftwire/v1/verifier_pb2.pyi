@@ -466,6 +466,7 @@ class GenerateRequest(google.protobuf.message.Message):
     SERVER_DEFAULTS_FIELD_NUMBER: builtins.int
     PARSE_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: builtins.int
+    RETURN_PROGRESS_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """What a user says. It goes through the chat template if the model has one."""
     text: builtins.str
@@ -518,6 +519,8 @@ class GenerateRequest(google.protobuf.message.Message):
     """Read a control token that a message or a tool spells, such as "<|im_end|>", as that token and not as text."""
     thinking_token_budget: builtins.int
     """The reasoning is closed once it has this many tokens. Unset is no limit."""
+    return_progress: builtins.bool
+    """Asks for a reply with `prompt_progress` before each pass over the prompt."""
     @property
     def chat(self) -> global___Chat:
         """A whole conversation."""
@@ -604,9 +607,10 @@ class GenerateRequest(google.protobuf.message.Message):
         server_defaults: collections.abc.Iterable[builtins.str] | None = ...,
         parse_special_tokens: builtins.bool = ...,
         thinking_token_budget: builtins.int | None = ...,
+        return_progress: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "grammar", b"grammar", "input", b"input", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_tools", b"allowed_tools", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "parallel_tool_calls", b"parallel_tool_calls", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "resume_prompt_logprobs", b"resume_prompt_logprobs", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "server_defaults", b"server_defaults", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_logprobs", b"_logprobs", "_max_draft_tokens", b"_max_draft_tokens", "_max_tokens", b"_max_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_skip_special_tokens", b"_skip_special_tokens", "_thinking_token_budget", b"_thinking_token_budget", "adapter", b"adapter", "add_special_tokens", b"add_special_tokens", "allowed_tools", b"allowed_tools", "cache_salt", b"cache_salt", "chat", b"chat", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "input", b"input", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_draft_tokens", b"max_draft_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "parallel_tool_calls", b"parallel_tool_calls", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "resume_prompt_logprobs", b"resume_prompt_logprobs", "resume_token_ids", b"resume_token_ids", "return_progress", b"return_progress", "sampling", b"sampling", "server_defaults", b"server_defaults", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "text", b"text", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
@@ -798,6 +802,40 @@ class Timings(google.protobuf.message.Message):
 global___Timings = Timings
 
 @typing.final
+class PromptProgress(google.protobuf.message.Message):
+    """How much of a prompt has been read. The first four fields are llama.cpp's."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: builtins.int
+    CACHE_FIELD_NUMBER: builtins.int
+    PROCESSED_FIELD_NUMBER: builtins.int
+    TIME_MS_FIELD_NUMBER: builtins.int
+    TIME_LEFT_MS_FIELD_NUMBER: builtins.int
+    total: builtins.int
+    """The prompt's tokens."""
+    cache: builtins.int
+    """Those that came from the prefix cache."""
+    processed: builtins.int
+    """Those that have been read so far, the cached ones included."""
+    time_ms: builtins.int
+    """Milliseconds since the request arrived."""
+    time_left_ms: builtins.int
+    """An estimate of the milliseconds that the rest takes, if no other request runs."""
+    def __init__(
+        self,
+        *,
+        total: builtins.int = ...,
+        cache: builtins.int = ...,
+        processed: builtins.int = ...,
+        time_ms: builtins.int = ...,
+        time_left_ms: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "processed", b"processed", "time_left_ms", b"time_left_ms", "time_ms", b"time_ms", "total", b"total"]) -> None: ...
+
+global___PromptProgress = PromptProgress
+
+@typing.final
 class GenerateResponse(google.protobuf.message.Message):
     """The tokens that one round committed."""
 
@@ -818,6 +856,7 @@ class GenerateResponse(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     STOP_REASON_FIELD_NUMBER: builtins.int
+    PROMPT_PROGRESS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """New text. It can trail the ids while a character or a stop string is incomplete."""
     accepted_tokens: builtins.int
@@ -862,6 +901,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PositionLogprobs]:
         """For the next prompt tokens, in replies before the answer's. The first token follows nothing, and has logprob 0."""
 
+    @property
+    def prompt_progress(self) -> global___PromptProgress:
+        """If the request asked, in replies before the answer's that hold only this and the seed."""
+
     def __init__(
         self,
         *,
@@ -880,9 +923,10 @@ class GenerateResponse(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         prompt_logprobs: collections.abc.Iterable[global___PositionLogprobs] | None = ...,
         stop_reason: builtins.str = ...,
+        prompt_progress: global___PromptProgress | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed", "speculation", b"speculation", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "accepted_chars", b"accepted_chars", "accepted_reasoning_chars", b"accepted_reasoning_chars", "accepted_tokens", b"accepted_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "seed", b"seed", "speculation", b"speculation", "stop_reason", b"stop_reason", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seed", b"_seed", "prompt_progress", b"prompt_progress", "seed", b"seed", "speculation", b"speculation", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "accepted_chars", b"accepted_chars", "accepted_reasoning_chars", b"accepted_reasoning_chars", "accepted_tokens", b"accepted_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_progress", b"prompt_progress", "reasoning", b"reasoning", "seed", b"seed", "speculation", b"speculation", "stop_reason", b"stop_reason", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse

@@ -14,6 +14,7 @@ from draftwire.generation import (
     Info,
     Logprob,
     PositionLogprobs,
+    PromptProgress,
     Speculation,
     Timings,
     ToolCall,
@@ -119,6 +120,7 @@ def write_completion(piece: Completion) -> pb.GenerateResponse:
         "prompt_logprobs": _write_logprobs(piece.prompt_logprobs),
         "tool_calls": [*map(vars, piece.tool_calls)],
         "finish_reason": piece.finish_reason and _REASONS[piece.finish_reason],
+        "prompt_progress": piece.prompt_progress and vars(piece.prompt_progress),
     }
     for name in ("usage", "speculation", "timings"):
         converted[name] = vars(getattr(piece, name)) if piece.finish_reason else None
@@ -126,6 +128,7 @@ def write_completion(piece: Completion) -> pb.GenerateResponse:
 
 
 def read_completion(message: pb.GenerateResponse) -> Completion:
+    has_progress = message.HasField("prompt_progress")
     return read_fields(
         Completion,
         message,
@@ -138,6 +141,7 @@ def read_completion(message: pb.GenerateResponse) -> Completion:
         usage=read_fields(Usage, message.usage),
         speculation=read_fields(Speculation, message.speculation),
         timings=read_fields(Timings, message.timings),
+        prompt_progress=read_fields(PromptProgress, message.prompt_progress) if has_progress else None,
     )
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +9,7 @@ from draftwire import DraftwireError, plan
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.options import DRAFTER
 from draftwire_cli.services import auto, fit, planning
+from draftwire_cli.services.memory import DeviceMemory
 from support.models import decoder_of, write_tokenizer
 from support.servers import run_draftwire
 
@@ -110,10 +110,11 @@ def test_auto_prefers_a_head_to_a_sibling(headed, tiny_draft, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "memory", "advice"),
     [
-        ("org/8B", 13e9, None),
-        ("org/8B", 11e9, "try --quantization q8_0"),
-        ("org/8B", 8e9, r"ORG/REPO:Q4_K_M, which is about 4\.8 GB"),
-        ("org/8B", 4e9, r"at most 5\.3 billion parameters"),
+        ("org/8B", 21e9, None),
+        ("org/8B", 20e9, "try --quantization q8_0, or --draft-model none"),
+        ("org/8B", 13.4e9, "try --quantization q8_0$"),
+        ("org/8B", 10e9, r"ORG/REPO:Q4_K_M, which is about 4\.8 GB"),
+        ("org/8B", 4e9, r"at most 3 billion parameters"),
         ("org/8B:BF16", 13e9, "try org/8B:Q8_0"),
     ],
 )
@@ -121,12 +122,7 @@ def test_a_model_that_cannot_fit_is_refused_with_one_that_can(monkeypatch, name,
     monkeypatch.setattr(fit, "weight_bytes", lambda name: 16e9)
     monkeypatch.setattr(fit, "smaller_quantizations", lambda name, most: ["org/8B:Q8_0"] * (":" in name))
     if advice is None:
-        fit.check_fit(name, int(memory))
+        fit.check_fit(name, DeviceMemory(int(memory), 0), with_drafter=True)
     else:
         with pytest.raises(DraftwireError, match=rf"are 16\.0 GB, and there are .*{advice}"):
-            fit.check_fit(name, int(memory))
-
-
-def test_a_containers_limit_counts_as_its_memory():
-    assert fit.host_memory(SimpleNamespace(read_text=lambda: "1048576\n")) == 1 << 20
-    assert fit.host_memory(SimpleNamespace(read_text=lambda: "max\n")) > 1 << 20
+            fit.check_fit(name, DeviceMemory(int(memory), 0), with_drafter=True)

@@ -1,23 +1,15 @@
-"""Checkpoints, and the prefix store under both services."""
+"""The drafter's checkpoints."""
 
-import shutil
 import stat
 import threading
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
-from draftwire import DrafterClient, DraftwireError
+from draftwire import DrafterClient
 from draftwire.draft import Advance, Close, Open, Path, Taps
-from draftwire.inputs.tokens import common_prefix
-from draftwire.runtime.cache.prefix_store import PrefixIndex
+from draftwire.runtime.prefix import disk_read
 from draftwire.sources.files import ModelFiles
-from draftwire_drafter.checkpoints import folder as disk
 from draftwire_drafter.providers.spec import ProviderSpec
 from support.families import write_family
 from support.servers import eventually
@@ -64,12 +56,13 @@ def test_other_rows_draft_while_a_checkpoint_is_read(servers, headed, tmp_path, 
     first.stop()
     second, read, release = (
         servers.drafter(prefix + headed, checkpoint_dir=tmp_path / "state"),
-        disk._read,
+        disk_read.read_state,
         threading.Event(),
     )
-    monkeypatch.setattr(disk, "_read", lambda path, whole: release.wait(30) and read(path, whole))
+    monkeypatch.setattr(disk_read, "read_state", lambda *arguments: release.wait(30) and read(*arguments))
     if torn:
-        DAMAGE["torn"](next((tmp_path / "state").iterdir()))
+        for file in (tmp_path / "state").iterdir():
+            file.write_bytes(file.read_bytes()[:-999])
     with DrafterClient(second.address) as client, client.draft(target) as stream:
         stream.send(*opening(1, LONG), *opening(2, LONG), Close(2), *opening(3, [7, 8]))
         assert [stream.receive(10).row for _ in range(2)] == [3, 3]
@@ -78,47 +71,6 @@ def test_other_rows_draft_while_a_checkpoint_is_read(servers, headed, tmp_path, 
         assert (ready.row, ready.cached_tokens) == (1, 0 if torn else len(LONG) - bool(prefix))
         assert isinstance(path, Path) and path.token_ids == cold.token_ids
     second.wait_for_no_rows()
-
-
-def rewritten(file, **metadata):
-    with safe_open(file, "pt") as stored:
-        metadata = stored.metadata() | metadata
-    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file, metadata)
-
-
-DAMAGE = {
-    "torn": lambda file: file.write_bytes(file.read_bytes()[:-999]),
-    "empty": lambda file: file.write_bytes(b""),
-    "one flipped bit": lambda file: file.write_bytes((data := file.read_bytes())[:-1] + bytes([data[-1] ^ 1])),
-    "foreign": lambda file: save_file({"weight": torch.ones(3)}, file),
-    "a later version": lambda file: rewritten(file, version="2"),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_bad_file_is_a_logged_miss(servers, tiny, tmp_path, caplog, damage):
-    first = servers.drafter(tiny, checkpoint_dir=tmp_path / "state")
-    _, cold = visit(first, tiny)
-    first.stop()
-    (file,) = (tmp_path / "state").iterdir()
-    DAMAGE[damage](file)
-    assert visit(servers.drafter(tiny, checkpoint_dir=tmp_path / "state"), tiny) == (0, cold)
-    assert f"ignoring the checkpoint {file}" in caplog.text
-
-
-def test_the_folder_is_bounded_and_holds_namespaces_apart(servers, tiny, tiny_draft, tmp_path):
-    (folder := tmp_path / "state").mkdir()
-    shutil.copy(f"{tiny}/model.safetensors", folder)
-    for model in (tiny, tiny_draft):
-        drafter = servers.drafter(model, checkpoint_dir=folder, checkpoint_budget=200_000)
-        assert [visit(drafter, tiny, salt=salt)[0] for salt in "abc"[:: 1 if model == tiny else -1]] == [0, 0, 0]
-        drafter.stop()
-        ours = [file.stat().st_size for file in folder.iterdir() if file.name != "model.safetensors"]
-        assert len(ours) == 2 and sum(ours) <= 200_000
-    assert (folder / "model.safetensors").exists()
-    assert visit(servers.drafter(tiny_draft, checkpoint_dir=folder), tiny, LONG[:300] + [6] * 9, "a")[0] == 300
-    with pytest.raises(DraftwireError, match="cannot keep checkpoints"):
-        servers.drafter(tiny, checkpoint_dir=folder / "model.safetensors")
 
 
 def test_a_second_turn_prefills_only_what_is_new_on_both_services(servers, plain, tiny, tiny_draft):
@@ -134,29 +86,6 @@ def test_a_second_turn_prefills_only_what_is_new_on_both_services(servers, plain
     assert warm.logprobs == other.logprobs == plain.client.generate(history, **options).logprobs
     assert warm.speculation == other.speculation and warm.speculation.accepted > 0
     assert client.generate(LONG[:77] + [6] * 5, **options).usage.cached_tokens == 77  # a template rewrote history
-
-
-sequences = st.lists(st.integers(0, 2), min_size=1, max_size=6)
-
-
-@given(
-    entries=st.lists(st.tuples(st.sampled_from("ab"), sequences, st.booleans()), max_size=12),
-    query=sequences,
-    budget=st.integers(0, 40),
-)
-def test_the_index_finds_the_longest_usable_prefix_within_its_budget(entries, query, budget):
-    index, held = PrefixIndex(budget), set()
-    for number, (key, tokens, croppable) in enumerate(entries):
-        held = (held | {number}) - set(index.add(key, tokens, len(tokens), croppable, number))
-        assert index.nbytes == sum(len(entries[each][1]) for each in held) <= budget
-
-    def best(candidates):
-        shared = [
-            (common_prefix(tokens, query), tokens, croppable) for key, tokens, croppable in candidates if key == "a"
-        ]
-        return max((length for length, tokens, croppable in shared if croppable or length == len(tokens)), default=0)
-
-    assert index.find("a", query)[0] == best(entries[each] for each in held)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])

@@ -11,8 +11,8 @@ from draftwire.runtime.backends import devices
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.ops import PendingSamples
 from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.prefix import disk_tier
 from draftwire.sources.files import ModelFiles
-from draftwire_drafter.checkpoints import folder
 from support.models import edited_copy
 from support.servers import eventually
 
@@ -74,7 +74,7 @@ def test_unusable_logits_end_a_draft(servers, tiny, tmp_path, request, fed):
 
 def test_a_checkpoint_is_written_once_its_pages_are_computed(servers, tiny, tmp_path, monkeypatch):
     waiting, computed = threading.Event(), threading.Event()
-    monkeypatch.setattr(folder, "record_handoff", lambda: lambda: (waiting.set(), computed.wait(30)))
+    monkeypatch.setattr(disk_tier, "record_handoff", lambda: lambda: (waiting.set(), computed.wait(30)))
     drafts(servers.drafter(tiny, checkpoint_dir=tmp_path / "state"), tiny, False)
     assert waiting.wait(30) and not list((tmp_path / "state").iterdir())
     computed.set()

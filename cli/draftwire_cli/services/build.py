@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING
 from draftwire.channels import Endpoint
 from draftwire.compute import Compute, Ranks
 from draftwire.errors import DraftwireError, require
+from draftwire.inputs.address import Address
 from draftwire.inputs.textfile import read_text
 from draftwire.link import Link, admission
 from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
 from draftwire.provider import Provider
 from draftwire.request import Request
-from draftwire.sources.files import ModelFiles
+from draftwire.sources.files import ModelFiles, digest_files
 from draftwire_cli import options
 from draftwire_cli.services import auto, planning
 from draftwire_cli.services.config import DrafterConfig, ServiceConfig, VerifierConfig
-from draftwire_cli.services.fit import check_fit, memory_of
+from draftwire_cli.services.fit import check_fit
+from draftwire_cli.services.memory import BudgetFlags, DeviceMemory
 from draftwire_drafter.providers.spec import ProviderSpec
 from draftwire_verifier.api.settings import ChatSettings, VerifierSettings
 from draftwire_verifier.speculation.settings import DraftSettings
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
 
 log = logging.getLogger(__name__)
+
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 def _compute(config: ServiceConfig) -> Compute:
@@ -68,20 +72,19 @@ def load_provider(config: DrafterConfig, say: Callable[[str], None] = log.info) 
 def build_drafter(
     config: DrafterConfig, load: Callable[[DrafterConfig], tuple[str, Provider]] = load_provider
 ) -> "DraftEngine":
-    kv_bytes = options.parse_size("--kv-budget", config.kv_budget)
-    prefix_bytes = options.parse_size("--prefix-budget", config.prefix_budget)
-    disk_bytes = options.parse_size("--checkpoint-budget", config.checkpoint_budget)
+    budgets = BudgetFlags.parse(config)
     if config.device == "cuda:last":
         import torch
 
         config = replace(config, device=f"cuda:{max(torch.cuda.device_count() - 1, 0)}")
     name, provider = load(config)
 
-    from draftwire_drafter.checkpoints.store import Checkpoints
     from draftwire_drafter.engine import DraftEngine
 
-    checkpoints = Checkpoints(provider, prefix_bytes, config.checkpoint_dir, disk_bytes)
-    return DraftEngine(name, provider, checkpoints, kv_bytes, _compute(config))
+    has_model = provider.bytes_per_token > Provider.bytes_per_token  # any other provider never opens its device
+    memory = DeviceMemory.measure(config.device if has_model else "cpu")
+    caches = budgets.settings(memory.for_drafter_caches(beside_verifier=config.supervised), memory.is_gpu)
+    return DraftEngine(name, provider, caches, _compute(config))
 
 
 def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
@@ -108,14 +111,13 @@ def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
 def build_verifier(
     config: VerifierConfig, load: Callable[[ModelFiles, VerifierConfig], "Model"] = load_target
 ) -> "Verifier":
-    kv_bytes = options.parse_size("--kv-budget", config.kv_budget)
-    prefix_bytes = options.parse_size("--prefix-budget", config.prefix_budget)
+    budgets = BudgetFlags.parse(config)
     tap_bytes = options.parse_size("--tap-buffer", config.tap_buffer)
     timeout = options.parse_draft_timeout(config.draft_timeout)
     adapters, chat = _adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens)
-    if memory := memory_of(config.device):
-        check_fit(config.model, memory, config.quantization, Ranks.from_environment().count)
+    memory = DeviceMemory.measure(config.device)
+    check_fit(config.model, memory, _drafts_here(plan), config.quantization, Ranks.from_environment().count)
     review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
     files = review.admitted()
     if config.auto_drafter and not any(auto.choices(files)):
@@ -123,6 +125,9 @@ def build_verifier(
     planning.warn_of_idle_lookahead(plan, config.lookahead)
     link = _remote_link(plan, files, config)
     model = load(files, config)
+    memory = DeviceMemory.measure(config.device)
+    caches = budgets.settings(memory.for_verifier_caches(_drafts_here(plan)), memory.is_gpu)
+    files_digest = files.config_digest + digest_files(files.weight_files()) if caches.folder else ""
     # Only a loaded model knows whether it can be tapped.
     unsupported = review.unsupported | ({} if model.supports_taps else {admission.Mechanism.Observation: "this target"})
     planning.refuse(admission.missing(review.needs, unsupported))
@@ -143,10 +148,15 @@ def build_verifier(
     limits = replace(config.limits, max_rows=config.max_rows, max_waiting_requests=config.max_waiting)
     limits = replace(limits, idle_row_seconds=config.idle_row_seconds)
     mechanisms = admission.available(unsupported)
-    settings = VerifierSettings(
-        drafting, kv_bytes, prefix_bytes, config.max_context, adapters, limits, chat, mechanisms
-    )
+    settings = VerifierSettings(drafting, caches, files_digest, config.max_context, adapters, limits, chat, mechanisms)
     return Verifier(files, model, settings, link)
+
+
+def _drafts_here(plan: Plan) -> bool:
+    """Whether the plan's drafter shares this process's memory limit."""
+    if isinstance(plan, External) and isinstance(plan.placement, Remote):
+        return any(Address.parse(address).host in _LOOPBACK for address in plan.placement.addresses)
+    return not isinstance(plan, Disabled)
 
 
 def _chat(config: VerifierConfig) -> ChatSettings:
@@ -190,5 +200,6 @@ def _local_link(plan: Plan, draft: ProviderSpec, target: "Model", config: Verifi
             device=local.device, threads=local.threads, target_model=target_model, progress=True
         )
 
-    local = DrafterConfig(model=draft.name, device=own_device or config.device, threads=config.threads)
+    local = DrafterConfig(model=draft.name, device=own_device or config.device, threads=config.threads, supervised=True)
+    local = replace(local, checkpoint_dir=config.checkpoint_dir, checkpoint_budget=config.checkpoint_budget)
     return LocalLink(build_drafter(local, load), own_queue=own_device is not None)

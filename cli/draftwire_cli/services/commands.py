@@ -61,6 +61,7 @@ def verifier(**flags: Any) -> None:
             plan=info.plan.model_dump(),
             max_draft_tokens=getattr(info.plan, "max_draft_tokens", 0),
             max_context=info.max_context,
+            cache_bytes=loaded.cache_bytes,
             threads=config.threads,
             backend=info.backend,
             exact=info.exact,

@@ -14,10 +14,6 @@ if TYPE_CHECKING:
 
 Listen = Annotated[str, Option(help="HOST:PORT for gRPC.")]
 MetricsListen = Annotated[str, Option(help="HOST:PORT for /metrics, or off.")]
-KVBudget = Annotated[str, Option(help="Memory for the KV cache of running requests, such as 512MiB.")]
-PrefixBudget = Annotated[
-    str, Option(help="Memory for the prefix cache, which later prompts with the same start reuse.")
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +21,16 @@ class ServiceConfig:
     threads: options.Threads = None
     device: options.Device = "cpu"
     tokenizer: options.Tokenizer = None
+    kv_budget: Annotated[
+        str, Option(help="Memory for the KV cache of running requests, such as 512MiB. auto follows the machine.")
+    ] = "auto"
+    prefix_budget: Annotated[
+        str, Option(help="Memory for the prefix cache. auto is what the running requests leave.")
+    ] = "auto"
+    checkpoint_dir: Annotated[
+        Path | None, Option(help="Keep the prefix cache here too, across restarts. The files hold prompts.")
+    ] = None
+    checkpoint_budget: Annotated[str, Option(help="Disk space for that folder.")] = "4GiB"
     stall_seconds: Annotated[float, Option(min=0.1, help="Exit if one engine step takes longer than this.")] = 120
     log_format: Annotated[options.LogFormat, Option(help="How log lines are written.")] = options.LogFormat.text
     log_level: Annotated[options.LogLevel, Option(help="The lowest level that is logged.")] = options.LogLevel.info
@@ -44,10 +50,6 @@ class DrafterConfig(ServiceConfig):
     target: Annotated[str | None, Option(help="The model that it drafts for. auto and EAGLE-3 heads need it.")] = None
     listen: Listen = "127.0.0.1:50052"
     metrics_listen: MetricsListen = "127.0.0.1:9465"
-    checkpoint_dir: options.CheckpointDir = None
-    checkpoint_budget: Annotated[str, Option(help="Disk space for checkpoints.")] = "4GiB"
-    kv_budget: KVBudget = "2GiB"
-    prefix_budget: PrefixBudget = "512MiB"
     quantization: options.DrafterQuantization = options.DraftQuantization.int8
     draft_vocabulary: Annotated[Path | None, Option(help="A JSON list of the only token ids to draft.")] = None
 
@@ -86,8 +88,6 @@ class VerifierConfig(ServiceConfig):
     top_p: Annotated[float | None, Option(help="The top-p of a request that states none.")] = None
     min_p: Annotated[float | None, Option(help="The min-p of a request that states none.")] = None
     kv_dtype: Annotated[options.KVDtype, Option(help="The precision of the KV cache.")] = options.KVDtype.float16
-    kv_budget: KVBudget = "4GiB"
-    prefix_budget: PrefixBudget = "1GiB"
     tap_buffer: Annotated[str, Option(help="Memory per request for the hidden states that heads read.")] = "64MiB"
     max_context: Annotated[int | None, Option(min=2, help="Cap the model's context, in tokens.")] = None
     max_rows: Annotated[int, Option(min=1, help="The most sequences in a batch.")] = Limits.max_rows

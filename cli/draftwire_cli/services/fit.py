@@ -1,45 +1,25 @@
 """Refuses a model that cannot fit in memory before it is downloaded, and suggests one that would."""
 
-import contextlib
-import os
 from pathlib import Path
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.sources.locating import smaller_quantizations, weight_bytes
+from draftwire_cli.services.memory import DeviceMemory
 
-# The least memory that weights take, as a share of their file. Only what is sure to fail is refused.
-_MIN_LOADED_FRACTION = {"none": 0.75, "q8_0": 0.5}
-_Q4_OF_16_BITS = 0.3
-_WEIGHTS_FRACTION = 0.8  # of the memory, in a choice that is offered: the rest is for the KV cache and the system
+_Q8_OF_16_BITS, _Q4_OF_16_BITS = 0.53, 0.3
 
 
-def host_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
-    """Return the machine's memory, or the container's limit if that is lower."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
-        memory = min(memory, int(limit_file.read_text()))
-    return memory
-
-
-def memory_of(device: str) -> int | None:
-    if device.partition(":")[0] != "cuda":
-        return host_memory() if device == "cpu" else None
-    import torch
-
-    from draftwire.runtime.backends.devices import find_device
-
-    return int(torch.cuda.get_device_properties(find_device(device)).total_memory)
-
-
-def check_fit(model: str, memory: int, quantization: str = "none", ranks: int = 1) -> None:
+def check_fit(model: str, memory: DeviceMemory, with_drafter: bool, quantization: str = "none", ranks: int = 1) -> None:
+    """Refuse weights that leave no room for the process, a small KV cache, the drafter and other programs."""
     stored = weight_bytes(model) or 0
     is_gguf = ":" in model or Path(model).expanduser().is_file()
-    if stored * (1 if is_gguf else _MIN_LOADED_FRACTION[quantization]) / ranks <= memory:
+    loaded = stored * (_Q8_OF_16_BITS if quantization != "none" and not is_gguf else 1) / ranks
+    weight_budget = memory.for_weights(with_drafter)
+    if loaded <= weight_budget:
         return
-    weight_budget = int(memory * _WEIGHTS_FRACTION)
     if fitting := smaller_quantizations(model, weight_budget):
         advice = fitting[0]
-    elif not is_gguf and stored * _MIN_LOADED_FRACTION["q8_0"] <= weight_budget:
+    elif not is_gguf and stored * _Q8_OF_16_BITS <= weight_budget:
         advice = "--quantization q8_0"
     elif not is_gguf and stored * _Q4_OF_16_BITS <= weight_budget:
         advice = f"a GGUF copy of it, as ORG/REPO:Q4_K_M, which is about {stored * _Q4_OF_16_BITS / 1e9:.1f} GB"
@@ -47,5 +27,8 @@ def check_fit(model: str, memory: int, quantization: str = "none", ranks: int = 
         advice = (
             f"a model of at most {weight_budget / (2e9 * _Q4_OF_16_BITS):.2g} billion parameters, as ORG/REPO:Q4_K_M"
         )
-    problem = f"the weights of {model!r} are {stored / 1e9:.1f} GB, and there are {memory / 1e9:.1f} GB of memory"
-    raise DraftwireError(f"{problem}; try {advice}", Code.RESOURCE_EXHAUSTED)
+    if loaded <= memory.for_weights(with_drafter=False):
+        advice += ", or --draft-model none"
+    problem = f"the weights of {model!r} are {stored / 1e9:.1f} GB, and there are {memory.total / 1e9:.1f} GB of memory"
+    room = f"of which the caches and other programs leave {weight_budget / 1e9:.1f} GB"
+    raise DraftwireError(f"{problem}, {room}; try {advice}", Code.RESOURCE_EXHAUSTED)

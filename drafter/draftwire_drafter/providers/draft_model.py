@@ -14,13 +14,13 @@ from draftwire.inputs.tokens import common_prefix
 from draftwire.lookup import look_up
 from draftwire.provider import Checkpoint, Draft, DraftLimit, RowDraftGroup, RowProvider, TargetView
 from draftwire.runtime.backends.ops import NO_TOKEN, Ops, SampleRequest
-from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.models.draft_loop import Guess, run_draft_loop
 from draftwire.runtime.models.loading import load_model
+from draftwire.runtime.prefix.checkpoint import CacheCheckpoint
 from draftwire.runtime.weights.formats import WeightFormat
 from draftwire.sources.files import ModelFiles
-from draftwire_drafter.checkpoints.namespaces import draft_model_namespace
 from draftwire_drafter.providers.model_row import ModelRow, VocabularyMap
+from draftwire_drafter.providers.namespaces import draft_model_namespace
 from draftwire_drafter.providers.pairing import TargetTokenizers, TokenMap
 from draftwire_drafter.providers.text_row import MODEL_TOKENS_TENSOR, TextCheckpoint, TextRow
 from draftwire_drafter.providers.translation import UNMATCHED
@@ -70,7 +70,7 @@ class DraftModelProvider(RowProvider[ModelRow]):
     def load_checkpoint(self, tokens: tuple[int, ...], tensors: Mapping[str, Tensor]) -> Checkpoint:
         cache = self.model.load_cache({name: tensor for name, tensor in tensors.items() if name != MODEL_TOKENS_TENSOR})
         if MODEL_TOKENS_TENSOR in tensors:
-            return TextCheckpoint(tokens, CacheCheckpoint.capture(tensors[MODEL_TOKENS_TENSOR].tolist(), cache))
+            return TextCheckpoint(tokens, cache, tuple(tensors[MODEL_TOKENS_TENSOR].tolist()))
         return CacheCheckpoint.capture(tokens, cache)
 
     def draft_vocabulary(self, target: TargetView) -> Sequence[int] | None:
@@ -100,9 +100,8 @@ class DraftModelProvider(RowProvider[ModelRow]):
             cache = checkpoint.restore() if isinstance(checkpoint, CacheCheckpoint) else self.model.new_cache()
             return ModelRow(target_tokens, cache, vocabulary)
         if isinstance(checkpoint, TextCheckpoint):
-            translated = checkpoint.translated
-            tokens = translator.rewind(translated.tokens, checkpoint.cropped_tokens)
-            cache = translated.cache.fork(common_prefix(translated.tokens, tokens))
+            tokens = translator.rewind(checkpoint.model_tokens, checkpoint.cropped_tokens)
+            cache = checkpoint.cache.fork(common_prefix(checkpoint.model_tokens, tokens))
         else:
             tokens, cache = list(translator.start), self.model.new_cache()
         return TextRow(
@@ -111,7 +110,7 @@ class DraftModelProvider(RowProvider[ModelRow]):
 
     def capture_row(self, row: ModelRow) -> Checkpoint:
         if isinstance(row, TextRow):
-            return TextCheckpoint(tuple(row.target_tokens), CacheCheckpoint.capture(row.tokens, row.cache))
+            return TextCheckpoint(tuple(row.target_tokens), row.cache.fork(len(row.tokens)), tuple(row.tokens))
         return CacheCheckpoint.capture(row.tokens[: row.cache.length], row.cache)
 
     def prefill_rows(self, rows: Sequence[ModelRow]) -> None:

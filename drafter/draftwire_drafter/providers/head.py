@@ -9,14 +9,14 @@ from torch import Tensor
 from draftwire.errors import Code, DraftwireError
 from draftwire.provider import Checkpoint, Draft, DraftLimit, RowProvider, TargetView
 from draftwire.runtime.backends.ops import Ops
-from draftwire.runtime.cache.prefix_store import CacheCheckpoint
 from draftwire.runtime.heads import drafting
 from draftwire.runtime.heads.drafting import HeadRow
 from draftwire.runtime.heads.loading import load_head
 from draftwire.runtime.models.model import Model
+from draftwire.runtime.prefix.checkpoint import CacheCheckpoint
 from draftwire.runtime.weights.formats import WeightFormat
 from draftwire.sources.heads import HeadSource
-from draftwire_drafter.checkpoints.namespaces import head_namespace
+from draftwire_drafter.providers.namespaces import head_namespace
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +25,12 @@ class HeadCheckpoint(CacheCheckpoint):
 
     output: Tensor | None = None
 
-    def rollback_length(self, length: int) -> int:
-        return length and self.cache.rollback_length(length - 1) + 1
+    @property
+    def min_length(self) -> int:
+        return self.cache.min_rollback_length + 1
 
     def cropped(self, length: int) -> "HeadCheckpoint | None":
-        whole = self.rollback_length(length) == length
-        return HeadCheckpoint(self.tokens[:length], self.cache.fork(max(0, length - 1))) if whole else None
+        return HeadCheckpoint(self.tokens[:length], self.cache.fork(length - 1)) if length >= self.min_length else None
 
     def tensors(self) -> Mapping[str, Tensor] | None:
         return self.cache.tensors() if self.cache.length else None

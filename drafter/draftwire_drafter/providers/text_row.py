@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from draftwire.provider import Checkpoint, Draft, DraftLimit
-from draftwire.runtime.cache.prefix_store import CacheCheckpoint
+from draftwire.provider import Draft, DraftLimit
+from draftwire.runtime.prefix.checkpoint import CacheCheckpoint
 from draftwire_drafter.providers.model_row import ModelRow
 from draftwire_drafter.providers.translation import MAX_RETOKENIZED, Translator
 
@@ -18,21 +18,23 @@ _EXTRA_TOKENS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class TextCheckpoint(Checkpoint):
-    translated: CacheCheckpoint
-    cropped_tokens: tuple[int, ...] = ()  # the target's tokens that `translated` holds beyond `tokens`
+class TextCheckpoint(CacheCheckpoint):
+    """A checkpoint of the target's `tokens`, whose cache holds the model's own tokens for that text."""
+
+    model_tokens: tuple[int, ...]
+    cropped_tokens: tuple[int, ...] = ()  # the target's tokens that the cache holds beyond `tokens`
 
     @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.translated.nbytes
+    def min_length(self) -> int:
+        return len(self.tokens) if self.cache.min_rollback_length else 1
 
     def cropped(self, length: int) -> "TextCheckpoint | None":
         shorter = replace(self, tokens=self.tokens[:length], cropped_tokens=self.tokens[length:] + self.cropped_tokens)
-        return shorter if self.translated.cache.croppable else None
+        return shorter if length >= self.min_length else None
 
     def tensors(self) -> Mapping[str, Tensor] | None:
-        state = self.translated.tensors() if self.translated.cache.length and not self.cropped_tokens else None
-        return state and {**state, MODEL_TOKENS_TENSOR: torch.tensor(self.translated.tokens)}
+        state = self.cache.tensors() if self.cache.length and not self.cropped_tokens else None
+        return state and {**state, MODEL_TOKENS_TENSOR: torch.tensor(self.model_tokens)}
 
 
 @dataclass(eq=False, kw_only=True)

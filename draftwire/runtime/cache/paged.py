@@ -71,8 +71,8 @@ class PageTable:
         """The first position whose whole window is still held."""
         return self.start and self.start + self.window - 1
 
-    def buffers(self) -> list[Tensor]:
-        return self._pages
+    def buffers(self) -> dict[int, int]:
+        return dict.fromkeys(map(id, self._pages), self.layout.page_bytes)
 
     def truncate(self, length: int) -> None:
         del self._pages[pages_for(length - self.start) :]
@@ -84,6 +84,11 @@ class PageTable:
         other._num_shared = len(other._pages)
         self._num_shared = max(self._num_shared, other._num_shared)
         return other
+
+    def share_pages(self, other: "PageTable", length: int) -> None:
+        """Take the full pages of a table that has the same first `length` positions. Both tables must be forks."""
+        count = length // PAGE_TOKENS
+        self._pages[:count] = other._pages[:count]
 
     def extend(self, length: int, count: int, min_length: int) -> PagedRow:
         """Make the next `count` slots writable, and free the pages that no position from `min_length` on attends to."""
@@ -99,22 +104,31 @@ class PageTable:
         self.start += num_freed * PAGE_TOKENS
         return row
 
-    def tensors(self, length: int) -> dict[str, Tensor]:
-        """Return the keys and values, each [layers, heads, positions, head_dim]."""
-        halves = zip(*map(self.layout.views, self._pages or [self.layout.new_page()]), strict=True)
-        keys, values = (torch.cat(half, dim=-2)[..., : length - self.start, :].contiguous().cpu() for half in halves)
+    def tensors(self, length: int, start: int = 0) -> dict[str, Tensor]:
+        """Return its keys and values from `start` up to `length`, each [layers, heads, positions, dim]."""
+        first_page, skipped = divmod(max(0, start - self.start), PAGE_TOKENS)
+        pages = self._pages[first_page : pages_for(length - self.start)] or [self.layout.new_page()]
+        positions = slice(skipped, length - self.start - first_page * PAGE_TOKENS)
+        halves = zip(*map(self.layout.views, pages), strict=True)
+        keys, values = (torch.cat(half, dim=-2)[..., positions, :].contiguous().cpu() for half in halves)
         return {"keys": keys, "values": values}
 
+    def append(self, length: int, keys: Tensor, values: Tensor) -> None:
+        """Write keys and values, shaped as `tensors` gives them, from position `length` on."""
+        layout, count = self.layout, keys.shape[-2]
+        fits = keys.shape == values.shape == (layout.layers, layout.heads, count, layout.head_dim)
+        require(fits and keys.dtype == values.dtype == layout.dtype, "the KV state has another shape")
+        pages, written = self.extend(length, count, 0).pages, 0
+        while written < count:
+            page, slot = divmod(length + written - self.start, PAGE_TOKENS)
+            size = min(PAGE_TOKENS - slot, count - written)
+            for view, stored in zip(layout.views(pages[page]), (keys, values), strict=True):
+                view[..., slot : slot + size, :] = stored[..., written : written + size, :]
+            written += size
+
     def load(self, length: int, tensors: Mapping[str, Tensor]) -> None:
-        layout, keys, values = self.layout, tensors["keys"], tensors["values"]
-        shape = (layout.layers, layout.heads, keys.shape[-2], layout.head_dim)
-        self.start = start = length - shape[2]
-        whole = not start or (
-            self.window and start > 0 and start % PAGE_TOKENS == 0 and self.min_rollback_length <= length
-        )
-        fits = keys.shape == values.shape == shape and keys.dtype == layout.dtype
-        require(whole and fits, "the KV state has another shape")
-        pages = self.extend(start, shape[2], 0).pages
-        for page, *stored in zip(pages, keys.split(PAGE_TOKENS, -2), values.split(PAGE_TOKENS, -2), strict=False):
-            for view, part in zip(layout.views(page), stored, strict=True):
-                view[..., : part.shape[-2], :] = part
+        """Fill an empty window with what `tensors` gave."""
+        self.start = length - tensors["keys"].shape[-2]
+        is_whole = self.start >= 0 and self.start % PAGE_TOKENS == 0 and self.min_rollback_length <= length
+        require(is_whole, "the KV state has another shape")
+        self.append(self.start, tensors["keys"], tensors["values"])

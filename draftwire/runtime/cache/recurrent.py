@@ -60,8 +60,9 @@ class RecurrentState:
         self._state, self._past = layout.zeros, layout.new_inputs(layout.history).zero_()
         self._owned = False  # whether nothing else holds the state, so that it can be written in place
 
-    def buffers(self) -> list[Tensor]:
-        return [self._past] if self._state is self.layout.zeros else [self._past, self._state]
+    def buffers(self) -> dict[int, int]:
+        held = [self._past] if self._state is self.layout.zeros else [self._past, self._state]
+        return {id(tensor): tensor.nbytes for tensor in held}
 
     def truncate(self, length: int) -> None:
         self._past = self._past[: self.layout.history + length - self.min_rollback_length]

@@ -25,10 +25,14 @@ class SnapshotCache(Cache):
         super().__init__()
         self.tokens: list[int] = []
         self._snapshots: list[_Snapshot] = []
+        self.croppable = True
 
     @property
-    def nbytes(self) -> int:
-        return super().nbytes + sum(snapshot.nbytes for snapshot in self._snapshots)
+    def min_rollback_length(self) -> int:
+        return 0 if self.croppable else self.length
+
+    def buffers(self) -> dict[int, int]:
+        return super().buffers() | {id(snapshot): snapshot.nbytes for snapshot in self._snapshots}
 
     def truncate(self, length: int) -> None:
         super().truncate(length)

@@ -24,21 +24,23 @@ def pages_for(tokens: int) -> int:
 class Cache(ABC):
     """One row's state after `length` tokens. `truncate` rolls it back."""
 
-    croppable = True
-    """Whether it can roll back to any length without recomputing."""
-
     def __init__(self) -> None:
         self.length = 0
         self.states = TapLog()
         """To tap layers, put a log that names them here while the cache is empty."""
 
     @property
-    def nbytes(self) -> int:
-        return self.states.nbytes
+    @abstractmethod
+    def min_rollback_length(self) -> int:
+        """The least length that it can roll back to without recomputing."""
 
-    def rollback_length(self, length: int) -> int:
-        """Return the greatest length, up to this one, that it can roll back to without recomputing."""
-        return min(self.length, length) if self.croppable or length >= self.length else 0
+    def buffers(self) -> dict[int, int]:
+        """Return the bytes of each object that it holds, by the object's id. Forks share objects."""
+        return self.states.buffers()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.buffers().values())
 
     def truncate(self, length: int) -> None:
         """Roll back to `length`, or further if the state for that length is gone."""
@@ -70,6 +72,7 @@ class CacheFootprint:
     row_bytes: int
     dtype: torch.dtype
     windows: tuple[tuple[int, int], ...] = ()  # parts of `token_bytes`, each with the most tokens that it is paid for
+    croppable: bool = True  # a row can roll back to any length, so a cached one serves all its prefixes
 
     @property
     def page_bytes(self) -> int:

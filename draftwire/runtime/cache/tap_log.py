@@ -26,6 +26,9 @@ class TapLog:
     def nbytes(self) -> int:
         return (self.end - self.start) * self.position_bytes
 
+    def buffers(self) -> dict[int, int]:
+        return {id(chunk): chunk.nbytes for chunk in self._chunks}
+
     def append(self, states: Tensor) -> None:
         """Append [positions, layers, hidden]. The newest chunk is kept whatever its size, or it could never be read."""
         self._chunks.append(states.to(self._dtype, copy=True))

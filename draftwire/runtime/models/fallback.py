@@ -71,7 +71,8 @@ class ModuleRunner(CacheSource):
         cache.save(state)
         copies = 1 if cache.croppable else MAX_SNAPSHOTS
         per_token = max(1, (sizes[1] - sizes[0]) // half)
-        return CacheFootprint(copies * per_token, copies * max(0, sizes[0] - half * per_token), self.module.dtype)
+        per_row = max(0, sizes[0] - half * per_token)
+        return CacheFootprint(copies * per_token, copies * per_row, self.module.dtype, croppable=cache.croppable)
 
 
 class TransformersModel(ModuleRunner, Model):

@@ -12,6 +12,7 @@ from draftwire.inputs.textfile import read_json
 from draftwire.runtime.backends.ops import Matrix, Ops
 from draftwire.runtime.weights.reading import WeightFiles
 from draftwire.sources.config import MULTIMODAL_TENSORS, TEXT_MODEL_PREFIXES, DecoderConfig
+from draftwire.sources.files import digest_files
 from draftwire.sources.locating import find_folder
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -36,6 +37,7 @@ class _LoraUpdate(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class LoraAdapter:
     name: str
+    digest: str  # of its files
     updates: dict[tuple[int, str], list[_LoraUpdate]]
 
     def apply(self, ops: Ops, layer: int, projection: str, x: Tensor, y: Tensor, positions: Tensor) -> None:
@@ -80,7 +82,7 @@ def load_adapter(name: str, source: str, config: DecoderConfig, ops: Ops) -> Lor
         f"adapter {name!r} holds {min(unused, default='')}; only the layers' projections can be adapted",
         Code.UNIMPLEMENTED,
     )
-    return LoraAdapter(name, updates)
+    return LoraAdapter(name, digest_files([folder / _CONFIG, folder / _WEIGHTS]), updates)
 
 
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:

@@ -76,7 +76,7 @@ def test_the_cache_rounds_as_torch_does(tiny, dtype):
     for kv_dtype in ("float32", dtype):
         decoder = decoder_of(tiny, kv_dtype=kv_dtype)
         decoder.extend([RowInput(cache := decoder.new_cache(), TOKENS, 0)])
-        states.append(torch.cat([half[0] for half in cache.tensors().values()]))
+        states.append(torch.cat([half[0] for half in cache.page_tensors(0, cache.length).values()]))
     assert torch.equal(states[0].to(getattr(torch, dtype)), states[1])
 
 

@@ -124,7 +124,7 @@ def test_any_history_of_rollbacks_forks_and_saves_gives_the_same_bits_within_the
         assert torch.equal(logits, expected[end - wanted : end])
         assert cache.nbytes <= decoder.footprint.nbytes(end)
         kept, old = max(0, end - back), cache
-        rollback_length = old.rollback_length(kept)
+        rollback_length = kept if kept >= old.min_rollback_length else 0
         assert rollback_length == kept or back > min(wanted, MAX_ROLLBACK)
         cache = old.fork(kept) if way != "cut" else old
         cache.truncate(kept)
@@ -237,7 +237,9 @@ def test_a_family_is_served_exactly_under_rejections_and_reuses_a_rewritten_turn
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
-def test_conversations_share_a_system_prompt_once_two_have_shown_where_it_ends(servers, folder, load, name):
+def test_conversations_share_a_system_prompt_of_token_ids_once_two_have_shown_where_it_ends(
+    servers, folder, load, name
+):
     client = servers.verifier(folder(name)).client
     for number, cached in enumerate((0, 0, 100, 100)):
         prompt = [*TOKENS[:100], number, *TOKENS[200:280]]

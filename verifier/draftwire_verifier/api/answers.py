@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.generation import Completion
+from draftwire.generation import Completion, PromptProgress
 from draftwire.serving.mailbox import Mailbox
 from draftwire_verifier.api.intake import Choice
 from draftwire_verifier.limits import Limits
@@ -16,11 +16,15 @@ def _not_reading_error() -> DraftwireError:
     return DraftwireError("the client is not reading its answer", Code.RESOURCE_EXHAUSTED)
 
 
+def _nbytes(item: RowOutput | PromptProgress) -> int:
+    return (item if isinstance(item, RowOutput) else RowOutput()).nbytes
+
+
 class AnswerStream:
     """The pieces of one or more answers, each with the index of its choice, in the order that they were made."""
 
     def __init__(self, limits: Limits) -> None:
-        self.mailbox: Mailbox[tuple[int, RowOutput]] = Mailbox()
+        self.mailbox: Mailbox[tuple[int, RowOutput | PromptProgress]] = Mailbox()
         self.choices: Sequence[Choice] = ()
         self.finished: list[Completion] = []  # the last piece of each that has ended
         self.error: DraftwireError | None = None
@@ -28,12 +32,12 @@ class AnswerStream:
         self._begun: set[int] = set()
         self._written = self._read = 0  # bytes; each has one writer
 
-    def put(self, index: int, item: RowOutput | DraftwireError) -> None:
+    def put(self, index: int, item: RowOutput | PromptProgress | DraftwireError) -> None:
         """Queue a row's output. This runs on the compute thread, so it cancels a slow reader and never waits."""
         if self.error:
             return
-        if isinstance(item, RowOutput):
-            self._written += item.nbytes
+        if not isinstance(item, DraftwireError):
+            self._written += _nbytes(item)
             if self._written - self._read <= self._limits.max_unread_bytes:
                 self.mailbox.put((index, item))
                 return
@@ -71,8 +75,10 @@ class AnswerStream:
         except DraftwireError as error:
             self.error = error
             raise
-        self._read += output.nbytes
+        self._read += _nbytes(output)
         row, answer = self.choices[index]
+        if isinstance(output, PromptProgress):
+            return index, Completion(seed=row.sampling.seed, prompt_progress=output)
         piece = answer.read(output)
         # The row's own totals: running figures until the last piece, which is when the row stops writing them.
         piece.usage, piece.speculation, piece.timings = row.usage, row.speculation, row.timings

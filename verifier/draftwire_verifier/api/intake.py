@@ -35,6 +35,7 @@ class PreparedRequest(NamedTuple):
     grammar_sources: tuple[str, ...]  # each is looser than the one before
     prediction: Sequence[int]
     echo: PromptEcho | None
+    turn_ends: Sequence[int]
     starts_text: bool  # the answer begins a turn, so SentencePiece's leading space is dropped
 
 
@@ -123,7 +124,8 @@ class RequestProcessor:
         prediction = [token for ids in slices for token in ids if token < self.tokenizer.vocab_size]
         echoed = request.echo or request.prompt_logprobs is not None
         echo = PromptEcho.from_tokens(self.tokenizer, prompt.tokens, request.text) if echoed else None
-        return PreparedRequest(request, prompt, sources, prediction, echo, starts_text)
+        turn_ends = () if self.model.footprint.croppable else self._prompts.turn_ends(request, prompt, self.max_context)
+        return PreparedRequest(request, prompt, sources, prediction, echo, turn_ends, starts_text)
 
     def choice(self, prepared: PreparedRequest, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
         tokenizer, prompt = self.tokenizer, prepared.prompt
@@ -151,6 +153,7 @@ class RequestProcessor:
             stopped_by=new_detokenizer().stopped_by if request.stop else None,
             prediction=prepared.prediction,
         )
+        row.turn_ends = prepared.turn_ends
         answer = OutputProcessor(tokenizer, new_detokenizer(), new_parser(), prepared.echo, request, aligned)
         if request.resume_token_ids:  # the client has these pieces
             answer.read(RowOutput(request.resume_token_ids, finish_reason=row.finish_reason))

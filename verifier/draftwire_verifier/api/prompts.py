@@ -1,12 +1,14 @@
 """Turns a request's input into the tokens of a prompt."""
 
+import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from draftwire.errors import ContextError, DraftwireError, FieldError, require
-from draftwire.inputs.tokens import check_token_ids
+from draftwire.inputs.tokens import check_token_ids, common_prefix
 from draftwire.request import Request
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.chat.turn import ChatFormat, ChatTurn
@@ -28,6 +30,7 @@ _INFILL_ENDS = (
     *("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|repo_name|>"),
 )
 _CHAT_ONLY = ("tools", "allowed_tools", "continue_final_message", "chat_template_kwargs", "reasoning_effort")
+_MIN_TURN_SPACING = 256  # tokens; a snapshot can take as much memory as thousands
 _OUR_VARIABLES = {"self", "messages", "tools", "continue_final_message"}
 
 
@@ -92,6 +95,21 @@ class PromptBuilder:
             raise ContextError(len(prompt.tokens), context)
         check_token_ids("the prompt", prompt.tokens, tokenizer.vocab_size)
         return prompt
+
+    def turn_ends(self, request: Request, prompt: Prompt, context: int) -> list[int]:
+        """Return where a prompt's system message and tools end, and where its turns do, unless they lie close."""
+        ends = [0]
+        for position, token in enumerate(prompt.tokens, 1):
+            if token in self._tokenizer.eos_token_ids and position - ends[-1] >= _MIN_TURN_SPACING:
+                ends.append(position)
+        opening = [*itertools.takewhile(lambda each: each["role"] in ("system", "developer"), request.messages or ())]
+        if prompt.turn and (opening or request.tools):
+            # Some templates put them inside the first user's turn, so find where another question would differ.
+            update = {"messages": [*opening, {"role": "user", "content": "?"}], "continue_final_message": False}
+            with contextlib.suppress(DraftwireError):
+                shared = common_prefix(self._chat(request.model_copy(update=update), context).tokens, prompt.tokens)
+                ends = [shared, *(end for end in ends if end > shared)]
+        return ends
 
     @staticmethod
     def _check_variables(variables: Mapping[str, Any]) -> None:

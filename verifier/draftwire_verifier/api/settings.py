@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftwire.link.admission import Mechanism
+from draftwire.runtime.prefix.settings import CacheSettings
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.speculation.settings import DraftSettings
 
@@ -21,8 +22,8 @@ class ChatSettings:
 @dataclass(frozen=True)
 class VerifierSettings:
     drafting: DraftSettings
-    kv_bytes: int
-    prefix_bytes: int
+    caches: CacheSettings
+    files_digest: str  # of the model's config and weights, if checkpoints are kept on disk
     max_context: int | None
     adapters: Mapping[str, str]  # name to folder or Hub name
     limits: Limits

@@ -13,6 +13,8 @@ from draftwire.link.admission import Mechanism
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import Model
+from draftwire.runtime.prefix.disk_read import StateSource
+from draftwire.runtime.prefix.store import PrefixStore
 from draftwire.serving.host import Service
 from draftwire.serving.mailbox import Mailbox
 from draftwire.sources.files import ModelFiles
@@ -20,6 +22,7 @@ from draftwire_verifier.api.generations import GenerationRunner
 from draftwire_verifier.api.intake import RequestProcessor
 from draftwire_verifier.api.settings import VerifierSettings
 from draftwire_verifier.engine.loop import Engine, warm_up
+from draftwire_verifier.engine.namespace import target_namespace
 from draftwire_verifier.engine.prefixes import PrefixCache
 from draftwire_verifier.engine.scheduler import Scheduler
 from draftwire_verifier.engine.verify_stream import VerifyStreams
@@ -32,11 +35,21 @@ from draftwire_verifier.speculation.settings import resolve_lookahead
 log = logging.getLogger(__name__)
 
 
+def _state_source(model: Model, settings: VerifierSettings) -> StateSource | None:
+    if not settings.caches.folder:
+        return None
+    if not isinstance(model, Decoder):
+        log.warning("the target's state is not kept in --checkpoint-dir, since transformers runs this model")
+        return None
+    return StateSource(target_namespace(model, settings.files_digest), model.layout)
+
+
 class Verifier(Service):
     metrics: VerifierMetrics
 
     def __init__(self, files: ModelFiles, model: Model, settings: VerifierSettings, link: Link | None) -> None:
         self.target, self.limits = files.as_target(), settings.limits
+        self.cache_bytes = settings.caches.total_bytes
         self._model, self._settings, self._link = model, settings, link
         drafter_depth = settings.drafting.max_drafter_tokens
         refusal = f"{model.speculation_problem}; serve it without a drafter"
@@ -49,9 +62,9 @@ class Verifier(Service):
         self.verify_turn = asyncio.Lock()
 
         max_context = min(model.max_context, settings.max_context or model.max_context)
-        context = min(max_context, model.footprint.longest(settings.kv_bytes) - drafter_depth)
+        context = min(max_context, model.footprint.longest(settings.caches.kv_bytes) - drafter_depth)
         require(context > 1, f"the KV budget is too small: a token takes {model.footprint.token_bytes} bytes")
-        model.reserve(settings.kv_bytes + settings.prefix_bytes)
+        model.reserve(settings.caches.reserved_bytes)
         if context < max_context:
             log.warning("the KV budget caps the context at %d tokens; the model allows %d", context, max_context)
         adapters = {}
@@ -61,8 +74,9 @@ class Verifier(Service):
             adapters[name] = load_adapter(name, source, model.config, model.ops)
         tokenizer = TargetTokenizer(files, settings.chat.template)
         self.intake = RequestProcessor(model, tokenizer, adapters, context, settings.limits, settings.chat)
-        prefixes, limits = PrefixCache(settings.prefix_bytes, metrics), settings.limits
-        scheduler = Scheduler(model.footprint, settings.kv_bytes, max_depth, limits.max_rows, prefixes, metrics)
+        self._store = PrefixStore(settings.caches, _state_source(model, settings), metrics)
+        prefixes, limits = PrefixCache(self._store, model.footprint, metrics), settings.limits
+        scheduler = Scheduler(model.footprint, settings.caches.kv_bytes, max_depth, limits.max_rows, prefixes, metrics)
         drafters = Drafters(self.target, model.supports_taps, speculation, metrics)
         drafting = Drafting(speculation, drafters, warm_up(model, self.target.hidden_size))
         streams = VerifyStreams(model, self.intake, context, limits, scheduler.add)
@@ -77,8 +91,6 @@ class Verifier(Service):
         metrics.watch("verify_streams", "Verify streams that are open.", lambda: self.verify_calls)
         metrics.watch("rows_waiting", "Rows that wait for a place in the batch.", lambda: scheduler.waiting)
         metrics.watch("kv_bytes", "The state of open rows.", lambda: sum(row.cache.nbytes for row in scheduler.rows))
-        metrics.watch("kv_budget_bytes", "The most state that open rows may hold.", lambda: settings.kv_bytes)
-        metrics.watch("prefix_store_bytes", "Checkpoints in memory.", lambda: prefixes.store.nbytes)
         metrics.watch("engine_step_age_seconds", "How long the present step has lasted.", engine.queue.busy_seconds)
         metrics.watch("drafters_connected", "Drafters that have passed the handshake.", lambda: len(drafters.connected))
         metrics.watch(
@@ -125,5 +137,6 @@ class Verifier(Service):
     def close(self) -> None:
         self.engine.queue.post(self._model.ops.close)
         self.engine.queue.stop()
+        self._store.close()
         if self._link:
             self._link.close()

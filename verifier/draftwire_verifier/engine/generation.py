@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.generation import FinishReason, Speculation, Timings, Usage
+from draftwire.generation import FinishReason, PromptProgress, Speculation, Timings, Usage
 from draftwire.request import Request
 from draftwire.runtime.backends.ops import SampleRequest
+from draftwire.runtime.cache.native import PROMPT_END_ROLLBACK
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
 from draftwire.verify import Readback
@@ -48,7 +49,7 @@ class Generation(Row):
         self.arrived = time.perf_counter()
         self.first_token_at: float | None = None
         self.finish_reason: FinishReason | None = None
-        self.deliver: Callable[[RowOutput | DraftwireError], None]
+        self.deliver: Callable[[RowOutput | PromptProgress | DraftwireError], None]
         self._ops, self._end_tokens, self._stopped_by = model.ops, end_tokens, stopped_by
         for token in request.resume_token_ids:
             require(not self.finish_reason and len(self.tokens) < max_length, "resume_token_ids goes on past the end")
@@ -69,6 +70,18 @@ class Generation(Row):
     def decoding(self) -> bool:
         """Whether it has had its first token, which never waits for a draft."""
         return self.first_token_at is not None
+
+    @property
+    def min_rollback_length(self) -> int:
+        return super().min_rollback_length - (0 if self.generated else PROMPT_END_ROLLBACK)
+
+    def report_progress(self, seconds_left: float) -> None:
+        """Tell the client how much of the prompt has been read."""
+        now = time.perf_counter()
+        cached = min(self.num_cached_tokens or 0, self.prompt_length)
+        processed = min(self.cache.length, self.prompt_length)
+        times = (round(1000 * seconds) for seconds in (now - self.arrived, seconds_left))
+        self.deliver(PromptProgress(self.prompt_length, cached, processed, *times))
 
     def forced(self, draft: Sequence[int] = ()) -> tuple[int, list[int]]:
         """Return how much of the draft the grammar allows, and the tokens that it forces after that much."""

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from draftwire.errors import first_line
 from draftwire.inputs.tokens import MAX_DRAFT_TOKENS
@@ -71,6 +71,8 @@ class Engine:
         self._model, self._link, self._metrics = model, link, metrics
         self.scheduler, self.drafting, self.streams = scheduler, drafting, streams
         self.queue = ComputeQueue("verifier", self._step)
+        self.queue.post(model.ops.activate)  # so that checkpoints are copied on its stream
+        scheduler.prefixes.post = self.queue.post
         self._fed_steps = FedStepRunner(model)
         self._unpublished: list[CommittedRound] = []
 
@@ -112,8 +114,17 @@ class Engine:
         if decoding and self._link:
             self._link.run_drafter_step()  # its guaranteed share, without which it would never finish a long prefill
         logits = max(1, _CHUNK_LOGITS_BYTES // (4 * self._model.vocab_size))
-        self._run(self.scheduler.schedule(ready, prefill, logits), [row for row in decoding if row not in deadlines])
+        if not (batch := self.scheduler.schedule(ready, prefill, logits)):  # their state is being read from disk
+            return self._idle(max(0, min([now + _MAX_SLEEP_SECONDS, *deadlines.values()]) - now))
+        self._report_progress(work.row for work in batch)
+        self._run(batch, [row for row in decoding if row not in deadlines])
         return 0
+
+    def _report_progress(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            if isinstance(row, Generation) and row.request.return_progress and not row.decoding:
+                count = len(row.tokens) - row.cache.length
+                row.report_progress(self.drafting.cost.seconds(count, attention_pairs(row.cache.length, count)))
 
     def _run(self, batch: Sequence[ScheduledRow], decoding: Sequence[Generation]) -> None:
         model, metrics = self._model, self._metrics
@@ -129,21 +140,22 @@ class Engine:
             return
         metrics.verify_seconds.observe(result.ended - result.started)
         metrics.pass_rows.observe(len(batch))
+        prefilling = [work for work in batch if work.row not in drafts]
         rounds = commit(batch, drafts, result, self.drafting)
         self._unpublished = [each for each in rounds if each.row.decoding and not each.row.finish_reason]
         publish([each for each in rounds if not each.row.decoding or each.row.finish_reason], metrics)
 
         positions, pairs = sum(count for _, count in spans), sum(attention_pairs(*span) for span in spans)
         self.drafting.cost.observe(positions, pairs, result.ended - result.started)
-        for row, count, logits, _ in batch:
-            if count > logits and not row.num_prefill_tokens_left and not row.done:
-                self.scheduler.prefixes.save(row)  # others can reuse a prompt as soon as it is prefilled
+        for row, count, logits, _ in prefilling:
+            if not row.done and (count > logits or isinstance(row, Generation)):
+                self.scheduler.prefixes.after_pass(row, count, ended_prefill=logits > 0)
 
     def _recover(self, batch: Sequence[ScheduledRow], lengths: Sequence[int]) -> None:
         """Undo a pass that ran out of memory. Only KV pages are sure to be intact before the new positions."""
         self._metrics.out_of_memory.inc()
         for (row, *_), length in zip(batch, lengths, strict=True):
-            row.cache.truncate(length if self._model.exact and row.cache.croppable else 0)
+            row.cache.truncate(length if self._model.exact and self._model.footprint.croppable else 0)
         if not self.scheduler.handle_out_of_memory(batch):
             batch[0].row.cache.truncate(0)
             batch[0].row.fail(out_of_memory_error())

@@ -1,11 +1,13 @@
 """The part of a request that the scheduler sees."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from draftwire.errors import DraftwireError
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.models.lora import LoraAdapter
+from draftwire.runtime.prefix.disk_read import DiskRead
+from draftwire.runtime.prefix.store import key_of
 from draftwire_verifier.engine.readback import ReadbackRequest
 
 
@@ -24,11 +26,30 @@ class Row(ABC):
         self.next_scored_position: int | None = None
         """The first prompt position whose logits it still needs for prompt logprobs, if any."""
         self.done = False
+        self.turn_ends: Sequence[int] = ()
+        """Where its chat's turns end. State that cannot roll back is saved there."""
+        self.snapshot_positions: list[int] = []
+        """Where its prefill has yet to pause, so that its state can be saved."""
+        self.disk_read: DiskRead | None = None
+        self.leader: Row | None = None
+        """The choice of the same request that prefills the prompt for it, until it has forked that row's state."""
+        self.has_followers = False
 
     @property
-    def prefix_key(self) -> Hashable:
+    def prefix_key(self) -> str:
         """The key of its prefixes in the prefix store. A tapped row needs the hidden states of the same layers."""
-        return self.tenant, self.cache.states.layers
+        salt, adapter = self.tenant
+        return key_of(salt, adapter.digest if adapter else "", str(self.cache.states.layers))
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """The tokens whose state may come from the prefix store."""
+        return self.tokens[: self.first_logit_position]
+
+    @property
+    def pauses_for_followers(self) -> bool:
+        """Whether it prefills for the request's other choices. It pauses before the last token, where they fork it."""
+        return self.has_followers and self.num_prefill_tokens_left > 0
 
     @property
     def num_prefill_tokens_left(self) -> int:
@@ -39,6 +60,11 @@ class Row(ABC):
     def num_uncomputed_tokens(self) -> int:
         """The tokens that it has to run, beyond the one of a plain decode step."""
         return len(self.tokens) - 1 - self.cache.length
+
+    @property
+    def max_chunk_tokens(self) -> int:
+        """The most tokens that it may prefill in the next pass."""
+        return self.snapshot_positions[0] - self.cache.length if self.snapshot_positions else self.num_uncomputed_tokens
 
     @property
     def first_logit_position(self) -> int:

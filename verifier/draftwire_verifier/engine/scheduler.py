@@ -62,7 +62,6 @@ class Scheduler:
 
     def retire(self, release: Callable[[Row], None]) -> None:
         """Set idle rows aside, and remove those that are done. `release` gets each while it still has its cache."""
-        self.prefixes.puts_left = self._max_rows
         finished = [row for row in self._active if row.done or not row.num_logits]
         if clients := {row.client for row in finished}:
             self._active = dict.fromkeys(sorted(self._active, key=lambda row: row.client in clients))
@@ -70,7 +69,7 @@ class Scheduler:
             del self._active[row]
             if row.done:
                 release(row)
-                self.prefixes.release(row)
+                self.prefixes.evict(row)
                 self._row_limit = min(self._row_limit + 1, self._max_rows)
             elif row.cache.length:
                 self._idle[row] = self._footprint.nbytes(row.cache.length)
@@ -111,35 +110,48 @@ class Scheduler:
         """
         tokens = min(tokens, self._max_chunk_tokens)
         self._max_chunk_tokens = min(self._max_chunk_tokens + 1, CHUNK_TOKENS[1])
-        behind = [row for row in rows if row.num_uncomputed_tokens and not self.prefixes.waits_for_leader(row, rows)]
+        behind = [row for row in rows if row.num_uncomputed_tokens and not self.prefixes.is_waiting(row, rows)]
         shares = dict.fromkeys(rows, 0)
         for order, reserved in ((sorted(behind, key=self.prefixes.num_uncomputed_tokens), tokens // 2), (behind, 0)):
             for row in order:
                 if tokens <= reserved:
                     break
-                if not (shares[row] or row.cache.length):
+                if not (shares[row] or row.cache.length or row.disk_read):
                     self.prefixes.restore(row)
+                if row.disk_read:
+                    continue
                 before_logits = max(0, row.first_logit_position - row.cache.length - shares[row])
-                share = min(self.prefixes.max_chunk(row) - shares[row], tokens - reserved, before_logits + logits)
+                share = min(row.max_chunk_tokens - shares[row], tokens - reserved, before_logits + logits)
                 shares[row] += share
                 tokens -= share
                 logits -= max(0, share - before_logits)
         batch = []
         for row, share in shares.items():
-            count = share + (share >= row.num_prefill_tokens_left and not self.prefixes.is_leader(row))
+            count = share + (share >= row.num_prefill_tokens_left and not row.pauses_for_followers)
             wanted = max(0, count - row.num_prefill_tokens_left)
             read = min(count, max(0, row.cache.length + count - row.first_logit_position))
             if count:
                 batch.append(ScheduledRow(row, count, wanted, read - wanted))
+        self._make_room(batch)
         return batch
+
+    def _make_room(self, batch: Sequence[ScheduledRow]) -> None:
+        """Evict cached prefixes, so that they fit beside the rows as those will be after this pass."""
+        lengths = {row: len(row.tokens) if row.disk_read else row.cache.length for row in self._active}
+        lengths |= {row: row.cache.length + count + self._num_lookahead_slots for row, count, _, _ in batch}
+        row_bytes = self._idle_bytes + sum(map(self._footprint.nbytes, lengths.values()))
+        self.prefixes.store.make_room(row_bytes, self._buffers)
+
+    def _buffers(self) -> dict[int, int]:
+        return {buffer: size for row in self.rows for buffer, size in row.cache.buffers().items()}
 
     def handle_out_of_memory(self, batch: Sequence[ScheduledRow]) -> bool:
         """Free memory or shrink the next batch. Return False if nothing is left to try for this one row."""
         held = {row for row in self.rows if row.cache.length} - {work.row for work in batch}
-        if self.prefixes.clear() or held:
-            self.prefixes.puts_left = 0
+        if (memory := self.prefixes.store.memory).nbytes or held:
             for row in held:
                 self._preempt(row)
+            memory.shrink(0)
         elif (tokens := sum(work.tokens - 1 for work in batch)) > 2 * CHUNK_TOKENS[0]:
             self._max_chunk_tokens = tokens // 2
         elif len(batch) > 1:

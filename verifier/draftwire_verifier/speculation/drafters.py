@@ -7,16 +7,16 @@ from draftwire.draft import Taps
 from draftwire.link import Session
 from draftwire.link.pool import DrafterPool
 from draftwire.provider import TargetView
-from draftwire.runtime.cache.prefix_store import PrefixIndex
+from draftwire.runtime.prefix.radix import RadixTree
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.speculation.connected_drafter import ConnectedDrafter
 from draftwire_verifier.speculation.settings import DraftSettings
-from draftwire_verifier.speculation.state import DraftState
+from draftwire_verifier.speculation.state import Draftable, DraftState
 
 log = logging.getLogger(__name__)
 
 _MAX_UNSENT_STATE_BYTES = 16 << 20  # for one drafter; more would delay its other rows, and then end its stream
-_AFFINITY_BYTES = 16 << 20  # two million tokens of prompts
+_AFFINITY_TOKENS, _AFFINITY_PROMPTS = 1 << 21, 1 << 12
 
 
 class Drafters(DrafterPool[ConnectedDrafter]):
@@ -25,7 +25,7 @@ class Drafters(DrafterPool[ConnectedDrafter]):
         self._tappable = range(target.num_layers + 1 if has_taps else 0)
         self._settings, self._metrics = settings, metrics
         self.tap_layers: tuple[int, ...] = ()  # kept through an outage, so that rows which start in it can join later
-        self._affinity: PrefixIndex[str] = PrefixIndex(_AFFINITY_BYTES)  # which drafter has seen which prompt
+        self._affinity: RadixTree[str] = RadixTree()  # which drafter has seen which prompt
 
     def _admit_session(self, session: Session) -> ConnectedDrafter | None:
         taps = session.info.target_tap_layers
@@ -56,7 +56,7 @@ class Drafters(DrafterPool[ConnectedDrafter]):
         if len(found) == 1:
             return found[0]
         # A conversation goes back to the drafter that has its checkpoint; anything else to the least loaded.
-        _, entry = self._affinity.find(row.tenant, row.tokens)
+        _, entry = self._affinity.longest(row.tenant, row.tokens)
         previous = entry and entry.value
         found.sort(key=lambda d: (not d.worth_waiting_for(now), d.session.name != previous, d.num_rows, d.newest_row))
         return found[0]
@@ -67,7 +67,13 @@ class Drafters(DrafterPool[ConnectedDrafter]):
         salt, adapter = row.tenant
         self.open(state.binding, drafter, row.tokens, row.sampling, salt, adapter.name if adapter else "")
         if len(self.connected) > 1:
-            self._affinity.add(row.tenant, row.tokens, 8 * len(row.tokens), False, drafter.session.name)
+            self._remember(row, drafter)
+
+    def _remember(self, row: Draftable, drafter: ConnectedDrafter) -> None:
+        tree = self._affinity
+        tree.add(row.tenant, row.tokens, len(row.tokens), drafter.session.name)
+        while (tree.num_tokens > _AFFINITY_TOKENS or len(tree) > _AFFINITY_PROMPTS) and (oldest := tree.least_recent()):
+            tree.truncate(oldest, 0)
 
     def release(self, state: DraftState) -> None:
         """Close the drafter's row, after sending it all that its checkpoint should hold."""

@@ -54,6 +54,9 @@ class Messages(Dialect):
         content = [self._content(block, block.text) for block in ContentBlocks.of(answers[0])]
         return self._message(content, answers[0]) | self._stop(answers[0])
 
+    def progress(self, index: int, fields: dict[str, Any]) -> str:
+        return _event("ping", **fields)
+
     def events(self, index: int, piece: Completion) -> Iterator[str]:
         if not self._begun:  # the first piece knows the prompt's length
             self._begun = True

@@ -39,6 +39,7 @@ class CommonBody(StrictModel):
     thinking_token_budget: Any = None
     parse_special_tokens: Any = None
     max_draft_tokens: Any = None
+    return_progress: Any = None
     cache_salt: Any = None
     chat_template_kwargs: Any = None
 
@@ -100,12 +101,16 @@ class Dialect(ABC):
     def whole(self, answers: Sequence[Completion]) -> dict[str, Any]: ...
 
     def opening(self) -> Iterable[str]:
-        """Return a stream's first events. This and the next four methods return what `sse` makes."""
+        """Return a stream's first events. This and the next five methods return what `sse` makes."""
         return ()
 
     def keep_alive(self) -> str:
         """Return what to send when the stream has been silent, so that proxies and clients keep it open."""
         return ": keep-alive\n\n"
+
+    @abstractmethod
+    def progress(self, index: int, fields: dict[str, Any]) -> str:
+        """Return an event that adds nothing to the answer and has these fields too."""
 
     @abstractmethod
     def events(self, index: int, piece: Completion) -> Iterable[str]: ...

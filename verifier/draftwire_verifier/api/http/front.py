@@ -187,6 +187,8 @@ class _GenerationResponse(Response):
         pieces: list[list[Completion]] = [[] for _ in answers.choices]
         num_logprobs, limit = 0, self._verifier.limits.max_whole_logprobs
         async for index, piece in answers:
+            if piece.prompt_progress:
+                continue
             pieces[index].append(piece)
             num_logprobs += sum(1 + len(entry.top) for entry in (*piece.logprobs, *piece.prompt_logprobs))
             require(num_logprobs <= limit, f"the response would hold over {limit} logprobs; stream it")
@@ -202,8 +204,11 @@ class _GenerationResponse(Response):
                 events = ""
                 if found := await answers.next_piece(timeout=last_sent + _KEEP_ALIVE_SECONDS - time.monotonic()):
                     index, piece = found
-                    last_pieces[index] = piece
-                    events = "".join(dialect.events(index, piece))
+                    if piece.prompt_progress:
+                        events = dialect.progress(index, {"prompt_progress": vars(piece.prompt_progress)})
+                    else:
+                        last_pieces[index] = piece
+                        events = "".join(dialect.events(index, piece))
                 if events or time.monotonic() >= last_sent + _KEEP_ALIVE_SECONDS:
                     yield events or dialect.keep_alive()
                     last_sent = time.monotonic()

@@ -149,6 +149,9 @@ class _OpenAI(Dialect):
         choices = [self._choice(index, each) | _end(each) for index, each in enumerate(answers)]
         return self._envelope(choices) | {"usage": _usage(answers, self.n)} | _totals(answers)
 
+    def progress(self, index: int, fields: dict[str, Any]) -> str:
+        return sse(self._envelope([self._choice(index, Completion()) | {"finish_reason": None}]) | fields)
+
     def events(self, index: int, piece: Completion) -> Iterator[str]:
         """Yield a piece's chunks. As at OpenAI, a choice's end has its own chunk, which clients merge differently."""
         has_output = piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.prompt_logprobs

@@ -84,6 +84,9 @@ class Responses(Dialect):
     def keep_alive(self) -> str:
         return self._event("in_progress", response=self._response([]))  # Codex does not count comments
 
+    def progress(self, index: int, fields: dict[str, Any]) -> str:
+        return self._event("in_progress", response=self._response([]), **fields)
+
     def events(self, index: int, piece: Completion) -> Iterator[str]:
         for change, block in self._blocks.add(piece):
             if change == "start":

@@ -65,9 +65,10 @@ async function* chunks(response) {
 // Fills `run` as the answer arrives. `show` gets each round's reasoning and text as [accepted, other] pairs.
 async function generate(body, run, show) {
   Object.assign(run, { text: "", reasoning: "", tokens: 0, accepted: 0, speed: 0 });
-  const request = { ...body, stream: true, stream_options: { include_rounds: true } };
+  const request = { ...body, stream: true, return_progress: true, stream_options: { include_rounds: true } };
   const options = { method: "POST", body: JSON.stringify(request), signal: running.signal };
-  for await (const { choices: [choice], round } of chunks(await call("v1/chat/completions", options))) {
+  for await (const { choices: [choice], round, prompt_progress: read } of chunks(await call("v1/chat/completions", options))) {
+    showProgress(read);
     run.finish = choice.finish_reason;
     if (!round) continue;
     let accepted = round.accepted_chars;
@@ -85,6 +86,17 @@ async function generate(body, run, show) {
     if (body.max_draft_tokens !== 0) measure(run.speed, round);
     following(() => show(reasoning, text));
   }
+}
+
+// Shows how much of a long prompt has been read. Without `read`, it hides the bar.
+function showProgress(read) {
+  const bar = $("#reading");
+  bar.hidden = !read || (bar.hidden && read.time_left_ms < 1000);
+  if (bar.hidden) return;
+  Object.assign($("progress", bar), { max: read.total, value: read.processed });
+  const left = Math.ceil(read.time_left_ms / 1000);
+  const time = `${Math.floor(left / 60)}:${String(left % 60).padStart(2, "0")}`;
+  $("span", bar).textContent = `Read ${read.processed} of ${read.total} tokens, ${read.cache} reused, ${time} left`;
 }
 
 function measure(speed, { speculation: { rounds, accepted }, timings }) {
@@ -128,6 +140,7 @@ async function exclusively(work) {
   $("#problem").textContent = $("#status").textContent = "";
   await work().catch(complain);
   running = null;
+  showProgress();
   $("#send").textContent = "Send";
 }
 

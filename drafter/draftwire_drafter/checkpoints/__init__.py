@@ -1,1 +1,0 @@
-"""Saved draft state, in memory and on disk."""

@@ -47,17 +47,20 @@ def main(
     quantization: Annotated[str | None, typer.Option(help="Round float weights, such as to q8_0.")] = None,
     text: Path = TEXT,
     positions: int = 256,
+    kv_dtype: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
 ) -> None:
     for name in models:
         files = ModelFiles.open(name)
         tokens = files.tokenizer.encode(text.read_text(encoding="utf-8")).ids[:positions]
-        model = load_model(files, open_ops(), quantization=FORMATS[quantization.upper()] if quantization else None)
-        logits = model.extend([RowInput(model.new_cache(), tokens, len(tokens))])
-        del model
+        weights, results = FORMATS[quantization.upper()] if quantization else None, {}
+        for dtype in kv_dtype or ["auto"]:
+            model = load_model(files, open_ops(), kv_dtype=dtype, quantization=weights)
+            results[dtype] = model.extend([RowInput(model.new_cache(), tokens, len(tokens))])
+            del model
+        if Path(name).is_file():
+            results["llama.cpp"] = of_llama_cpp(name, tokens)
         expected = reference(name, tokens)
-        ours = divergence(expected, logits)
-        theirs = divergence(expected, of_llama_cpp(name, tokens)) if Path(name).is_file() else None
-        print(f"{Path(name).name:28} {ours:.2e}", f"llama.cpp {theirs:.2e}  {ours / theirs:.2f}x" if theirs else "")
+        print(f"{Path(name).name:28}", *(f"{each} {divergence(expected, results[each]):.2e}" for each in results))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import typer
 from draftwire.compute import usable_cores
 from draftwire.provider import Constraints, DraftLimit, Provider, Sampling
 from draftwire.runtime.backends.devices import open_ops
+from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.memory import host_empty
 from draftwire.runtime.models.decoder import Decoder
@@ -42,20 +43,31 @@ def threaded(action: Callable[[], object]) -> Callable[[], None]:
     return run
 
 
-def passes(decoder: Decoder) -> None:
+def filled_cache(decoder: Decoder, length: int) -> Cache:
+    """Return a cache whose pages are all copies of one that the model computed."""
+    cache = decoder.new_cache()
+    decoder.extend([RowInput(cache, range(1000, 1032), 0)])
+    for row in cache.extend(length - 32, 0, None):
+        assert isinstance(row, PagedRow)
+        for page in row.pages[1:]:
+            page.copy_(row.pages[0])
+    return cache
+
+
+def passes(decoder: Decoder, long_context: int) -> None:
     matrices = [decoder.tables.lm_head, *(matrix for layer in decoder.blocks for matrix in layer.matrices.values())]
     weight_bytes, weights = sum(m.data.nbytes for m in matrices), sum(m.inputs * m.outputs for m in matrices)
     # The limit is the better of two ways in which torch's own libraries read 1 GiB.
     memory = host_empty((1 << 16, 1 << 12), torch.float32).fill_(1)
     limits = [threaded(memory.sum), threaded(lambda: memory @ memory[0])]
     print("context positions      ms  G products/s    GB/s   limit  share of the limit")
-    for context, positions in [*((64, count) for count in (1, 2, 3, 4, 5, 6, 8, 16, 32, 64)), (4000, 1), (4000, 4)]:
-        layout = decoder.layout.groups[0].layout
-        state = torch.randn(layout.head_dim).half().expand(layout.layers, layout.heads, context, -1)
-        cache = decoder.load_cache({"keys": state, "values": state})
+    short, long = (1, 2, 3, 4, 5, 6, 8, 16, 48), (1, 2, 3, 4, 8, 48)
+    caches = {context: filled_cache(decoder, context) for context in (64, long_context)}
+    for context, positions in [*((64, count) for count in short), *((long_context, count) for count in long)]:
+        cache = caches[context]
 
         def step(cache: Cache = cache, context: int = context, positions: int = positions) -> None:
-            decoder.extend([RowInput(cache, range(positions), positions)])
+            decoder.extend([RowInput(cache, range(positions), positions if positions <= 32 else 0)])  # or prefill
             cache.truncate(context)
 
         seconds, *reading = side_by_side(step, *limits)
@@ -87,14 +99,14 @@ def groups(provider: Provider, files: ModelFiles) -> None:
         print(f"drafter, {rows:2} rows of 4 tokens: {1e3 * seconds:4.0f} ms, {rate:4.0f} tokens/s, {gain:.1f}x")
 
 
-def main(model: str = TARGET, draft_model: str = DRAFTER) -> None:
+def main(model: str = TARGET, draft_model: str = DRAFTER, context: int = 4000, kv_dtype: str = "auto") -> None:
     """For a dense target. DRAFTWIRE_CPU_LEVEL forces a level of the kernels."""
     ops = open_ops()
     print(f"{ops.name}, {ops.threads} threads")
     groups(load_provider(DrafterConfig(model=draft_model))[1], ModelFiles.open(draft_model))
-    target = load_model(ModelFiles.open(model), ops, progress=True)
+    target = load_model(ModelFiles.open(model), ops, kv_dtype=kv_dtype, progress=True)
     assert isinstance(target, Decoder)
-    passes(target)
+    passes(target, context)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import typer
 from draftwire import Client
 from draftwire.provider import Checkpoint
 from draftwire.runtime.prefix.memory_tier import MemoryTier
+from draftwire.sources.files import ModelFiles
 from draftwire_cli.pair import Processes
 from harness import Run, Service, over_grpc, rate, start
 
@@ -24,11 +25,10 @@ Chat = list[dict[str, str]]
 OPTIONS: dict[str, Any] = {"cache_salt": "", "ignore_eos": True, "chat_template_kwargs": {"enable_thinking": False}}
 
 
-def source_text(client: Client, module: ModuleType, start: int, count: int) -> str:
+def source_text(model: str, module: ModuleType, start: int, count: int) -> str:
     """Return so many tokens of a module of Python's own library."""
-    return client.detokenize(
-        client.tokenize(inspect.getsource(module))[100 + start :][:count]
-    )  # past the template's own text
+    tokenizer = ModelFiles.open(model).tokenizer
+    return str(tokenizer.decode(tokenizer.encode(inspect.getsource(module)).ids[start : start + count]))
 
 
 def timed_turn(name: str, verifier: Service, client: Client, chat: Chat) -> Run:
@@ -48,14 +48,14 @@ def turns(model: str, tokens: int = 15_000, side_tokens: int = 7_000, new_tokens
         drafter = start(processes, "drafter", target=model, checkpoint_dir=folder)
         verifier = start(processes, "verifier", model=model, drafter=drafter.address, checkpoint_dir=folder)
         with Client(verifier.address) as client:
-            questions = [source_text(client, random, at * new_tokens, new_tokens) for at in range(repeats + 2)]
-            system = {"role": "system", "content": source_text(client, argparse, 0, tokens)}
+            questions = [source_text(model, random, at * new_tokens, new_tokens) for at in range(repeats + 2)]
+            system = {"role": "system", "content": source_text(model, argparse, 0, tokens)}
             first = [system, {"role": "user", "content": "What does this module do?"}]
             cold = timed_turn("cold", verifier, client, first)
             chat = add_turn(client, first, questions.pop())
             timed_turn("second turn", verifier, client, chat)
             chat = add_turn(client, chat, questions.pop())
-            side = [{"role": "user", "content": source_text(client, difflib, 0, side_tokens)}]
+            side = [{"role": "user", "content": source_text(model, difflib, 0, side_tokens)}]
             over_grpc(client, side, 1, **OPTIONS)
             timed_turn("third turn, after a side request", verifier, client, chat)
         verifier.process.kill()

@@ -100,7 +100,7 @@ def drafter_loss(max_tokens: int = 64, repeats: int = 2) -> None:
     """Decoding with the drafter frozen or dead, against plain. The fault is fresh for each answer."""
     with Processes() as processes:
         drafter = start(processes, "drafter")
-        verifier = start(processes, "verifier", drafter=drafter.address)
+        verifier = start(processes, "verifier", drafter=drafter.address, history_budget="0")
         ask = functools.partial(over_grpc, Client(verifier.address), max_tokens=max_tokens, cache_salt="")
 
         def faulty(number: signal.Signals, prompt: Prompt) -> Run:
@@ -128,8 +128,10 @@ def branches(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 48) -> None:
     with Processes() as processes:
         proxy = Proxy(start(processes, "drafter", cpu=1).address)
         verifiers = {
-            "no lookahead": start(processes, "verifier", cpu=0, drafter=proxy.address, lookahead=False),
-            "branches": start(processes, "verifier", cpu=0, drafter=proxy.address),
+            "no lookahead": start(
+                processes, "verifier", cpu=0, drafter=proxy.address, history_budget="0", lookahead=False
+            ),
+            "branches": start(processes, "verifier", cpu=0, drafter=proxy.address, history_budget="0"),
         }
         asks = {
             name: functools.partial(over_grpc, Client(v.address), max_tokens=max_tokens, cache_salt="")

@@ -29,6 +29,7 @@ class DrafterInfo:
     target_tap_layers: tuple[int, ...] = ()
     draft_vocabulary_size: int = 0
     compute: Compute = Compute()  # noqa: RUF009 (it is frozen)
+    max_read_tokens: int = 0
 
 
 @dataclass(frozen=True)

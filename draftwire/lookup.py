@@ -23,13 +23,13 @@ def _as_text(tokens: Sequence[int]) -> str:
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 
 
-def _prior_mismatch_probability(near: bool, match_length: int) -> float:
+def prior_mismatch_probability(near: bool, match_length: int) -> float:
     """Return the usual probability that a match ends at the next token. It falls as the match grows."""
     return 1 / (match_length + 1.5) if near else 3.5 / (match_length + 3)
 
 
 @dataclass
-class _MismatchStats:
+class MismatchStats:
     """How often this answer's matches have ended, and how often the prior expected them to."""
 
     observed: float = 0.0
@@ -62,10 +62,10 @@ class PromptLookup:
         self._is_near = not grows
         self._trusted_end = 0  # where the last trusted match ended
         self._tokens_since_trusted = _NEAR_TOKENS + 1 if grows else 0
-        self._stats = defaultdict[tuple[bool, int] | None, _MismatchStats](_MismatchStats)
+        self._stats = defaultdict[tuple[bool, int] | None, MismatchStats](MismatchStats)
         self.matched_positions: set[int] = set()  # of a prediction
 
-    def _stats_for(self, match_length: int) -> _MismatchStats:
+    def _stats_for(self, match_length: int) -> MismatchStats:
         return self._stats[(self._is_near, match_length) if match_length < _SHORT_MATCH else None]
 
     def draft(self, depth: int) -> tuple[Sequence[int], list[float]]:
@@ -73,7 +73,7 @@ class PromptLookup:
         tokens = () if self._cursor is None else self._source[self._cursor : self._cursor + depth]
         probabilities, assumed_right = [], 0.0
         for length in range(self.match_length, self.match_length + len(tokens)):
-            prior = _prior_mismatch_probability(self._is_near, length)
+            prior = prior_mismatch_probability(self._is_near, length)
             probabilities.append(1 - self._stats_for(length).probability(prior, assumed_right))
             assumed_right += prior * (length >= _SHORT_MATCH)
         return tokens, probabilities
@@ -85,7 +85,7 @@ class PromptLookup:
             self._tokens_since_trusted += 1
             expected = "" if self._cursor is None else self._text[self._cursor : self._cursor + 1]
             if expected:
-                prior = _prior_mismatch_probability(self._is_near, self.match_length)
+                prior = prior_mismatch_probability(self._is_near, self.match_length)
                 self._stats_for(self.match_length).observe(prior, expected != character)
             if self._cursor is not None and expected == character:
                 self._cursor += 1

@@ -118,7 +118,7 @@ class MtpSpeculative:
             raise InvalidParameters("p_min must be between 0 and 1")
         self._n_max, self._n_min, self._p_min = n_max, n_min, p_min
         source, ops = find_mtp(ModelFiles.open(model)), open_ops(device, threads)
-        target = load_model(source.target, ops)
+        target = load_model(source.target, ops, kv_dtype="float16")
         require(not target.speculation_problem, str(target.speculation_problem), Code.FAILED_PRECONDITION)
         self._taps = source.tap_layers
         head, _ = load_head(source, ops, quantization=FORMATS["Q8_0"], target=target)

@@ -51,6 +51,8 @@ class Constraints:
 
     forced: Sequence[int] = ()
     """The tokens that must come next. A draft should start with them."""
+    num_skipped_tokens: int = 0
+    """The committed tokens that a row was not given, since it reads a window. Only our draft models do."""
 
 
 @dataclass(frozen=True)

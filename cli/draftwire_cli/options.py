@@ -43,6 +43,9 @@ class LogLevel(StrEnum):
 
 
 class KVDtype(StrEnum):
+    auto = "auto"
+    int8 = "int8"
+    int16 = "int16"
     float16 = "float16"
     bfloat16 = "bfloat16"
     float32 = "float32"

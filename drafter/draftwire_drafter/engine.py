@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -24,21 +23,27 @@ from draftwire_drafter.groups import DrafterRow, RowGroups, VerifierStream
 from draftwire_drafter.metrics import DrafterMetrics
 from draftwire_drafter.providers.draft_model import DraftModelProvider
 from draftwire_drafter.providers.head import HeadProvider
+from draftwire_drafter.window import Window
 
 log = logging.getLogger(__name__)
 
 MAX_ROWS_PER_STREAM = 1024
 MAX_GROUP_ROWS = 64
+_MAX_ROW_TOKENS = 2**32 - 1  # positions have 32 bits on the wire
 _MAX_BRANCHES = 64  # in one group; they lie outside the KV budget
 
 
 class DraftEngine:
     """Serves all verifiers' rows. Any thread may call the public methods; the rest runs on the compute queue."""
 
-    def __init__(self, name: str, provider: Provider, caches: CacheSettings, compute: Compute) -> None:
+    def __init__(
+        self, name: str, provider: Provider, caches: CacheSettings, compute: Compute, window: int | None
+    ) -> None:
         self._compute = compute
         self._name, self._provider, self._kv_bytes = name, provider, caches.kv_bytes
         self.tokenizers = provider.target_tokenizers if isinstance(provider, DraftModelProvider) else None
+        self._window = Window.of(provider, window)
+        self._max_context = 0 if self._window.size else provider.max_context
         self._groups = RowGroups(provider)
         self._streams: set[VerifierStream] = set()
         self._finishing: set[VerifierStream] = set()
@@ -73,13 +78,14 @@ class DraftEngine:
             model=self._name,
             checkpoint_namespace=provider.checkpoint_namespace(),
             tokenizer_fingerprint=fingerprint,
-            max_context=provider.max_context,
+            max_context=self._max_context,
             max_depth=MAX_DRAFT_TOKENS,
             supports_external_tokens=provider.supports_external_tokens,
             supports_target_adapters=provider.supports_target_adapters,
             target_tap_layers=tuple(provider.target_tap_layers(target)) if target else (),
             draft_vocabulary_size=len(provider.draft_vocabulary(target) or ()) if target else 0,
             compute=self._compute,
+            max_read_tokens=self._window.max_tokens,
         )
         if target:
             require(target.vocab_size > 0, "the target has no vocab_size")
@@ -168,17 +174,19 @@ class DraftEngine:
         return rows * self._provider.bytes_per_row + tokens * self._provider.bytes_per_token
 
     def _reserve_tokens(self, stream: VerifierStream, length: int, tokens: Sequence[int]) -> None:
+        """Check new tokens for a row of this length, and count the change in what the row holds."""
         check_token_ids("token_ids", tokens, stream.target.vocab_size)
-        context = self._provider.max_context or math.inf
-        require(length + len(tokens) <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
-        while self._bytes(self._rows + (not length), self._tokens + len(tokens)) > self._kv_bytes:
+        context, end = self._max_context or _MAX_ROW_TOKENS, length + len(tokens)
+        require(end <= context, f"a row holds at most {context} tokens", Code.OUT_OF_RANGE)
+        count = len(tokens) - self._window.num_skipped(end) + self._window.num_skipped(length)
+        while self._bytes(self._rows + (not length), self._tokens + count) > self._kv_bytes:
             error = DraftwireError("the drafter's KV budget is spent", Code.RESOURCE_EXHAUSTED)
             held = {each: sum(len(row.tokens) for row in each.rows.values()) for each in self._streams}
             largest = max(held, key=held.__getitem__)
-            if held[stream] + len(tokens) >= held[largest]:  # or two verifiers would take turns at evicting each other
+            if held[stream] + count >= held[largest]:  # or two verifiers would take turns at evicting each other
                 raise error
             self._refuse(largest, next(reversed(largest.rows)), error)
-        self._tokens += len(tokens)
+        self._tokens += count
 
     def _open(self, stream: VerifierStream, command: Open) -> None:
         require(command.token_ids, "a row opens with at least one token")
@@ -194,6 +202,7 @@ class DraftEngine:
         key = key_of(command.cache_salt, *target_key)
         row = stream.rows[command.row] = DrafterRow(stream, command.row, list(command.token_ids), command.sampling, key)
         self._rows += 1
+        self._window.slide(row)
         # A tapped row always reads its last token: a cropped checkpoint lacks the output that drafts start from.
         found, read = self._checkpoints.find(key, row.tokens[:-1] if stream.taps else row.tokens)
         if read is None:
@@ -211,7 +220,7 @@ class DraftEngine:
 
     def _start(self, row: DrafterRow, checkpoint: Checkpoint | None, in_memory: Checkpoint | None) -> None:
         self._groups.add(row, checkpoint)
-        row.cached = row.num_given_tokens
+        row.cached = self._window.position_after(row, row.num_given_tokens)
         self.metrics.restores["hit" if row.num_given_tokens else "miss"].inc()
         self.metrics.restored_tokens.inc(row.num_given_tokens)
         self._checkpoints.count_reuse(len(in_memory.tokens) if in_memory else 0, row.num_given_tokens)
@@ -221,7 +230,7 @@ class DraftEngine:
             self._checkpoints.put(row.key, checkpoint)
 
     def _advance(self, row: DrafterRow, command: Advance, arrived: float) -> None:
-        length = len(row.tokens)
+        length = row.length
         in_order = command.position == length
         require(in_order, f"row {row.id} has {length} tokens, not {command.position}", Code.FAILED_PRECONDITION)
         require(command.depth <= MAX_DRAFT_TOKENS, f"depth must be at most {MAX_DRAFT_TOKENS}")
@@ -235,7 +244,19 @@ class DraftEngine:
         row.unconfirmed = row.unconfirmed[num_confirmed:] if num_confirmed == len(command.token_ids) else ()
         self.metrics.confirmed.inc(num_confirmed)
         row.request, row.requested_at = command if command.depth else None, arrived
+        if self._window.slide(row):
+            self._restart(row)
         self._catch_up(row)
+
+    def _restart(self, row: DrafterRow) -> None:
+        """Read a row again, after its window has moved."""
+        found = self._checkpoints.memory.get(row.key, row.tokens)
+        if read := self._restoring.pop(row, None):
+            read.is_cancelled = True
+            self._start(row, found, found)
+        else:
+            self._groups.remove(row)
+            self._groups.add(row, found)
 
     def _observe(self, row: DrafterRow, command: Taps) -> None:
         count, *shape = command.states.shape
@@ -323,7 +344,7 @@ class DraftEngine:
         seconds = time.perf_counter() - started
         for row, draft in drafts.items():
             waited = started - row.requested_at
-            path = Path(row.id, len(row.tokens), draft.tokens, draft.confidences, False, waited, seconds)
+            path = Path(row.id, row.length, draft.tokens, draft.confidences, False, waited, seconds)
             row.stream.outbox.append(path)
             row.unconfirmed = draft.tokens
             self.metrics.proposed.inc(len(draft.tokens))
@@ -342,5 +363,5 @@ class DraftEngine:
         seconds = time.perf_counter() - started
         for row, paths in branches.items():
             row.stream.outbox += [
-                Path(row.id, len(row.tokens), path.tokens, path.confidences, True, 0.0, seconds) for path in paths
+                Path(row.id, row.length, path.tokens, path.confidences, True, 0.0, seconds) for path in paths
             ]

@@ -46,7 +46,7 @@ class VerifierStream:
 class DrafterRow:
     stream: VerifierStream
     id: int
-    tokens: list[int]  # committed
+    tokens: list[int]  # committed, without those that its window skips
     sampling: Sampling
     key: str  # of its checkpoints
     constraints: Constraints = field(default_factory=Constraints)
@@ -59,6 +59,11 @@ class DrafterRow:
     num_observed_states: int = 0  # positions whose tapped states have come, or are in its checkpoint
     states: "list[Tensor]" = field(default_factory=list)  # those that the provider has yet to get
     deferred: list[Taps] = field(default_factory=list)  # until its checkpoint is read, which may make them needless
+
+    @property
+    def length(self) -> int:
+        """The number of committed tokens."""
+        return self.constraints.num_skipped_tokens + len(self.tokens)
 
     @property
     def num_ready_tokens(self) -> int:

@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"w\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x42\x08\n\x06_top_pB\x07\n\x05_seed\"\\\n\x06Tensor\x12%\n\x05\x64type\x18\x01 \x01(\x0e\x32\x16.draftwire.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\")\n\x08RowError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x85\x01\n\x06Target\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x12\n\nnum_layers\x18\x05 \x01(\r\x12\x13\n\x0bhidden_size\x18\x06 \x01(\r\"\xa7\x02\n\x0b\x44rafterInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1c\n\x14\x63heckpoint_namespace\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12\x13\n\x0bmax_context\x18\x04 \x01(\r\x12\x11\n\tmax_depth\x18\x05 \x01(\r\x12 \n\x18supports_external_tokens\x18\x06 \x01(\x08\x12 \n\x18supports_target_adapters\x18\x07 \x01(\x08\x12\x19\n\x11target_tap_layers\x18\x08 \x03(\r\x12\x1d\n\x15\x64raft_vocabulary_size\x18\t \x01(\r\x12&\n\x07\x63ompute\x18\n \x01(\x0b\x32\x15.draftwire.v1.Compute\"8\n\x07\x43ompute\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\x12\x0f\n\x07threads\x18\x03 \x01(\r\"\xa6\x01\n\x0c\x44raftingPlan\x12.\n\x08\x64isabled\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.DisabledPlanH\x00\x12.\n\x08\x65mbedded\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.EmbeddedPlanH\x00\x12.\n\x08\x65xternal\x18\x03 \x01(\x0b\x32\x1a.draftwire.v1.ExternalPlanH\x00\x42\x06\n\x04mode\"\x0e\n\x0c\x44isabledPlan\"q\n\x0c\x45mbeddedPlan\x12\x1d\n\x10max_draft_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tlookahead\x18\x02 \x01(\x08\x12\x1a\n\x12\x61\x64\x61ptive_lookahead\x18\x03 \x01(\x08\x42\x13\n\x11_max_draft_tokens\"\xbb\x01\n\x0c\x45xternalPlan\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12*\n\tplacement\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.Placement\x12\x1d\n\x10max_draft_tokens\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x11\n\tlookahead\x18\x04 \x01(\x08\x12\x1a\n\x12\x61\x64\x61ptive_lookahead\x18\x05 \x01(\x08\x42\x08\n\x06_modelB\x13\n\x11_max_draft_tokens\"\xa6\x01\n\tPlacement\x12/\n\x06target\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.TargetPlacementH\x00\x12/\n\x06\x64\x65vice\x18\x02 \x01(\x0b\x32\x1d.draftwire.v1.DevicePlacementH\x00\x12/\n\x06remote\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.RemotePlacementH\x00\x42\x06\n\x04mode\"\x11\n\x0fTargetPlacement\"7\n\x0f\x44\x65vicePlacement\x12$\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x14.draftwire.v1.Device\")\n\x06\x44\x65vice\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"$\n\x0fRemotePlacement\x12\x11\n\taddresses\x18\x01 \x03(\t*k\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03*\xf7\x04\n\tMechanism\x12\x19\n\x15MECHANISM_UNSPECIFIED\x10\x00\x12\x1f\n\x1bMECHANISM_TENSOR_OPERATIONS\x10\x01\x12\x1f\n\x1bMECHANISM_NEURAL_OPERATIONS\x10\x02\x12\'\n#MECHANISM_GROUPED_NEURAL_OPERATIONS\x10\x03\x12%\n!MECHANISM_HYPER_NEURAL_OPERATIONS\x10\x04\x12%\n!MECHANISM_PAYLOAD_MATERIALIZATION\x10\x05\x12\x1f\n\x1bMECHANISM_LOGITS_PROCESSING\x10\x06\x12\x16\n\x12MECHANISM_SAMPLING\x10\x07\x12\x18\n\x14MECHANISM_RANDOMNESS\x10\x08\x12\x1b\n\x17MECHANISM_STATE_STORAGE\x10\t\x12\x1f\n\x1bMECHANISM_STORAGE_RESIDENCY\x10\n\x12\x1e\n\x1aMECHANISM_EXACT_COMPLETION\x10\x0b\x12\x19\n\x15MECHANISM_OBSERVATION\x10\x0c\x12\x14\n\x10MECHANISM_TIMING\x10\r\x12\x1b\n\x17MECHANISM_QUEUE_BINDING\x10\x0e\x12\x1b\n\x17MECHANISM_COMMUNICATION\x10\x0f\x12\x17\n\x13MECHANISM_AGREEMENT\x10\x10\x12\x19\n\x15MECHANISM_PUBLICATION\x10\x11\x12!\n\x1dMECHANISM_SAME_DEVICE_HANDOFF\x10\x12\x12#\n\x1fMECHANISM_CROSS_DEVICE_TRANSFER\x10\x13\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64raftwire/v1/common.proto\x12\x0c\x64raftwire.v1\"w\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x01\x88\x01\x01\x42\x08\n\x06_top_pB\x07\n\x05_seed\"\\\n\x06Tensor\x12%\n\x05\x64type\x18\x01 \x01(\x0e\x32\x16.draftwire.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\")\n\x08RowError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x85\x01\n\x06Target\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x12\n\nnum_layers\x18\x05 \x01(\r\x12\x13\n\x0bhidden_size\x18\x06 \x01(\r\"\xc0\x02\n\x0b\x44rafterInfo\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1c\n\x14\x63heckpoint_namespace\x18\x02 \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\x03 \x01(\t\x12\x13\n\x0bmax_context\x18\x04 \x01(\r\x12\x11\n\tmax_depth\x18\x05 \x01(\r\x12 \n\x18supports_external_tokens\x18\x06 \x01(\x08\x12 \n\x18supports_target_adapters\x18\x07 \x01(\x08\x12\x19\n\x11target_tap_layers\x18\x08 \x03(\r\x12\x1d\n\x15\x64raft_vocabulary_size\x18\t \x01(\r\x12&\n\x07\x63ompute\x18\n \x01(\x0b\x32\x15.draftwire.v1.Compute\x12\x17\n\x0fmax_read_tokens\x18\x0b \x01(\r\"8\n\x07\x43ompute\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\r\x12\x0f\n\x07threads\x18\x03 \x01(\r\"\xa6\x01\n\x0c\x44raftingPlan\x12.\n\x08\x64isabled\x18\x01 \x01(\x0b\x32\x1a.draftwire.v1.DisabledPlanH\x00\x12.\n\x08\x65mbedded\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.EmbeddedPlanH\x00\x12.\n\x08\x65xternal\x18\x03 \x01(\x0b\x32\x1a.draftwire.v1.ExternalPlanH\x00\x42\x06\n\x04mode\"\x0e\n\x0c\x44isabledPlan\"q\n\x0c\x45mbeddedPlan\x12\x1d\n\x10max_draft_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tlookahead\x18\x02 \x01(\x08\x12\x1a\n\x12\x61\x64\x61ptive_lookahead\x18\x03 \x01(\x08\x42\x13\n\x11_max_draft_tokens\"\xbb\x01\n\x0c\x45xternalPlan\x12\x12\n\x05model\x18\x01 \x01(\tH\x00\x88\x01\x01\x12*\n\tplacement\x18\x02 \x01(\x0b\x32\x17.draftwire.v1.Placement\x12\x1d\n\x10max_draft_tokens\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x11\n\tlookahead\x18\x04 \x01(\x08\x12\x1a\n\x12\x61\x64\x61ptive_lookahead\x18\x05 \x01(\x08\x42\x08\n\x06_modelB\x13\n\x11_max_draft_tokens\"\xa6\x01\n\tPlacement\x12/\n\x06target\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.TargetPlacementH\x00\x12/\n\x06\x64\x65vice\x18\x02 \x01(\x0b\x32\x1d.draftwire.v1.DevicePlacementH\x00\x12/\n\x06remote\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.RemotePlacementH\x00\x42\x06\n\x04mode\"\x11\n\x0fTargetPlacement\"7\n\x0f\x44\x65vicePlacement\x12$\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x14.draftwire.v1.Device\")\n\x06\x44\x65vice\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"$\n\x0fRemotePlacement\x12\x11\n\taddresses\x18\x01 \x03(\t*\x94\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x05*\xf7\x04\n\tMechanism\x12\x19\n\x15MECHANISM_UNSPECIFIED\x10\x00\x12\x1f\n\x1bMECHANISM_TENSOR_OPERATIONS\x10\x01\x12\x1f\n\x1bMECHANISM_NEURAL_OPERATIONS\x10\x02\x12\'\n#MECHANISM_GROUPED_NEURAL_OPERATIONS\x10\x03\x12%\n!MECHANISM_HYPER_NEURAL_OPERATIONS\x10\x04\x12%\n!MECHANISM_PAYLOAD_MATERIALIZATION\x10\x05\x12\x1f\n\x1bMECHANISM_LOGITS_PROCESSING\x10\x06\x12\x16\n\x12MECHANISM_SAMPLING\x10\x07\x12\x18\n\x14MECHANISM_RANDOMNESS\x10\x08\x12\x1b\n\x17MECHANISM_STATE_STORAGE\x10\t\x12\x1f\n\x1bMECHANISM_STORAGE_RESIDENCY\x10\n\x12\x1e\n\x1aMECHANISM_EXACT_COMPLETION\x10\x0b\x12\x19\n\x15MECHANISM_OBSERVATION\x10\x0c\x12\x14\n\x10MECHANISM_TIMING\x10\r\x12\x1b\n\x17MECHANISM_QUEUE_BINDING\x10\x0e\x12\x1b\n\x17MECHANISM_COMMUNICATION\x10\x0f\x12\x17\n\x13MECHANISM_AGREEMENT\x10\x10\x12\x19\n\x15MECHANISM_PUBLICATION\x10\x11\x12!\n\x1dMECHANISM_SAME_DEVICE_HANDOFF\x10\x12\x12#\n\x1fMECHANISM_CROSS_DEVICE_TRANSFER\x10\x13\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=1609
-  _globals['_DATATYPE']._serialized_end=1716
-  _globals['_MECHANISM']._serialized_start=1719
-  _globals['_MECHANISM']._serialized_end=2350
+  _globals['_DATATYPE']._serialized_start=1635
+  _globals['_DATATYPE']._serialized_end=1783
+  _globals['_MECHANISM']._serialized_start=1786
+  _globals['_MECHANISM']._serialized_end=2417
   _globals['_SAMPLING']._serialized_start=43
   _globals['_SAMPLING']._serialized_end=162
   _globals['_TENSOR']._serialized_start=164
@@ -44,25 +44,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TARGET']._serialized_start=302
   _globals['_TARGET']._serialized_end=435
   _globals['_DRAFTERINFO']._serialized_start=438
-  _globals['_DRAFTERINFO']._serialized_end=733
-  _globals['_COMPUTE']._serialized_start=735
-  _globals['_COMPUTE']._serialized_end=791
-  _globals['_DRAFTINGPLAN']._serialized_start=794
-  _globals['_DRAFTINGPLAN']._serialized_end=960
-  _globals['_DISABLEDPLAN']._serialized_start=962
-  _globals['_DISABLEDPLAN']._serialized_end=976
-  _globals['_EMBEDDEDPLAN']._serialized_start=978
-  _globals['_EMBEDDEDPLAN']._serialized_end=1091
-  _globals['_EXTERNALPLAN']._serialized_start=1094
-  _globals['_EXTERNALPLAN']._serialized_end=1281
-  _globals['_PLACEMENT']._serialized_start=1284
-  _globals['_PLACEMENT']._serialized_end=1450
-  _globals['_TARGETPLACEMENT']._serialized_start=1452
-  _globals['_TARGETPLACEMENT']._serialized_end=1469
-  _globals['_DEVICEPLACEMENT']._serialized_start=1471
-  _globals['_DEVICEPLACEMENT']._serialized_end=1526
-  _globals['_DEVICE']._serialized_start=1528
-  _globals['_DEVICE']._serialized_end=1569
-  _globals['_REMOTEPLACEMENT']._serialized_start=1571
-  _globals['_REMOTEPLACEMENT']._serialized_end=1607
+  _globals['_DRAFTERINFO']._serialized_end=758
+  _globals['_COMPUTE']._serialized_start=760
+  _globals['_COMPUTE']._serialized_end=816
+  _globals['_DRAFTINGPLAN']._serialized_start=819
+  _globals['_DRAFTINGPLAN']._serialized_end=985
+  _globals['_DISABLEDPLAN']._serialized_start=987
+  _globals['_DISABLEDPLAN']._serialized_end=1001
+  _globals['_EMBEDDEDPLAN']._serialized_start=1003
+  _globals['_EMBEDDEDPLAN']._serialized_end=1116
+  _globals['_EXTERNALPLAN']._serialized_start=1119
+  _globals['_EXTERNALPLAN']._serialized_end=1306
+  _globals['_PLACEMENT']._serialized_start=1309
+  _globals['_PLACEMENT']._serialized_end=1475
+  _globals['_TARGETPLACEMENT']._serialized_start=1477
+  _globals['_TARGETPLACEMENT']._serialized_end=1494
+  _globals['_DEVICEPLACEMENT']._serialized_start=1496
+  _globals['_DEVICEPLACEMENT']._serialized_end=1551
+  _globals['_DEVICE']._serialized_start=1553
+  _globals['_DEVICE']._serialized_end=1594
+  _globals['_REMOTEPLACEMENT']._serialized_start=1596
+  _globals['_REMOTEPLACEMENT']._serialized_end=1632
 # @@protoc_insertion_point(module_scope)

@@ -33,6 +33,10 @@ class _DataTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """IEEE 754 binary16."""
     DATA_TYPE_BFLOAT16: _DataType.ValueType  # 3
     """The upper half of a binary32."""
+    DATA_TYPE_INT8: _DataType.ValueType  # 4
+    """Integers with a scale for each token and head. Only a KV cache has this type."""
+    DATA_TYPE_INT16: _DataType.ValueType  # 5
+    """The same with 16 bits."""
 
 class DataType(_DataType, metaclass=_DataTypeEnumTypeWrapper):
     """The element type of a tensor."""
@@ -45,6 +49,10 @@ DATA_TYPE_FLOAT16: DataType.ValueType  # 2
 """IEEE 754 binary16."""
 DATA_TYPE_BFLOAT16: DataType.ValueType  # 3
 """The upper half of a binary32."""
+DATA_TYPE_INT8: DataType.ValueType  # 4
+"""Integers with a scale for each token and head. Only a KV cache has this type."""
+DATA_TYPE_INT16: DataType.ValueType  # 5
+"""The same with 16 bits."""
 global___DataType = DataType
 
 class _Mechanism:
@@ -288,6 +296,7 @@ class DrafterInfo(google.protobuf.message.Message):
     TARGET_TAP_LAYERS_FIELD_NUMBER: builtins.int
     DRAFT_VOCABULARY_SIZE_FIELD_NUMBER: builtins.int
     COMPUTE_FIELD_NUMBER: builtins.int
+    MAX_READ_TOKENS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The draft model or method, as the operator named it."""
     checkpoint_namespace: builtins.str
@@ -306,6 +315,8 @@ class DrafterInfo(google.protobuf.message.Message):
     """Draft state stays valid when the target runs under an adapter."""
     draft_vocabulary_size: builtins.int
     """How many token ids rows select over. 0 is the whole vocabulary."""
+    max_read_tokens: builtins.int
+    """The most tokens that it reads of a row, however long that is. 0 is all of them."""
     @property
     def target_tap_layers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The target layers whose hidden states each row needs, in capture order. Layer i is what enters
@@ -329,9 +340,10 @@ class DrafterInfo(google.protobuf.message.Message):
         target_tap_layers: collections.abc.Iterable[builtins.int] | None = ...,
         draft_vocabulary_size: builtins.int = ...,
         compute: global___Compute | None = ...,
+        max_read_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["compute", b"compute"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_namespace", b"checkpoint_namespace", "compute", b"compute", "draft_vocabulary_size", b"draft_vocabulary_size", "max_context", b"max_context", "max_depth", b"max_depth", "model", b"model", "supports_external_tokens", b"supports_external_tokens", "supports_target_adapters", b"supports_target_adapters", "target_tap_layers", b"target_tap_layers", "tokenizer_fingerprint", b"tokenizer_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_namespace", b"checkpoint_namespace", "compute", b"compute", "draft_vocabulary_size", b"draft_vocabulary_size", "max_context", b"max_context", "max_depth", b"max_depth", "max_read_tokens", b"max_read_tokens", "model", b"model", "supports_external_tokens", b"supports_external_tokens", "supports_target_adapters", b"supports_target_adapters", "target_tap_layers", b"target_tap_layers", "tokenizer_fingerprint", b"tokenizer_fingerprint"]) -> None: ...
 
 global___DrafterInfo = DrafterInfo
 

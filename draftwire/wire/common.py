@@ -22,6 +22,7 @@ T = TypeVar("T")
 PIECE_BYTES = 1 << 20  # well under gRPC's 4 MiB, since one oversized message kills its stream
 
 DTYPES = {"float32": pb.DATA_TYPE_FLOAT32, "float16": pb.DATA_TYPE_FLOAT16, "bfloat16": pb.DATA_TYPE_BFLOAT16}
+KV_DTYPES = DTYPES | {"int8": pb.DATA_TYPE_INT8, "int16": pb.DATA_TYPE_INT16}
 
 
 @dataclass(frozen=True)

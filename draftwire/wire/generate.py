@@ -25,7 +25,7 @@ from draftwire.provider import TargetView
 from draftwire.request import Message, Request
 from draftwire.v1 import common_pb2
 from draftwire.v1 import verifier_pb2 as pb
-from draftwire.wire.common import DTYPES, read_drafter_info, read_fields, read_plan, write_drafter_info, write_plan
+from draftwire.wire.common import KV_DTYPES, read_drafter_info, read_fields, read_plan, write_drafter_info, write_plan
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 _MECHANISMS = {
@@ -148,7 +148,7 @@ def read_completion(message: pb.GenerateResponse) -> Completion:
 def write_info(info: Info) -> pb.GetInfoResponse:
     converted: dict[str, Any] = {
         "target": vars(info.target),
-        "kv_dtype": DTYPES[info.kv_dtype],
+        "kv_dtype": KV_DTYPES[info.kv_dtype],
         "plan": write_plan(info.plan),
         "drafters": [write_drafter_info(drafter) for drafter in info.drafters],
         "mechanisms": [_MECHANISMS[name] for name in info.mechanisms],
@@ -161,7 +161,7 @@ def read_info(message: pb.GetInfoResponse) -> Info:
         Info,
         message,
         target=read_fields(TargetView, message.target),
-        kv_dtype=next((name for name, value in DTYPES.items() if value == message.kv_dtype), "unknown"),
+        kv_dtype=next((name for name, value in KV_DTYPES.items() if value == message.kv_dtype), "unknown"),
         plan=read_plan(message.plan),
         drafters=[read_drafter_info(drafter) for drafter in message.drafters],
         mechanisms=[name for name, value in _MECHANISMS.items() if value in message.mechanisms],

@@ -303,3 +303,19 @@ def test_serve_hands_on_every_flag_that_can_be_turned_off():
     assert "generation_config" in negatable
     for name in negatable:
         assert pair._arguments(name, False) == [f"--no-{name.replace('_', '-')}"]
+
+
+def test_generate_shows_a_bar_for_a_slow_prompt_only_on_a_terminal(servers, tiny):
+    server = servers.verifier(tiny, prefix_budget=0)
+    cost = server.service.engine.drafting.cost
+    cost.per_position, cost.observe = 0.05, lambda *_: None
+    command = [DRAFTWIRE, "generate", "Tell me more. " * 20, "--address", server.address, "--max-tokens", "2"]
+    ours, theirs = pty.openpty()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env={"TERM": "xterm"}):
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while data := terminal.read(4096):
+                shown += data
+    assert re.search(r"\d+ of \d+ tokens, 0 reused, 0:00:\d\d left", shown.decode())
+    assert b"reused" not in subprocess.run(command, capture_output=True).stderr

@@ -79,6 +79,7 @@ def test_python_names_keep_their_signatures_and_their_modules():
 def test_flags_keep_their_defaults_choices_and_variables():
     changed = {f"{command} --{no}generation-config" for command in ("serve", "verifier") for no in ("", "no-")}
     changed |= {f"{command} --{name}-budget" for command in ("drafter", "verifier") for name in ("kv", "prefix")}
+    changed |= {"verifier --kv-dtype"}
     assert broken(released("flags"), surface.flags()).keys() == changed  # CHANGELOG.md has the new defaults
 
 

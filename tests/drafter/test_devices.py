@@ -10,7 +10,7 @@ from draftwire.draft import Advance, Open, Taps
 from draftwire.runtime.backends import devices
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.ops import PendingSamples
-from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.prefix import disk_tier
 from draftwire.sources.files import ModelFiles
 from support.models import edited_copy

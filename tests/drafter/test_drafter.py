@@ -238,18 +238,18 @@ def test_a_provider_that_raises_fails_rows_and_not_the_service(servers, target):
         assert [type(stream.receive(30)) for _ in range(2)] == [Ready, kind]
 
 
-def test_a_ranked_vocabulary_limits_drafts_and_not_answers(servers, plain, tiny, target, tmp_path):
+def test_a_ranked_vocabulary_limits_drafts_and_not_answers(servers, tiny, target, tmp_path):
     (corpus := tmp_path / "corpus.txt").write_text("zzzz zzzz qq\r\n", encoding="utf-16")
     ranked = json.loads(run_draftwire("rank-vocabulary", corpus, "--model", tiny, "--size", 200).stdout)
     assert (len(set(ranked)), ranked[:3]) == (200, [2, 92, 83])  # the end, z, q
     (file := tmp_path / "ids.json").write_text(json.dumps(ranked))
     drafter = servers.drafter(tiny, draft_vocabulary=file, quantization="none")
-    verifier = servers.verifier(tiny, drafter, max_draft_tokens=1)
+    verifier = servers.verifier(tiny, drafter, max_draft_tokens=1, kv_dtype="float16")  # as the drafter has it
     assert verifier.client.info().drafters[0].draft_vocabulary_size == 200
     options = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 5}
     pieces = list(verifier.client.stream(PROMPT, **options))
-    assert [token for piece in pieces for token in piece.token_ids] == plain.client.generate(
-        PROMPT, **options
+    assert [token for piece in pieces for token in piece.token_ids] == verifier.client.generate(
+        PROMPT, max_draft_tokens=0, **options
     ).token_ids
     assert {(piece.token_ids[0] in ranked, piece.accepted_tokens) for piece in pieces[1:-1]} == {(True, 1), (False, 0)}
     for content, message in (("[1, 999]", "id 999"), ('["a"]', "list of token ids"), ("[1,\n]", "ids.json:2")):

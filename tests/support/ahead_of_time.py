@@ -29,6 +29,7 @@ ATTENTIONS = [
     (AttentionSpec(32, 8, 128, 0.1, 1e-5, (0.0,) * 64), torch.float16),
     (AttentionSpec(16, 8, 256, 0.1, 1e-5, (0.0,) * 128, window=4096, soft_cap=50.0), torch.float32),
     (AttentionSpec(16, 2, 512, 1.0, 1e-5, (0.0,) * 64, value_norm=True), torch.bfloat16),
+    (AttentionSpec(16, 4, 128, 0.1, 1e-5, (0.0,) * 64), torch.int8),
 ]
 
 

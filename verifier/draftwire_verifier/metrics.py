@@ -25,7 +25,7 @@ PLAIN_REASONS = (
     "empty_draft",
     "invalid_draft",
 )
-SOURCES = ("drafter", "prediction", "prompt", "grammar")
+SOURCES = ("drafter", "prediction", "prompt", "history", "grammar")
 FAULTS = ("out_of_range", "too_long", "stale", "unknown_row")
 STAGES = ("drafter_queue", "transit", "verifier_queue")
 OUTCOMES = ("stop", "length", "cancelled", "refused", "error")

@@ -84,7 +84,7 @@ def build_drafter(
     has_model = provider.bytes_per_token > Provider.bytes_per_token  # any other provider never opens its device
     memory = DeviceMemory.measure(config.device if has_model else "cpu")
     caches = budgets.settings(memory.for_drafter_caches(beside_verifier=config.supervised), memory.is_gpu)
-    return DraftEngine(name, provider, caches, _compute(config))
+    return DraftEngine(name, provider, caches, _compute(config), config.window)
 
 
 def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
@@ -113,6 +113,7 @@ def build_verifier(
 ) -> "Verifier":
     budgets = BudgetFlags.parse(config)
     tap_bytes = options.parse_size("--tap-buffer", config.tap_buffer)
+    history_bytes = options.parse_size("--history-budget", config.history_budget)
     timeout = options.parse_draft_timeout(config.draft_timeout)
     adapters, chat = _adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens)
@@ -140,6 +141,7 @@ def build_verifier(
         plan=plan,
         compute=_compute(config),
         tap_bytes=tap_bytes,
+        history_bytes=history_bytes if caches.prefix_bytes else 0,  # with no prefix cache, requests share nothing
         fixed_depth=config.fixed_depth,
         timeout_seconds=timeout,
         lookahead="auto" if config.drafter and config.lookahead is None else config.lookahead,

@@ -51,6 +51,14 @@ class DrafterConfig(ServiceConfig):
     listen: Listen = "127.0.0.1:50052"
     metrics_listen: MetricsListen = "127.0.0.1:9465"
     quantization: options.DrafterQuantization = options.DraftQuantization.int8
+    window: Annotated[
+        int | None,
+        Option(
+            min=0,
+            help="Of a long row, a draft model reads the start and at least this many last tokens. 0 reads all.",
+            show_default="256",
+        ),
+    ] = None
     draft_vocabulary: Annotated[Path | None, Option(help="A JSON list of the only token ids to draft.")] = None
 
 
@@ -87,7 +95,12 @@ class VerifierConfig(ServiceConfig):
     top_k: Annotated[int | None, Option(help="The top-k of a request that states none.")] = None
     top_p: Annotated[float | None, Option(help="The top-p of a request that states none.")] = None
     min_p: Annotated[float | None, Option(help="The min-p of a request that states none.")] = None
-    kv_dtype: Annotated[options.KVDtype, Option(help="The precision of the KV cache.")] = options.KVDtype.float16
+    kv_dtype: Annotated[
+        options.KVDtype, Option(help="The type of the KV cache. auto is int16 on x86 CPUs, and otherwise float16.")
+    ] = options.KVDtype.auto
+    history_budget: Annotated[
+        str, Option(help="Memory for earlier answers, which later ones with the same salt draft from. 0 keeps none.")
+    ] = "16MiB"
     tap_buffer: Annotated[str, Option(help="Memory per request for the hidden states that heads read.")] = "64MiB"
     max_context: Annotated[int | None, Option(min=2, help="Cap the model's context, in tokens.")] = None
     max_rows: Annotated[int, Option(min=1, help="The most sequences in a batch.")] = Limits.max_rows

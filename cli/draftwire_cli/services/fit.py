@@ -1,6 +1,6 @@
 """Refuses a model that cannot fit in memory before it is downloaded, and suggests one that would."""
 
-from pathlib import Path
+import os
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.sources.locating import smaller_quantizations, weight_bytes
@@ -12,7 +12,7 @@ _Q8_OF_16_BITS, _Q4_OF_16_BITS = 0.53, 0.3
 def check_fit(model: str, memory: DeviceMemory, with_drafter: bool, quantization: str = "none", ranks: int = 1) -> None:
     """Refuse weights that leave no room for the process, a small KV cache, the drafter and other programs."""
     stored = weight_bytes(model) or 0
-    is_gguf = ":" in model or Path(model).expanduser().is_file()
+    is_gguf = ":" in model or os.path.isfile(os.path.expanduser(model))
     loaded = stored * (_Q8_OF_16_BITS if quantization != "none" and not is_gguf else 1) / ranks
     weight_budget = memory.for_weights(with_drafter)
     if loaded <= weight_budget:

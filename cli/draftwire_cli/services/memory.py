@@ -1,6 +1,7 @@
 """Divides a machine's memory among the weights, the caches, a drafter and other programs."""
 
 import contextlib
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -84,7 +85,7 @@ class BudgetFlags:
     def parse(cls, config: ServiceConfig) -> "BudgetFlags":
         sizes = {"--kv-budget": config.kv_budget, "--prefix-budget": config.prefix_budget}
         kv, prefix = (None if text == "auto" else options.parse_size(flag, text) for flag, text in sizes.items())
-        folder = config.checkpoint_dir and config.checkpoint_dir.expanduser()
+        folder = config.checkpoint_dir and Path(os.path.expanduser(config.checkpoint_dir))
         return cls(kv, prefix, folder, options.parse_size("--checkpoint-budget", config.checkpoint_budget))
 
     def settings(self, free_bytes: int, is_gpu: bool) -> CacheSettings:

@@ -48,10 +48,12 @@ class DraftModelProvider(RowProvider[ModelRow]):
         with_lookup: bool = False,
         progress: bool = False,
     ) -> None:
-        model = load_model(files, ops, quantization=quantization, draft_vocab=vocabulary, progress=progress)
+        model = load_model(
+            files, ops, kv_dtype="float16", quantization=quantization, draft_vocab=vocabulary, progress=progress
+        )
         require(not model.speculation_problem, str(model.speculation_problem), Code.FAILED_PRECONDITION)
         self.model, self.ops = model, ops
-        self._draft_vocab, self._with_lookup = vocabulary, with_lookup
+        self._draft_vocab, self.with_lookup = vocabulary, with_lookup
         self._newline = next((files.vocabulary[each] for each in _NEWLINES if each in files.vocabulary), 0)
         self._vocabulary = functools.cache(self._new_vocabulary)
         self.target_tokenizers = TargetTokenizers(files, target)
@@ -129,7 +131,7 @@ class DraftModelProvider(RowProvider[ModelRow]):
 
     def apply_lookup(self, row: ModelRow, start: int, depth: int) -> None:
         """For `ngram+MODEL`, take the row's guesses from `start` on from prompt lookup, if it has a match."""
-        if self._with_lookup:
+        if self.with_lookup:
             row.assume(start, look_up(row.tokens + row.guessed[:start], depth, _LOOKUP_MATCH), _LOOKUP_CONFIDENCE)
 
     def guess(self, requests: Sequence[tuple[ModelRow, DraftLimit]]) -> None:
@@ -182,7 +184,7 @@ class _BranchingGroup(RowDraftGroup[ModelRow]):
             ids, logits = row.vocabulary.ids, torch.stack(list(logits_at.values()))
             columns = (torch.arange(logits.shape[1]) if ids is None else ids).to(logits.device)
             picks = [
-                SampleRequest(replace(row.sampling, top_k=0, top_p=1, min_p=0), len(row.tokens) + at)
+                SampleRequest(replace(row.sampling, top_k=0, top_p=1, min_p=0), row.position - len(row.guesses) + at)
                 for at in logits_at
             ]
             tokens = [row.guesses[at].token for at in logits_at]

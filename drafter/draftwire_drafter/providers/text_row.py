@@ -53,7 +53,7 @@ class TextRow(ModelRow):
 
     @property
     def position(self) -> int:
-        return len(self.target_tokens) + len(self._draft()[0].tokens)
+        return self.constraints.num_skipped_tokens + len(self.target_tokens) + len(self._draft()[0].tokens)
 
     def _draft(self) -> tuple[Draft, int]:
         if (guessed := self.guessed) != self._translated[0]:

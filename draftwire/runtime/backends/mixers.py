@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from draftwire.runtime.cache.paged import KVLayout, PagedRow
+from draftwire.runtime.cache.kv_layout import KVLayout
+from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
-from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sampling import Sampling
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
@@ -76,6 +76,8 @@ class Ops(ABC):
     threads: int
     exact: bool
     """Whether a row's results are bit-identical whatever else is in the pass."""
+    best_kv_dtype = "float16"
+    """The type of two bytes on which its attention is fastest."""
     needs_invariance_check = False
     """Whether `exact` must be confirmed by running each model on this device."""
     keeps_tokens_on_device = False

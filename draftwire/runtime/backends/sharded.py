@@ -19,7 +19,7 @@ from draftwire.compute import Ranks
 from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import GROUP, Experts, Matrix, Ops, SampleRequest, Samples
-from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 
@@ -41,6 +41,7 @@ class ShardedOps(Ops):
         self._local, self._ranks = local, ranks
         self.device, self.threads, self.exact = local.device, local.threads, local.exact
         self.name = f"{local.name}-x{ranks.count}"
+        self.best_kv_dtype = local.best_kv_dtype
         self.slices: list[Matrix] = []
         self._loaded = self._warned = False
         self._lost_rank: str | None = None

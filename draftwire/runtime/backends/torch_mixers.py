@@ -10,7 +10,6 @@ from torch.nn import functional
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
 from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
-from draftwire.runtime.cache.state import PAGE_TOKENS
 from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
 
 _L2_EPS = 1e-6
@@ -36,11 +35,12 @@ class TorchPass(MixerPass):
         outputs, first = [], 0
         for row in rows:
             row_tokens = slice(first, first := first + row.count)
-            halves = list(zip(*(layout.views(page[layer]) for page in row.pages), strict=True))
-            for half, new in zip(halves, (keys, values), strict=True) if stores_kv else ():
-                _store(half, row.length - row.start, new[row_tokens].transpose(0, 1))
+            pages = [page[layer] for page in row.pages]
+            if stores_kv:
+                new = layout.encode(keys[row_tokens].transpose(0, 1), values[row_tokens].transpose(0, 1))
+                layout.write(pages, row.length - row.start, new)
             seen = row.length + row.count - row.start
-            past_keys, past_values = (torch.cat(half, dim=1)[:, :seen].float() for half in halves)
+            past_keys, past_values = (half[:, :seen] for half in layout.decode(layout.read(pages)))
             outputs.append(_attend(spec, row, queries[row_tokens], past_keys, past_values))
         return torch.cat(outputs)
 
@@ -57,15 +57,6 @@ def _rotate(x: Tensor, norm: Tensor | None, eps: float, rotary: Tensor) -> Tenso
     half, (cos, sin) = rotary.shape[2], rotary[:, :, None].unbind(dim=1)
     a, b, rest = x.tensor_split([half, 2 * half], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
-
-
-def _store(pages: Sequence[Tensor], at: int, new: Tensor) -> None:
-    """Write `new`, [heads, tokens, head_dim], into the pages from slot `at` on."""
-    while new.shape[1]:
-        page, slot = divmod(at, PAGE_TOKENS)
-        count = min(new.shape[1], PAGE_TOKENS - slot)
-        pages[page][:, slot : slot + count] = new[:, :count]
-        at, new = at + count, new[:, count:]
 
 
 def _attend(spec: AttentionSpec, row: PagedRow, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

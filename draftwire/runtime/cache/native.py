@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from draftwire.errors import require
-from draftwire.runtime.cache.paged import KVLayout, PagedRow, PageTable
+from draftwire.runtime.cache.kv_layout import KVLayout
+from draftwire.runtime.cache.paged import PagedRow, PageTable
 from draftwire.runtime.cache.recurrent import RecurrentLayout, RecurrentRow, RecurrentState
 from draftwire.runtime.cache.state import PAGE_TOKENS, Cache, CacheFootprint
 
@@ -121,8 +122,8 @@ class NativeCache(Cache):
     def load_pages(self, tensors: Mapping[str, Tensor], offset: int, count: int) -> None:
         """Append `count` positions of `page_tensors`, from `offset` on. Any snapshot must be loaded last."""
         for index, table in self._full_tables.items():
-            keys, values = (tensors[f"{index}.{half}"].narrow(-2, offset, count) for half in ("keys", "values"))
-            table.append(self.length, keys, values)
+            part = _of_part(tensors, index)
+            table.append(self.length, {name: tensor.narrow(-2, offset, count) for name, tensor in part.items()})
         self.length += count
 
     def load_snapshot(self, tensors: Mapping[str, Tensor], length: int) -> None:

@@ -6,7 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.cache.kv_layout import KVLayout
 
 _SLAB_BYTES = 16 << 20  # at most, unless it is reserved or one page is larger
 

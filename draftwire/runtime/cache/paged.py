@@ -1,52 +1,14 @@
 """A row's paged KV cache. Copies of a row share its pages."""
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from draftwire.errors import require
+from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.cache.state import PAGE_TOKENS, pages_for
-from draftwire.runtime.memory import host_empty
-
-
-@dataclass(frozen=True)
-class KVLayout:
-    """A page is [layers, heads, 2, width * PAGE_TOKENS], with keys stored token-minor and values token-major."""
-
-    layers: int
-    heads: int
-    head_dim: int
-    dtype: torch.dtype
-    device: torch.device
-
-    @property
-    def width(self) -> int:
-        return pages_for(self.head_dim) * PAGE_TOKENS
-
-    @property
-    def page_shape(self) -> tuple[int, ...]:
-        return self.layers, self.heads, 2, self.width * PAGE_TOKENS
-
-    @property
-    def page_bytes(self) -> int:
-        return math.prod(self.page_shape) * self.dtype.itemsize
-
-    def new_page(self) -> Tensor:
-        return host_empty(self.page_shape, self.dtype)
-
-    def reserve(self, pages: int) -> None:
-        """Do nothing: pages on the host are allocated one by one."""
-
-    def views(self, page: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the keys and values of a page or of some of its layers, each [..., heads, PAGE_TOKENS, head_dim]."""
-        keys = page[..., 0, :].unflatten(-1, (self.width, PAGE_TOKENS)).transpose(-1, -2)
-        values = page[..., 1, :].unflatten(-1, (PAGE_TOKENS, self.width))
-        return keys[..., : self.head_dim], values[..., : self.head_dim]
 
 
 class PagedRow(NamedTuple):
@@ -105,30 +67,22 @@ class PageTable:
         return row
 
     def tensors(self, length: int, start: int = 0) -> dict[str, Tensor]:
-        """Return its keys and values from `start` up to `length`, each [layers, heads, positions, dim]."""
+        """Return what it holds from `start` up to `length`, as `KVLayout.read` gives it."""
         first_page, skipped = divmod(max(0, start - self.start), PAGE_TOKENS)
         pages = self._pages[first_page : pages_for(length - self.start)] or [self.layout.new_page()]
         positions = slice(skipped, length - self.start - first_page * PAGE_TOKENS)
-        halves = zip(*map(self.layout.views, pages), strict=True)
-        keys, values = (torch.cat(half, dim=-2)[..., positions, :].contiguous().cpu() for half in halves)
-        return {"keys": keys, "values": values}
+        return {name: each[..., positions, :].contiguous().cpu() for name, each in self.layout.read(pages).items()}
 
-    def append(self, length: int, keys: Tensor, values: Tensor) -> None:
-        """Write keys and values, shaped as `tensors` gives them, from position `length` on."""
-        layout, count = self.layout, keys.shape[-2]
-        fits = keys.shape == values.shape == (layout.layers, layout.heads, count, layout.head_dim)
-        require(fits and keys.dtype == values.dtype == layout.dtype, "the KV state has another shape")
-        pages, written = self.extend(length, count, 0).pages, 0
-        while written < count:
-            page, slot = divmod(length + written - self.start, PAGE_TOKENS)
-            size = min(PAGE_TOKENS - slot, count - written)
-            for view, stored in zip(layout.views(pages[page]), (keys, values), strict=True):
-                view[..., slot : slot + size, :] = stored[..., written : written + size, :]
-            written += size
+    def append(self, length: int, tensors: Mapping[str, Tensor]) -> None:
+        """Write what `tensors` gave, from position `length` on."""
+        layout, count = self.layout, tensors["keys"].shape[-2]
+        fits = tensors["keys"].shape == tensors["values"].shape == (layout.layers, layout.heads, count, layout.head_dim)
+        require(fits and tensors["keys"].dtype == layout.dtype, "the KV state has another shape")
+        layout.write(self.extend(length, count, 0).pages, length - self.start, tensors)
 
     def load(self, length: int, tensors: Mapping[str, Tensor]) -> None:
         """Fill an empty window with what `tensors` gave."""
         self.start = length - tensors["keys"].shape[-2]
         is_whole = self.start >= 0 and self.start % PAGE_TOKENS == 0 and self.min_rollback_length <= length
         require(is_whole, "the KV state has another shape")
-        self.append(self.start, tensors["keys"], tensors["values"])
+        self.append(self.start, tensors)

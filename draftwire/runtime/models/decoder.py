@@ -36,17 +36,17 @@ class BlockStack(CacheSource):
         for index, block in enumerate(config.blocks):
             if block.kv_source_layer is None:
                 layers_of.setdefault(block.mixer, []).append(index)
-        self._attentions = [spec for spec in layers_of if isinstance(spec, AttentionSpec)]
+        self.attention_specs = [spec for spec in layers_of if isinstance(spec, AttentionSpec)]
         self._deltanet = next((spec for spec in layers_of if isinstance(spec, DeltaNetSpec)), None)
         self._slots = [
             CacheSlot(
-                self._attentions.index(block.mixer) if isinstance(block.mixer, AttentionSpec) else 0,
+                self.attention_specs.index(block.mixer) if isinstance(block.mixer, AttentionSpec) else 0,
                 layers_of[block.mixer].index(index if block.kv_source_layer is None else block.kv_source_layer),
             )
             for index, block in enumerate(config.blocks)
         ]
         groups, recurrent = [], None
-        for spec in self._attentions:
+        for spec in self.attention_specs:
             window = spec.window if spec.window < config.max_context else 0
             groups.append(PageGroup(ops.page_layout(spec, len(layers_of[spec]), kv_dtype), window, layers_of[spec]))
         if deltanet := self._deltanet:
@@ -78,7 +78,7 @@ class BlockStack(CacheSource):
             positions += range(cache.length, cache.length + count)
             slices.append(cache.extend(count, row.num_logits, row.min_rollback_length))
         by_group: list[Any] = list(zip(*slices, strict=True))
-        groups = zip(self._attentions, self.layout.groups, by_group, strict=False)
+        groups = zip(self.attention_specs, self.layout.groups, by_group, strict=False)
         paged = [AttentionBatch(spec, group.layout, own, _rotary(spec, positions)) for spec, group, own in groups]
         return self.ops.begin(paged, DeltaNetBatch(self._deltanet, by_group[-1]) if self._deltanet else None)
 

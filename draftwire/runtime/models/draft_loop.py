@@ -33,7 +33,7 @@ class DraftRow(TokenRow):
     @property
     def position(self) -> int:
         """The position of the next guess in the target's row."""
-        return len(self.tokens) + len(self.guesses)
+        return self.constraints.num_skipped_tokens + len(self.tokens) + len(self.guesses)
 
     def as_draft(self, length: int) -> Draft:
         return Draft(self.guessed[:length], [guess.confidence for guess in self.guesses[:length]])

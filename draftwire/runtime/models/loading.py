@@ -30,7 +30,7 @@ def load_model(
     files: ModelFiles,
     ops: Ops,
     *,
-    kv_dtype: str = "float16",
+    kv_dtype: str = "auto",
     quantization: WeightFormat | None = None,
     draft_vocab: Sequence[int] | None = None,
     progress: bool = False,
@@ -42,7 +42,7 @@ def load_model(
 
         model = load_transformers_model(files, ops, draft_vocab)
         used_dtype = str(model.footprint.dtype).removeprefix("torch.")
-        ignored = [f"the KV dtype {kv_dtype}"] if kv_dtype != used_dtype else []
+        ignored = [f"the KV dtype {kv_dtype}"] if kv_dtype not in ("auto", used_dtype) else []
         ignored += [f"the quantization {quantization.name.lower()}"] if quantization else []
         note = f"; it computes in {used_dtype}, without {' or '.join(ignored)}" if ignored else ""
         log.warning("transformers runs %r, slowly and not exactly, since %s%s", files.name, config, note)
@@ -72,7 +72,7 @@ def load_model(
         transient=True,
         disable=not (progress and console.is_terminal),
     )
-    body = loader.layers(config, prefixes, kv_dtype)
+    body = loader.layers(config, prefixes, ops.best_kv_dtype if kv_dtype == "auto" else kv_dtype)
     final_norm = loader.norm(config, f"{prefix}norm", hidden)
     if unused := _unused_tensors(weights, config, prefix):
         more = f" and {len(unused) - 1} more" * (len(unused) > 1)

@@ -47,7 +47,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def load(folder):
     @functools.cache
-    def load(name, kv="float16", threads=1, level=None):
+    def load(name, kv="auto", threads=1, level=None):
         return decoder_of(folder(name), NativeOps(threads, level), kv_dtype=kv)
 
     return load
@@ -81,7 +81,7 @@ def test_logits_and_tapped_states_agree_with_transformers(folder, load, name):
 @settings(max_examples=12)
 @given(
     level=st.sampled_from(_kernels.levels()),
-    kv=st.sampled_from(["float16", "bfloat16", "float32"]),
+    kv=st.sampled_from(["float16", "bfloat16", "float32", "int16", "int8"]),
     threads=st.integers(1, 4),
     seed=st.integers(0, 2**32),
 )
@@ -171,7 +171,7 @@ def test_pages_behind_a_window_are_freed(load):
 
 
 def test_state_saved_as_one_pair_of_tensors_loads_into_layers_of_two_kinds(load):
-    decoder = load("qwen2")
+    decoder = load("qwen2", "float16")
     decoder.extend([RowInput(cache := decoder.new_cache(), TOKENS[:50], 0)])
     saved = cache.tensors()
     released = {half: torch.cat([saved[f"0.{half}"], saved[f"1.{half}"]]) for half in ("keys", "values")}

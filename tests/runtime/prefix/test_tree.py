@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftwire.inputs.tokens import common_prefix
+from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.cache.native import NativeCache, PageGroup, StateLayout
-from draftwire.runtime.cache.paged import KVLayout
 from draftwire.runtime.prefix.checkpoint import CacheCheckpoint
 from draftwire.runtime.prefix.memory_tier import _ENTRY_BYTES, MemoryTier
 from draftwire.runtime.prefix.radix import RadixTree

@@ -1,5 +1,8 @@
 """The page at `/`, in Chromium."""
 
+import re
+import threading
+
 import pytest
 from selenium import webdriver
 from selenium.webdriver import Keys
@@ -116,3 +119,16 @@ def test_a_refusal_is_shown_and_gives_the_message_back(page):
     page.ask("Hello", temperature=-1)
     assert "temperature" in page.text("#problem") and page.run("return message.value") == "Hello"
     assert not page.text("#chat")
+
+
+@pytest.mark.slow
+def test_a_bar_shows_while_a_slow_prompt_is_read(page, server, monkeypatch):
+    cost, release = server.service.engine.drafting.cost, threading.Event()
+    monkeypatch.setattr(cost, "per_position", 0.1)
+    monkeypatch.setattr(cost, "observe", lambda *_: release.wait(30))
+    page.type("Tell me more. " * 9, Keys.ENTER)
+    eventually(lambda: not page.run("return document.querySelector('#reading').hidden"))
+    assert re.fullmatch(r"Read \d+ of \d+ tokens, \d+ reused, 0:\d\d left", page.text("#reading span"))
+    release.set()
+    eventually(lambda: page.text(".facts span"))
+    assert page.run("return document.querySelector('#reading').hidden")

@@ -34,16 +34,19 @@ def bits(answer):
     return answer.token_ids, answer.logprobs
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_answer_has_the_same_bits_cold_from_memory_and_from_disk(servers, models, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [*itertools.product(KINDS, ["int16"]), ("windowed", "int8"), ("dense", "float16")]
+)
+def test_an_answer_has_the_same_bits_cold_from_memory_and_from_disk(servers, models, tmp_path, kind, dtype):
     drafter = servers.drafter(models[kind], quantization="none")
-    cold = servers.verifier(models[kind], prefix_budget=0).client
-    first = servers.verifier(models[kind], drafter, checkpoint_dir=tmp_path / "state")
+    cold = servers.verifier(models[kind], prefix_budget=0, kv_dtype=dtype).client
+    assert cold.info().kv_dtype == dtype
+    first = servers.verifier(models[kind], drafter, checkpoint_dir=tmp_path / "state", kv_dtype=dtype)
     history = LONG[:200] + first.client.generate(LONG[:200], **SAMPLED).token_ids + LONG[200:300]
     warm = first.client.generate(history, **SAMPLED)
     first.wait_for_no_rows()
     first.stop()
-    second = servers.verifier(models[kind], drafter, checkpoint_dir=tmp_path / "state")
+    second = servers.verifier(models[kind], drafter, checkpoint_dir=tmp_path / "state", kv_dtype=dtype)
     rewritten, longer = [*LONG[:195], 7, 8], history + warm.token_ids + [9, 9]
     restored = [second.client.generate(prompt, **SAMPLED) for prompt in (rewritten, longer)]
     for prompt, answer, cached in zip((history, rewritten, longer), (warm, *restored), (211, 195, 323), strict=True):

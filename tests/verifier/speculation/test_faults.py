@@ -144,7 +144,7 @@ def test_depth_follows_acceptance_and_a_row_that_will_not_draft_is_never_opened(
     reference = plain.client.generate(PROMPT, max_tokens=150, ignore_eos=True).token_ids
     drafter = servers.add(ScriptedDrafter(oracle(PROMPT + reference)))
     verifier = servers.verifier(
-        tiny, drafter, fixed_depth=False, max_draft_tokens=8, decoder=decoder_of(tiny, Paced(0.01))
+        tiny, drafter, fixed_depth=False, max_draft_tokens=8, history_budget="0", decoder=decoder_of(tiny, Paced(0.01))
     )
     good = verifier.client.generate(PROMPT, max_tokens=150, ignore_eos=True)
     assert good.token_ids == reference and good.speculation.accepted_length > 6

@@ -117,7 +117,7 @@ def test_a_useless_prediction_is_hardly_drafted(plain, alone):
 
 
 def test_forced_tokens_are_drafted_with_no_drafter(plain, alone):
-    options = {"regex": "[0-9]<<<<####====>>>>[0-9]<<<<####====>>>>[0-9]", "logprobs": 2}
+    options = {"regex": "[0-9]<<<<####====>>>>[0-9]<<<<####====>>>>[0-9]", "logprobs": 2, "cache_salt": "no history"}
     answer, reference = (each.client.generate(PROMPT, **options) for each in (alone, plain))
     assert (answer.token_ids, answer.logprobs) == (reference.token_ids, reference.logprobs)
     assert answer.speculation.accepted >= 28 and answer.speculation.rounds == 2 and not reference.speculation.drafted

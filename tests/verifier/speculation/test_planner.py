@@ -20,7 +20,7 @@ from draftwire.provider import TargetView
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.speculation.drafters import Drafters
 from draftwire_verifier.speculation.drafting import Drafting
-from draftwire_verifier.speculation.estimates import PassCost, attention_pairs
+from draftwire_verifier.speculation.estimates import PassCost
 from draftwire_verifier.speculation.planner import DraftCandidate, RoundInputs, choose_depths, plan_round
 from draftwire_verifier.speculation.settings import DraftSettings
 
@@ -173,8 +173,8 @@ def test_the_cost_of_context_and_of_experts_is_learned():
     rng = random.Random(0)
     passes = [(rng.choice([1, 2, 4, 8, 128]), rng.choice([100, 1000, 8000])) for _ in range(1000)]
     for positions, context in passes:
-        pairs = attention_pairs(context, positions)
+        pairs = cost.pairs(context, positions)
         cost.observe(positions, pairs, truth.seconds(positions, pairs) * rng.uniform(0.9, 1.1))
     for positions, context in set(passes):
-        pairs = attention_pairs(context, positions)
+        pairs = cost.pairs(context, positions)
         assert cost.seconds(positions, pairs) == pytest.approx(truth.seconds(positions, pairs), rel=0.1)

@@ -21,11 +21,12 @@ from draftwire.sources.files import ModelFiles
 from draftwire_verifier.api.generations import GenerationRunner
 from draftwire_verifier.api.intake import RequestProcessor
 from draftwire_verifier.api.settings import VerifierSettings
-from draftwire_verifier.engine.loop import Engine, warm_up
+from draftwire_verifier.engine.loop import Engine
 from draftwire_verifier.engine.namespace import target_namespace
 from draftwire_verifier.engine.prefixes import PrefixCache
 from draftwire_verifier.engine.scheduler import Scheduler
 from draftwire_verifier.engine.verify_stream import VerifyStreams
+from draftwire_verifier.engine.warm_up import warm_up
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.output.text import TargetTokenizer
 from draftwire_verifier.speculation.drafters import Drafters

@@ -1,6 +1,5 @@
 """The verifier's engine. Each step schedules rows, requests their drafts, and runs one round."""
 
-import functools
 import logging
 import time
 from collections.abc import Iterable, Sequence
@@ -9,8 +8,7 @@ from draftwire.errors import first_line
 from draftwire.inputs.tokens import MAX_DRAFT_TOKENS
 from draftwire.link import Link
 from draftwire.runtime.compute_queue import ComputeQueue, out_of_memory
-from draftwire.runtime.models.decoder import Decoder
-from draftwire.runtime.models.model import Model, RowInput
+from draftwire.runtime.models.model import Model
 from draftwire_verifier.engine.feeding import FedStepRunner
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.round import CommittedRound, commit, out_of_memory_error, publish, verify
@@ -19,7 +17,6 @@ from draftwire_verifier.engine.scheduler import CHUNK_TOKENS, ScheduledRow, Sche
 from draftwire_verifier.engine.verify_stream import VerifyStreams
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.speculation.drafting import Drafting
-from draftwire_verifier.speculation.estimates import PassCost, attention_pairs
 
 log = logging.getLogger(__name__)
 
@@ -27,33 +24,7 @@ log = logging.getLogger(__name__)
 _SHARED_CHUNK_SECONDS = 0.25
 _LONE_CHUNK_SECONDS = 1.5
 _CHUNK_LOGITS_BYTES = 64 << 20  # so that memory does not grow as a prompt times the vocabulary
-_LARGE_MODEL_WEIGHTS = 1e9  # on a CPU, one timing of so large a model is enough
 _MAX_SLEEP_SECONDS = 0.5  # idle Verify rows expire to within this
-_PAIRS_IN_A_POSITION = 4  # times the hidden size: a first guess at how much attention costs as much as the weights
-
-
-def warm_up(model: Model, hidden_size: int) -> PassCost:
-    """Time a few passes, for a first estimate of what a pass costs. Real rounds correct it."""
-
-    def timed(count: int) -> float:
-        started = time.perf_counter()
-        model.extend([RowInput(model.new_cache(), [at % model.vocab_size for at in range(count)], count)])
-        model.ops.wait()
-        return time.perf_counter() - started
-
-    def fastest(count: int, tries: int) -> float:
-        return min(timed(count) for _ in range(1 if large and model.ops.device.type == "cpu" else tries))
-
-    large = isinstance(model, Decoder) and model.config.active_weights(1) > _LARGE_MODEL_WEIGHTS
-    one_token, block = fastest(1, 3), min(16, model.max_context)
-    cost = PassCost(one_token, 0.0)
-    if isinstance(model, Decoder):
-        weights = model.config.active_weights
-        cost.extra_expert_weights = functools.cache(lambda positions: weights(positions) / weights(1) - 1)
-        cost.per_expert_unit = one_token
-    cost.per_position = max(fastest(block, 2) - cost.seconds(block) / 2, one_token / 10) / block
-    cost.per_pair = cost.per_position / (_PAIRS_IN_A_POSITION * max(1, hidden_size))
-    return cost
 
 
 class Engine:
@@ -90,7 +61,7 @@ class Engine:
         starting = [
             row
             for row in generations
-            if not row.decoding and (row.cache.length or row.num_prefill_tokens_left <= prefill)
+            if not row.decoding and (row.cache.length or row.disk_read or row.num_prefill_tokens_left <= prefill)
         ]
         uncomputed = sum(row.num_uncomputed_tokens for row in running)
         self.drafting.request(decoding, starting, min(prefill, uncomputed), time.perf_counter())
@@ -121,10 +92,11 @@ class Engine:
         return 0
 
     def _report_progress(self, rows: Iterable[Row]) -> None:
+        cost = self.drafting.cost
         for row in rows:
             if isinstance(row, Generation) and row.request.return_progress and not row.decoding:
                 count = len(row.tokens) - row.cache.length
-                row.report_progress(self.drafting.cost.seconds(count, attention_pairs(row.cache.length, count)))
+                row.report_progress(cost.seconds(count, cost.pairs(row.cache.length, count)))
 
     def _run(self, batch: Sequence[ScheduledRow], decoding: Sequence[Generation]) -> None:
         model, metrics = self._model, self._metrics
@@ -145,8 +117,9 @@ class Engine:
         self._unpublished = [each for each in rounds if each.row.decoding and not each.row.finish_reason]
         publish([each for each in rounds if not each.row.decoding or each.row.finish_reason], metrics)
 
-        positions, pairs = sum(count for _, count in spans), sum(attention_pairs(*span) for span in spans)
-        self.drafting.cost.observe(positions, pairs, result.ended - result.started)
+        cost = self.drafting.cost
+        positions, pairs = sum(count for _, count in spans), sum(cost.pairs(*span) for span in spans)
+        cost.observe(positions, pairs, result.ended - result.started)
         for row, count, logits, _ in prefilling:
             if not row.done and (count > logits or isinstance(row, Generation)):
                 self.scheduler.prefixes.after_pass(row, count, ended_prefill=logits > 0)

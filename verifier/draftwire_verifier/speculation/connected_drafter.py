@@ -22,6 +22,10 @@ class ConnectedDrafter(PoolDrafter):
         self.pass_seconds = self._transit_seconds = 0.0  # of the target's next pass, and of the last answer
         self._metrics = metrics
 
+    def num_read_tokens(self, length: int) -> int:
+        """Return the most tokens that it reads of a row of this length."""
+        return min(length, self.session.info.max_read_tokens or length)
+
     def on_answer(self, request: DraftRequest, path: Path, round_trip: float, passes: int) -> None:
         super().on_answer(request, path, round_trip, passes)
         self.series.on_answer(round_trip, path.compute_seconds, late=request.abandoned)

@@ -11,6 +11,7 @@ from draftwire_verifier.speculation import planner
 from draftwire_verifier.speculation.connected_drafter import ConnectedDrafter
 from draftwire_verifier.speculation.drafters import Drafters
 from draftwire_verifier.speculation.estimates import PassCost
+from draftwire_verifier.speculation.history import AnswerHistory
 from draftwire_verifier.speculation.planner import DraftCandidate, RoundInputs
 from draftwire_verifier.speculation.settings import DraftSettings
 from draftwire_verifier.speculation.state import Draftable, DraftState
@@ -21,6 +22,7 @@ class Drafting:
 
     def __init__(self, settings: DraftSettings, drafters: Drafters, cost: PassCost) -> None:
         self._settings, self.cost, self.drafters = settings, cost, drafters
+        self._history = AnswerHistory(settings.history_bytes) if settings.history_bytes else None
         self._states: dict[object, DraftState] = {}
         self._records: dict[Draftable, RoundRecord] = {}
         self._draft_timeout_seconds = planner.MIN_DRAFT_TIMEOUT_SECONDS
@@ -32,13 +34,14 @@ class Drafting:
             settings.max_tokens_from_any_source, MAX_DRAFT_TOKENS if max_draft_tokens is None else max_draft_tokens
         )
         uses_lookup = not (settings.fixed_depth and settings.max_drafter_tokens)
-        self._states[row] = DraftState(row, cap, min(cap, settings.max_drafter_tokens), uses_lookup, now)
+        self._states[row] = DraftState(row, cap, min(cap, settings.max_drafter_tokens), uses_lookup, self._history, now)
         if cap:
             row.cache.states = TapLog(self.drafters.tap_layers, settings.tap_bytes, torch.bfloat16)
 
     def release(self, row: object) -> None:
         if state := self._states.pop(row, None):
             self.drafters.release(state)
+            state.remember_answer()
             self._records.pop(state.row, None)
 
     def request(self, decoding: Sequence[Draftable], starting: Sequence[Draftable], prefill: int, now: float) -> None:
@@ -160,7 +163,7 @@ def _candidate(state: DraftState, drafter: ConnectedDrafter | None) -> DraftCand
     )
     unsent = length - (binding.num_sent_tokens if binding.drafter else row.num_cached_tokens or 0)
     delays_target = drafter.shares_compute and (not binding.drafter or unsent > MAX_DRAFT_TOKENS)
-    seconds = unsent * estimate.prefill_token_seconds if delays_target else 0.0
+    seconds = drafter.num_read_tokens(unsent) * estimate.prefill_token_seconds if delays_target else 0.0
     left = row.max_length - length
     drafted = DraftCandidate(probabilities, length, False, seconds, left, num_forced, estimate.states_confidence)
     return planner.choose_source(model_free, drafted)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 _LEARNING_RATE = 0.1  # so that a time follows a machine's drift within a few dozen rounds
 _MAX_LOG_ERROR = 0.5  # so that one outlier changes little
 _SHARPNESS = 4  # of the transition between a memory-bound and a compute-bound pass
-_CACHE_READ = 3  # fetching a row's keys and values costs about as much as attending to them from this many positions
 
 _PRIOR_WEIGHT = 4  # observations that a prior counts for
 _PRIOR_ACCEPTANCE = 0.65  # a little under a small sibling model's, so a new drafter is tried but not trusted
@@ -19,25 +18,29 @@ _PREFILL_SPEEDUP = 4  # a model prefills about this many tokens in the time that
 _ACCEPTANCE_DECAY, _SECONDS_DECAY, _PREFILL_DECAY = 0.997, 0.99, 0.999
 
 
-def attention_pairs(context: float, positions: int) -> float:
-    """Return the attention work of one row in a pass, in pairs of a position and a cached token."""
-    return (context + positions / 2) * (positions + _CACHE_READ)
+def _smooth_max(a: float, b: float) -> float:
+    return math.pow(a**_SHARPNESS + b**_SHARPNESS, 1 / _SHARPNESS)
 
 
 @dataclass
 class PassCost:
-    """A roofline model of a pass: the longer of reading the weights and the arithmetic, plus attention."""
+    """A roofline model of a pass: for the weights and for attention, the longer of reading and the arithmetic."""
 
     weight_read_seconds: float  # for the weights that one position needs
     per_position: float
     per_pair: float = 0.0
     extra_expert_weights: Callable[[int], float] = lambda positions: 0.0  # in units of the weights of one position
     per_expert_unit: float = 0.0
+    cache_read: float = 3.0  # reading a row's keys and values takes as long as attending to them from so many positions
+
+    def pairs(self, context: float, positions: float) -> float:
+        """Return the attention work of one row in a pass, in pairs of a position and a cached token."""
+        return (context + positions / 2) * _smooth_max(positions, self.cache_read)
 
     def _terms(self, positions: int) -> tuple[float, float, float]:
         """Return the seconds to read the extra experts, to read all weights, and for the pass without attention."""
         reading = self.weight_read_seconds + self.per_expert_unit * self.extra_expert_weights(positions)
-        roofline = math.pow(reading**_SHARPNESS + (self.per_position * positions) ** _SHARPNESS, 1 / _SHARPNESS)
+        roofline = _smooth_max(reading, self.per_position * positions)
         return reading - self.weight_read_seconds, reading, roofline
 
     def seconds(self, positions: int, pairs: float = 0.0) -> float:

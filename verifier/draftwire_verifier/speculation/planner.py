@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from draftwire.inputs.tokens import common_prefix
-from draftwire_verifier.speculation.estimates import PassCost, attention_pairs
+from draftwire_verifier.speculation.estimates import PassCost
 
 MIN_DRAFT_TIMEOUT_SECONDS = 0.02  # below this, thread scheduling would decide which draft is late
 DEFAULT_BRANCHES = 12
@@ -99,11 +99,13 @@ def _round_seconds(inputs: RoundInputs) -> Callable[[int, int], float]:
     """Return the `seconds` function of `choose_depths`. It leaves out the arithmetic of prefill in the same pass."""
     rows, cost, prefill, handoff, token, spent, _ = inputs
     context = sum(row.context for row in rows) / len(rows)
-    positions, pairs = len(rows) + prefill, len(rows) * attention_pairs(context, 1)
     spent -= prefill * cost.per_position
-    return lambda drafts, deepest: (
-        spent + cost.seconds(positions + drafts, pairs + drafts * context) + (deepest and handoff + deepest * token)
-    )
+
+    def seconds(drafts: int, deepest: int) -> float:
+        pairs = len(rows) * cost.pairs(context, 1 + drafts / len(rows))
+        return spent + cost.seconds(len(rows) + prefill + drafts, pairs) + (deepest and handoff + deepest * token)
+
+    return seconds
 
 
 def plan_depths(inputs: RoundInputs) -> tuple[list[int], float]:

@@ -13,6 +13,7 @@ class DraftSettings:
     plan: Plan
     compute: Compute  # where the target runs
     tap_bytes: int  # of hidden states that a row keeps, to rebuild a tapped drafter's state from
+    history_bytes: int = 0  # for earlier answers, which lookup drafts from
     fixed_depth: bool = False
     timeout_seconds: float | None = None  # None lets the planner choose
     lookahead: bool | Literal["auto"] | None = None  # overrides the plan's

@@ -12,6 +12,7 @@ from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.sampling import Sampling
 from draftwire_verifier.speculation.connected_drafter import ConnectedDrafter
 from draftwire_verifier.speculation.estimates import AcceptanceRate
+from draftwire_verifier.speculation.history import AnswerHistory, HistoryLookup
 from draftwire_verifier.speculation.planner import DraftToken, merge_drafts, merge_lookups, merge_with_drafter
 from draftwire_verifier.speculation.policy import AdaptiveLookahead
 
@@ -36,12 +37,23 @@ class Draftable(Protocol):
     timings: Timings
     usage: Usage
 
+    @property
+    def prefix_key(self) -> str: ...
+
     def forced(self, draft: Sequence[int] = ()) -> tuple[int, list[int]]:
         """Return how many leading tokens of `draft` the row's grammar allows, and what it forces after those."""
 
 
 class DraftState:
-    def __init__(self, row: Draftable, max_tokens: int, max_drafter_tokens: int, uses_lookup: bool, now: float) -> None:
+    def __init__(
+        self,
+        row: Draftable,
+        max_tokens: int,
+        max_drafter_tokens: int,
+        uses_lookup: bool,
+        history: AnswerHistory | None,
+        now: float,
+    ) -> None:
         self.row = row
         self._max_tokens = max_tokens
         self.max_drafter_tokens = max_drafter_tokens
@@ -55,19 +67,30 @@ class DraftState:
         self.acceptance = AcceptanceRate(_ROW_WINDOW_TOKENS)  # of its drafter
         self.verifying: list[DraftToken] = []
         self._looks_up_prompt = uses_lookup and max_tokens > 0
+        self._history = history if self._looks_up_prompt else None
         self._lookup_length = len(row.tokens)  # the tokens that the lookups have seen
         self._model_free: tuple[list[DraftToken], list[DraftToken]] | None = None
 
     @functools.cached_property
-    def _lookups(self) -> dict[str, PromptLookup]:
+    def _lookups(self) -> dict[str, PromptLookup | HistoryLookup]:
         """The lookups by source. They are made on first use, so that a waiting row holds no copy of its prompt."""
-        row, lookups = self.row, {}
+        row = self.row
+        lookups: dict[str, PromptLookup | HistoryLookup] = {}
         if row.prediction:
             lookups["prediction"] = PromptLookup(row.prediction)
             lookups["prediction"].advance(row.tokens[row.prompt_length : self._lookup_length])  # of a resumed answer
         if self._looks_up_prompt:
             lookups["prompt"] = PromptLookup(row.tokens, self._lookup_length)
+        if self._history:
+            tail = row.tokens[: self._lookup_length]
+            lookups["history"] = HistoryLookup(self._history, hash(row.prefix_key), tail)
         return lookups
+
+    def remember_answer(self) -> None:
+        """Let later requests with the same salt draft from this row's answer."""
+        row = self.row
+        if self._history and len(row.tokens) > row.prompt_length:
+            self._history.add(hash(row.prefix_key), row.tokens, row.prompt_length)
 
     @property
     def needs_plan(self) -> bool:
@@ -118,7 +141,9 @@ class DraftState:
             probability = self.acceptance.estimate(estimate.acceptance_rate)
             drafted = [DraftToken(token, probability, "drafter") for token in tokens]
         # Forced tokens come first, and so keep their source: they say nothing about the drafter.
-        return merge_with_drafter(self._constrain(merge_drafts(forced, drafted)), model_free)
+        drafted = self._constrain(merge_drafts(forced, drafted))
+        has_read_all = self.binding.drafter.num_read_tokens(len(self.row.tokens)) == len(self.row.tokens)
+        return merge_with_drafter(drafted, model_free) if has_read_all else merge_drafts(drafted, model_free)
 
     def finish_round(self, accepted: int, now: float) -> None:
         """Update the estimates and the lookups from a round whose tokens are committed."""
@@ -133,8 +158,8 @@ class DraftState:
             self.acceptance.decay(_PLAIN_ROUND_DECAY)
         for lookup in self._lookups.values():
             lookup.advance(row.tokens[self._lookup_length :])
-        if row.prediction:
-            row.usage.accepted_prediction_tokens = len(self._lookups["prediction"].matched_positions)
+        if isinstance(prediction := self._lookups.get("prediction"), PromptLookup):
+            row.usage.accepted_prediction_tokens = len(prediction.matched_positions)
             row.usage.rejected_prediction_tokens = len(row.prediction) - row.usage.accepted_prediction_tokens
         self.verifying, self._model_free = [], None
         self.last_pass_ended, self._lookup_length = now, len(row.tokens)

@@ -12,7 +12,7 @@ from draftwire.runtime.backends.cpu.runner import KernelRunner, address
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
 from draftwire.runtime.cache.state import PAGE_TOKENS
 
-_KV_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_KV_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int16: "I16", torch.int8: "I8"}
 
 
 class NativePass(MixerPass):
@@ -38,7 +38,9 @@ class NativePass(MixerPass):
             position = row.length - row.start
             if row.count < 1 or not 0 <= position <= len(row.pages) * PAGE_TOKENS - row.count:
                 raise ValueError("a cache is not ready for this pass")
-            spans.append(jobs.Span(first=first, count=row.count, position=position, pages=len(pages)))
+            spans.append(
+                jobs.Span(first=first, count=row.count, position=row.length, start=row.start, pages=len(pages))
+            )
             first += row.count
             pages.extend(map(Tensor.data_ptr, row.pages))
         self._tables.append([[*row.pages] for row in rows])

@@ -38,6 +38,7 @@ class NativeOps(Ops):
         self.name, self.threads = f"native-{level}", threads
         self._runner = KernelRunner(level, threads)
         self._packer = Packer(self._runner)
+        self.best_kv_dtype = "int16" if level.startswith("avx") else "float16"
         self._can_compress = level.startswith("avx512")
 
     def pack(

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from draftwire.runtime.backends.cuda.kernels import UNFUSED, attention, deltanet
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
-from draftwire.runtime.cache.paged import KVLayout
+from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.cache.state import PAGE_TOKENS
 
 _ALIGNMENT, _LANES = attention.ALIGNMENT.value, attention.LANES.value
@@ -25,10 +26,14 @@ def padded(size: int) -> int:
     return size if size <= 8 else size + -size % (8 if size <= 64 else 32)
 
 
+def _computed_dtype(layout: KVLayout) -> torch.dtype:
+    return torch.float16 if layout.has_scales else layout.dtype
+
+
 def _tile_sizes(layout: KVLayout) -> tuple[int, int, int]:
     """Return a tile's queries, a split's keys and a head's columns. They depend on the model, never the batch."""
     columns = next_power_of_2(layout.width)
-    fitting = (1 << 14) // (columns * layout.dtype.itemsize)
+    fitting = (1 << 14) // (columns * _computed_dtype(layout).itemsize)
     return min(64, max(16, fitting)), min(64, max(PAGE_TOKENS, fitting)), columns
 
 
@@ -105,9 +110,10 @@ class TritonPass(MixerPass):
         assert qkv.shape[1] == heads * spec.head_dim and qkv.is_contiguous() and tokens <= self.tokens
         tiles = words[self.tokens * _TOKEN_WORDS :]
         tables = tiles[self._tiles[group] * _TILE_WORDS :]
-        shape = spec.heads, spec.kv_heads, spec.head_dim, layout.width
+        stored = getattr(tl, str(layout.dtype).removeprefix("torch."))
+        shape = stored, spec.heads, spec.kv_heads, spec.head_dim, layout.width
         out = qkv.new_empty(tokens, spec.heads * spec.head_dim)
-        queries, partial = torch.empty_like(out, dtype=layout.dtype), out.new_empty(_LANES * out.numel())
+        queries, partial = torch.empty_like(out, dtype=_computed_dtype(layout)), out.new_empty(_LANES * out.numel())
         statistics = out.new_empty(tokens, spec.heads, _LANES, 2)
         constants = (*shape, len(spec.frequencies), spec.value_norm, columns)
         attention.place[tokens, heads](
@@ -116,7 +122,7 @@ class TritonPass(MixerPass):
         attention.attend[self._tiles[group], spec.kv_heads, _LANES](
             *(queries, tiles, tables, partial, statistics, layer, spec.scale),
             *(*shape, spec.window, spec.soft_cap, tile, split, columns),
-            num_stages=2 if split * columns * layout.dtype.itemsize <= 1 << 14 else 1,
+            num_stages=2 if split * columns * queries.itemsize <= 1 << 14 else 1,
             **UNFUSED,
         )
         attention.merge[tokens, spec.heads](

@@ -14,8 +14,8 @@ from draftwire.runtime.backends.cuda.matrices import DeviceMatrix, DevicePacker,
 from draftwire.runtime.backends.cuda.mixers import TritonPass, integers
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import Experts, Matrix, Ops, PendingSamples, SampleRequest, Samples
+from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.cache.page_pool import PooledLayout
-from draftwire.runtime.cache.paged import KVLayout
 from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
 

@@ -102,6 +102,8 @@ def test_routed_experts(ops, name, normalised, tokens):
         ((3, 1), 12, torch.float32, {}),
         ((2, 2), 80, torch.float16, {"window": 45, "soft_cap": 2.0, "value_norm": True}),
         ((2, 1), 512, torch.bfloat16, {"window": 700}),
+        ((2, 1), 41, torch.int8, {"window": 100}),
+        ((2, 2), 64, torch.int16, {"window": 100}),
     ],
 )
 def test_attention_over_pages_that_start_as_nan(ops, heads, dim, dtype, more):
@@ -115,7 +117,9 @@ def test_attention_over_pages_that_start_as_nan(ops, heads, dim, dtype, more):
             lengths = [at + n for at, n in zip(lengths, counts, strict=True)]
             for share in shares:
                 for index, page in list(enumerate(share.pages))[-(-(share.length - share.start) // 32) :]:
-                    page.copy_(randn(index, *page.shape)) if not seed else page.fill_(math.nan)
+                    page.view(torch.uint8).fill_(255)  # NaN in every float type
+                    if not seed:
+                        layout.write([page], 0, layout.encode(*each.upload(randn(index, 2, 2, heads[1], 32, dim))))
             if seed:
                 mixers = each.begin(
                     [AttentionBatch(spec, layout, shares, randn(seed, sum(counts), 2, dim // 3).sin())], None
@@ -125,7 +129,10 @@ def test_attention_over_pages_that_start_as_nan(ops, heads, dim, dtype, more):
                 outputs.append(mixers.attend(0, 1, each.upload(qkv.clone()), *norms))
         outputs.append(mixers.attend(0, 1, each.upload(qkv[:, -heads[0] * dim :].clone()), norms[0], None, False))
         results.append(torch.cat(outputs))
-    close(*results, 1e-5 if dtype is torch.float32 else 3 * torch.finfo(dtype).eps)
+    close(
+        *results,
+        1e-5 if dtype is torch.float32 else 3 * torch.finfo(dtype if dtype.is_floating_point else torch.float16).eps,
+    )
 
 
 @pytest.mark.parametrize("tiled", [False, True])

@@ -6,9 +6,9 @@
 
 #include <stdint.h>
 
-/* ggml's weight types, and BF16_COMPRESSED (see kernels.h). Repacking needs the float types to come first. */
+/* ggml's types, and BF16_COMPRESSED (see kernels.h). Repacking needs the quantised weight types to come last. */
 #define FORMATS(F) \
-    F(F32) F(F16) F(BF16) F(BF16_COMPRESSED) F(Q4_0) F(Q4_1) F(Q5_0) F(Q5_1) F(Q8_0) \
+    F(F32) F(F16) F(BF16) F(I16) F(I8) F(BF16_COMPRESSED) F(Q4_0) F(Q4_1) F(Q5_0) F(Q5_1) F(Q8_0) \
     F(Q2_K) F(Q3_K) F(Q4_K) F(Q5_K) F(Q6_K) F(IQ4_NL) F(IQ4_XS)
 
 /* The layout of repacked quantised weights. runtime/weights/layouts.py defines the fields. */
@@ -102,14 +102,15 @@
 /* The new tokens of one row. */
 #define Span_FIELDS(F) \
     F(int64_t, first) F(int64_t, count) /* where they lie in the pass */ \
-    F(int64_t, position)                /* of the first one, counted from the first of its pages */ \
+    F(int64_t, position)                /* of the first one */ \
+    F(int64_t, start)                   /* the position at which the first of the row's pages starts */ \
     F(int64_t, pages)                   /* where the row's pages start in the page table */
 
 /* The attention inputs that change from pass to pass. A recorded job points at one, which is refilled before a
  * replay. */
 #define PagedBatch_FIELDS(F) \
     F(const float *, rotary) /* [tokens, 2, rotary_pairs]: cosines, sines */ \
-    F(char *const *, pages)  /* each [layers, kv_heads, 2, ...]: keys [width, tokens], values [tokens, width] */ \
+    F(char *const *, pages)  /* each [layers, kv_heads, 2, ...]: keys and values */ \
     F(const Span *, spans) \
     F(int64_t, span_count)
 

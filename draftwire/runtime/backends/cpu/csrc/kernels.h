@@ -66,11 +66,23 @@ typedef struct {
     float *sums;         /* [rows, GROUP] */
 } GemmArgs;
 
-/* The kernels for quantised weights. They have more SIMD levels than the other kernels. */
+/* The arguments of sums[queries, PAGE_TOKENS] = factors[queries, page_count * 2 * pairs] @ matrix, in integers. Each
+ * page holds [pairs, PAGE_TOKENS, 2] of the matrix, from byte `offset` on. */
+#define MAX_STEP_QUERIES 8
 typedef struct {
-    int64_t tile_rows;
+    float *sums;
+    const int16_t *factors;
+    const char *const *pages, *const *next_pages; /* one part of the same place in `next_pages` is prefetched */
+    int64_t page_count, offset, pairs, sum_stride, factor_stride, prefetch_part, prefetch_parts;
+} Int16GemmArgs;
+
+/* The integer kernels. They have more SIMD levels than the other kernels. */
+#define MAX_TILE_ROWS 64
+typedef struct {
+    int64_t (*tile_rows)(const Layout *, int64_t rows); /* the most rows in a tile of a pass of `rows` */
     void (*quantize_row_q8)(const Layout *, const float *x, int64_t inputs, BlockQ8 *to, int64_t stride);
     void (*gemm)(const GemmArgs *, int64_t rows);
+    void (*gemm_int16)(const Int16GemmArgs *, int64_t format, int64_t queries);
 } QuantKernels;
 
 typedef struct Kernels Kernels;
@@ -109,7 +121,7 @@ static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-static inline int64_t format_bytes(int64_t format) { return format == F32 ? 4 : 2; }
+static inline int64_t format_bytes(int64_t format) { return format == F32 ? 4 : format == I8 ? 1 : 2; }
 
 static inline uint32_t fp32_to_bits(float x) { return (union { float x; uint32_t bits; }){x}.bits; }
 static inline float fp32_from_bits(uint32_t bits) { return (union { uint32_t bits; float x; }){bits}.x; }

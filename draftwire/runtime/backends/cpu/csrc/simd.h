@@ -44,6 +44,17 @@ INLINE vec load_f16(const void *p) {
 }
 #endif
 
+/* Return the larger of each pair, or b if either is NaN. */
+INLINE vec v_max(vec a, vec b) {
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return blend(a > b, a, b);
+#endif
+}
+
 #if LANES == 4
 INLINE vec load_int8(const void *p) {
     const int8_t *b = p;

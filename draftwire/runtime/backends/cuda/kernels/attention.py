@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 
 from draftwire.runtime.backends.cuda.kernels.rowwise import inverse_rms, tanh
+from draftwire.runtime.cache.kv_layout import INT16_NORM
 from draftwire.runtime.cache.state import PAGE_TOKENS
 
 PAGE, ALIGNMENT, LANES = tl.constexpr(PAGE_TOKENS), tl.constexpr(64), tl.constexpr(16)
+NORM = tl.constexpr(INT16_NORM)
 TOKEN_WORDS = tl.constexpr(2)
 """A token's position, or -1 for padding, and the page that it goes to."""
 TILE_WORDS = tl.constexpr(6)
@@ -20,10 +22,33 @@ TILE_WORDS = tl.constexpr(6)
 
 
 @triton.jit
-def _head(pages, layer, head, TYPE: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr):
-    """Return the address of one head's keys in each page. Its values follow them."""
+def _half(pages, layer, head, half, TYPE: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr):
+    """Return the address of one head's keys (half 0) or values (half 1) in each page. `KVLayout` defines them."""
+    SCALES: tl.constexpr = 32 // TYPE.primitive_bitwidth if TYPE.is_int() else 0
     starts = tl.multiple_of((pages * ALIGNMENT).to(tl.pointer_type(TYPE)), ALIGNMENT)
-    return starts + (layer * KV_HEADS + head) * (2 * WIDTH * PAGE)
+    return starts + ((layer * KV_HEADS + head) * 2 + half) * ((WIDTH + SCALES) * PAGE)
+
+
+@triton.jit
+def _scales(halves, slots, WIDTH: tl.constexpr):
+    return (halves + WIDTH * PAGE).to(tl.pointer_type(tl.float32)) + slots
+
+
+@triton.jit
+def _paired(rows, columns):
+    """Return where an integer lies in its half. The two numbers that a CPU sums in one instruction are side by side."""
+    return (rows // 2 * PAGE + columns) * 2 + rows % 2
+
+
+@triton.jit
+def _store(half, slot, x, float_places, integer_places, live, WIDTH: tl.constexpr):
+    TYPE: tl.constexpr = half.dtype.element_ty
+    if TYPE.is_int():
+        scale = (tl.max(tl.abs(x)) / 127 if TYPE.primitive_bitwidth == 8 else tl.sqrt(tl.sum(x * x)) / NORM) + 1e-20
+        tl.store(_scales(half, slot, WIDTH), scale + 0 * tl.sum(x))  # the sum keeps a NaN, which the maximum may drop
+        tl.store(half + integer_places, tl.floor(x / scale + 0.5).to(TYPE), live)
+    else:
+        tl.store(half + float_places, x, live)
 
 
 @triton.jit
@@ -49,6 +74,7 @@ def place(
     queries,
     layer,
     eps,
+    STORED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -66,16 +92,18 @@ def place(
         query = _apply_rope(source, q_norm, rotary, eps, DIM, HALF, BLOCK)
         tl.store(queries + (token * HEADS + head) * DIM + dims, query, live)
     elif position >= 0:
-        keys = _head(page, layer, (head - HEADS) % KV_HEADS, queries.dtype.element_ty, KV_HEADS, WIDTH)
+        slot = position % PAGE
+        half = _half(page, layer, (head - HEADS) % KV_HEADS, (head - HEADS) // KV_HEADS, STORED, KV_HEADS, WIDTH)
         if head < HEADS + KV_HEADS:
-            tl.store(
-                keys + dims * PAGE + position % PAGE, _apply_rope(source, k_norm, rotary, eps, DIM, HALF, BLOCK), live
-            )
+            key = _apply_rope(source, k_norm, rotary, eps, DIM, HALF, BLOCK)
+            _store(half, slot, key, dims * PAGE + slot, _paired(dims, slot), live, WIDTH)
         else:
             value = tl.load(source + dims, live, 0)
             if VALUE_NORM:
                 value *= inverse_rms(value, DIM, eps)
-            tl.store(keys + (PAGE + position % PAGE) * WIDTH + dims, value, live)
+            _store(
+                half, slot, value, slot * WIDTH + dims, _paired(dims // PAGE * PAGE + slot, dims % PAGE), live, WIDTH
+            )
 
 
 @triton.jit
@@ -94,6 +122,7 @@ def attend(
     statistics,
     layer,
     scale,
+    STORED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -125,13 +154,20 @@ def attend(
         at = split * SPLIT + tl.arange(0, SPLIT)
         # A page that the row lacks reads as its nearest one, whose keys are masked as any unseen key is.
         pages = tl.load(table + tl.minimum(tl.maximum(at // PAGE, start // PAGE), last // PAGE))
-        pages, slots = _head(pages, layer, head, TYPE, KV_HEADS, WIDTH), tl.arange(0, SPLIT) % PAGE
-        keys = (pages + slots)[None, :] + dims[:, None] * PAGE
-        keys = tl.max_contiguous(tl.multiple_of(keys, (1, ALIGNMENT)), (1, PAGE))  # or each is loaded alone
-        keys = tl.load(keys, dims[:, None] < DIM, 0)
-        # An unwritten value may be NaN, which a weight of zero would not hide.
-        written = (at <= last)[:, None] & (at >= start)[:, None] & (dims < WIDTH)
-        values = tl.load((pages + (PAGE + slots) * WIDTH)[:, None] + dims, written, 0)
+        key_halves, slots = _half(pages, layer, head, 0, STORED, KV_HEADS, WIDTH), tl.arange(0, SPLIT) % PAGE
+        value_halves = _half(pages, layer, head, 1, STORED, KV_HEADS, WIDTH)
+        written = (at <= last) & (at >= start)  # an unwritten value may be NaN, which a weight of zero would not hide
+        if STORED.is_int():
+            keys = tl.load(key_halves[None, :] + _paired(dims[:, None], slots[None, :]), dims[:, None] < DIM, 0)
+            keys = (keys * tl.load(_scales(key_halves, slots, WIDTH))[None, :]).to(TYPE)
+            value_places = _paired((dims // PAGE * PAGE)[None, :] + slots[:, None], (dims % PAGE)[None, :])
+            values = tl.load(value_halves[:, None] + value_places, (dims < DIM)[None, :], 0)
+            values = (values * tl.load(_scales(value_halves, slots, WIDTH), written, 0)[:, None]).to(TYPE)
+        else:
+            keys = (key_halves + slots)[None, :] + dims[:, None] * PAGE
+            keys = tl.max_contiguous(tl.multiple_of(keys, (1, ALIGNMENT)), (1, PAGE))  # or each is loaded alone
+            keys = tl.load(keys, dims[:, None] < DIM, 0)
+            values = tl.load((value_halves + slots * WIDTH)[:, None] + dims, written[:, None] & (dims < WIDTH), 0)
         scores = tl.dot(query, keys, input_precision="ieee") * scale
         if CAP > 0:
             scores = CAP * tanh(scores / CAP)

@@ -23,10 +23,12 @@ PRAGMA(GCC target(TARGET))
 
 #include "../linear/gemm_quant.h"
 
+#include "../attention/gemm_int16.h"
+
 #if !DOT_PRODUCTS
 #include "../rowwise.h"
 
-#include "../attention.h"
+#include "../attention/attention.h"
 #include "../delta_net.h"
 #include "../linear/experts.h"
 #include "../linear/linear.h"
@@ -36,7 +38,7 @@ PRAGMA(GCC target(TARGET))
 const Kernels NAME(kernels) = {OPS(LIST_KERNEL)};
 #endif
 
-const QuantKernels NAME(quant) = {QUANT_TILE_ROWS, quantize_row_q8, gemm_quant};
+const QuantKernels NAME(quant) = {quant_tile_rows, quantize_row_q8, gemm_quant, gemm_int16};
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -10,6 +10,7 @@
 /* A tile keeps rows x vectors integer sums in registers. With few rows it reads more panels at once, for bandwidth. */
 #define VECTORS(rows) (LANES == 4 || (rows) <= (LANES == 16 ? 6 : 2) ? 4 : 2)
 #define QUANT_TILE_ROWS (LANES == 16 ? 12 : LANES == 8 ? 6 : DOT_PRODUCTS ? 5 : 2)
+#define PREFILL_TILE_ROWS 8 /* a taller tile saves a short pass one unpacking of the weights, but slows a long one */
 
 /* The kinds of micro-kernel, by how they unpack the weights. */
 enum { BITS_4, BITS_5, BITS_6, BITS_8, BITS_8_WIDE, TABLE_4, KINDS };
@@ -140,6 +141,14 @@ INLINE void gemm_quant_impl(const int kind, const int rows, const GemmArgs *args
         UNROLL for (int v = 0; v < vectors; v++) store(args->sums + r * GROUP + first + v * LANES, sums[r][v]);
 }
 
+#if LANES == 8 && INT16_SUMS
+#include "gemm_avx2.h"
+#define HAS_TALL_TILES(kind) ((kind) <= BITS_6)
+#else
+#define HAS_TALL_TILES(kind) false
+#define gemm_avx2(args, rows) (void)0
+#endif
+
 /* Define a function for each kind and row count, so that each gets the registers to itself. */
 #define EACH_GEMM_OF(F, kind) \
     F(kind, 1) F(kind, 2) F(kind, 3) F(kind, 4) F(kind, 5) F(kind, 6) \
@@ -149,7 +158,7 @@ INLINE void gemm_quant_impl(const int kind, const int rows, const GemmArgs *args
     EACH_GEMM_OF(F, BITS_8) EACH_GEMM_OF(F, BITS_8_WIDE) EACH_GEMM_OF(F, TABLE_4)
 #define DEFINE_GEMM(kind, rows)                                                                              \
     static void gemm_##kind##_##rows(const GemmArgs *args) {                                                 \
-        if (rows > QUANT_TILE_ROWS) return;                                                                  \
+        if (rows > (HAS_TALL_TILES(kind) ? 1 : QUANT_TILE_ROWS)) return;                                     \
         _Pragma("GCC unroll 1")                                                                              \
         for (int64_t at = 0; at < GROUP; at += VECTORS(rows) * LANES) gemm_quant_impl(kind, rows, args, at); \
     }
@@ -160,5 +169,12 @@ EACH_GEMM(DEFINE_GEMM)
 /* Dispatch to the micro-kernel for this layout and row count. */
 static void gemm_quant(const GemmArgs *args, int64_t rows) {
     static void (*const kernels[KINDS][13])(const GemmArgs *) = {EACH_GEMM(LIST_GEMM)};
-    kernels[kind_of(args->layout)][rows](args);
+    const int kind = kind_of(args->layout);
+    if (HAS_TALL_TILES(kind) && rows > 1) gemm_avx2(args, rows);
+    else kernels[kind][rows](args);
+}
+
+static int64_t quant_tile_rows(const Layout *layout, int64_t rows) {
+    if (HAS_TALL_TILES(kind_of(layout))) return MAX_TILE_ROWS;
+    return rows <= 2 * QUANT_TILE_ROWS ? QUANT_TILE_ROWS : min64(QUANT_TILE_ROWS, PREFILL_TILE_ROWS);
 }

@@ -7,8 +7,6 @@
 #include "gemm_float.h"
 
 #define INPUTS_PER_TASK 2048 /* inputs of a tile that one task packs */
-#define MAX_TILE_ROWS 12
-#define PREFILL_TILE_ROWS 8 /* a taller tile saves a short pass one unpacking of the weights, but slows a long one */
 
 typedef struct {
     int64_t first, rows; /* its rows are order[first, first + rows) */
@@ -86,9 +84,7 @@ static void linear_task(const void *arg, int64_t index, int thread) {
 
 /* Return how many tiles `rows` rows are cut into. */
 static int64_t count_tiles(const LinearContext *ctx, int64_t rows) {
-    if (!ctx->quant) return ceil_div(rows, TILE_ROWS);
-    const int64_t max_rows = ctx->quant->tile_rows;
-    return ceil_div(rows, rows <= 2 * max_rows ? max_rows : min64(max_rows, PREFILL_TILE_ROWS));
+    return ceil_div(rows, ctx->quant ? ctx->quant->tile_rows(ctx->job->weight->layout, rows) : TILE_ROWS);
 }
 
 static bool linear(const Runner *runner, const Linear *job) {

@@ -1,8 +1,9 @@
-"""Today's families at their real sizes, with random weights as Q4_K_M: our passes beside llama.cpp's on one file."""
+"""Today's families at their real sizes, with random weights: our passes beside llama.cpp's on one file."""
 
 import json
 import math
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quantize
 
 from draftwire.compute import usable_cores
 from draftwire.runtime.backends.devices import open_ops
@@ -32,6 +33,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-moe": {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 1024, "moe_intermediate_size": 512}
     | {"num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
     | {"num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    "gpt-oss": {"model_type": "gpt_oss", "num_hidden_layers": 12, "num_local_experts": 32},  # half of the 20B
 }
 PERIOD = 256 * 1021  # weights; whole blocks, and a prime number of them, so that rows and experts differ
 PREFILL, STEPS, ROW = 512, 16, 8000
@@ -43,15 +45,20 @@ def write_zeros(shape: dict[str, Any], source: Path, folder: Path) -> None:
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=True)
+    config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=shape["model_type"] != "gpt_oss")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     header, end = {}, 0
     for name, weight in model.named_parameters():
-        header[name] = {"dtype": "F16", "shape": list(weight.shape), "data_offsets": [end, end + 2 * weight.numel()]}
-        end += 2 * weight.numel()
+        stored = {name: ("F16", 2, list(weight.shape))}
+        if shape["model_type"] == "gpt_oss" and name.endswith("_proj"):  # in MXFP4, as it is published
+            blocks = [weight.shape[0], weight.shape[2], weight.shape[1] // 32]
+            stored = {f"{name}_blocks": ("U8", 1, [*blocks, 16]), f"{name}_scales": ("U8", 1, blocks)}
+        for key, (dtype, itemsize, sizes) in stored.items():
+            header[key] = {"dtype": dtype, "shape": sizes, "data_offsets": [end, end + itemsize * math.prod(sizes)]}
+            end += itemsize * math.prod(sizes)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(encoded := json.dumps(header).encode()).to_bytes(8, "little") + encoded)
         file.truncate(file.tell() + end)
@@ -68,11 +75,10 @@ def randomise(path: Path) -> None:
     for name, extent in read_header(path).tensors.items():
         small = extent.format is GGMLQuantizationType.F32
         count = math.prod(extent.shape) if small else min(PERIOD, math.prod(extent.shape))
-        values = np.memmap(path, np.float32 if small else np.float16, "r+", extent.offset, count)
-        if "norm" in name:
-            values[:] = 1
-        elif not name.endswith("ssm_a"):
-            values[:] = RANDOM.standard_normal(count, np.float32) / math.sqrt(extent.shape[-1])
+        values = RANDOM.standard_normal(count, np.float32) / np.float32(math.sqrt(extent.shape[-1]))
+        data = quantize(np.ones_like(values) if "norm" in name else values, extent.format).view(np.uint8)
+        if not name.endswith("ssm_a"):
+            np.memmap(path, np.uint8, "r+", extent.offset, len(data))[:] = data
 
 
 def tile(path: Path) -> None:
@@ -86,12 +92,15 @@ def tile(path: Path) -> None:
 
 def make(shape: dict[str, Any], tools: Path, source: Path, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        wide, narrow = Path(scratch, "f16.gguf"), Path(scratch, "q4_k_m.gguf")
+        wide, narrow = Path(scratch, "f16.gguf"), Path(scratch, "quantised.gguf")
         write_zeros(shape, source, Path(scratch))
-        flags = ["--outtype", "f16", "--outfile", wide, *["--no-mtp"] * ("qwen3_5" in shape["model_type"])]
+        is_mxfp4 = shape["model_type"] == "gpt_oss"  # whose published file has Q8_0 beside the experts
+        flags = ["--outtype", "q8_0", "--outfile", narrow] if is_mxfp4 else ["--outtype", "f16", "--outfile", wide]
+        flags += ["--no-mtp"] * ("qwen3_5" in shape["model_type"])
         run(sys.executable, source / "convert_hf_to_gguf.py", scratch, *flags)
-        randomise(wide)
-        run(tools / "llama-quantize", wide, narrow, "Q4_K_M", usable_cores())
+        randomise(narrow if is_mxfp4 else wide)
+        if not is_mxfp4:
+            run(tools / "llama-quantize", wide, narrow, "Q4_K_M", usable_cores())
         tile(narrow)
         os.replace(narrow, path)
 
@@ -137,7 +146,7 @@ def ours(model: Model, prefill: int, steps: int) -> dict[str, float]:
 def main(
     tools: Annotated[Path, typer.Argument(help="The folder with llama-quantize and llama-batched-bench.")],
     source: Annotated[Path, typer.Argument(help="llama.cpp's source. Its converter needs sentencepiece.")],
-    folder: Annotated[Path, typer.Argument(help="Where the files are made once, and kept: 4 GB.")],
+    folder: Annotated[Path, typer.Argument(help="Where the files are made once, and kept: 11 GB.")],
     only: Annotated[list[str] | None, typer.Option(help=f"One of {', '.join(SHAPES)}. May be repeated.")] = None,
     rounds: Annotated[int, typer.Option(help="0 only makes the files.")] = 2,
     prefill: int = PREFILL,
@@ -145,16 +154,18 @@ def main(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in only or SHAPES:
-        if not (path := folder / f"{name}-q4_k_m.gguf").exists():
+        if not (path := folder / f"{name}.gguf").exists():
             make(SHAPES[name], tools, source, path)
         if not rounds:
             continue
         model = load_model(ModelFiles.open(path), open_ops("cpu", None))
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         pairs = [(ours(model, prefill, steps), theirs(tools, path, prefill, steps)) for _ in range(rounds)]
         us, them = (
             {key: statistics.median(each[key] for each in side) for key in side[0]} for side in zip(*pairs, strict=True)
         )
         print(f"{name}: {path.stat().st_size / 1e9:.2f} GB, exact: {model.exact}")
+        print(f"  the peak memory of this process, once loaded: {peak_bytes / path.stat().st_size:.2f} of the file")
         for label, (our, their) in {
             "1 position": (us["one"], them["one"]),
             "4 positions, against 4 rows": (us["four"], them["four"]),

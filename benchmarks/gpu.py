@@ -15,7 +15,7 @@ from torch.nn import attention, functional
 
 from draftwire.errors import DraftwireError
 from draftwire.runtime.backends.devices import open_ops
-from draftwire.runtime.backends.mixers import AttentionBatch
+from draftwire.runtime.backends.mixers import AttentionBatch, AttentionWeights
 from draftwire.runtime.backends.ops import Matrix, Ops, SampleRequest
 from draftwire.runtime.cache.paged import PageTable
 from draftwire.runtime.models.decoder import Decoder
@@ -167,7 +167,9 @@ def attentions(ops: Ops, spec: AttentionSpec, layers: int = 16) -> None:
             theirs = log_request(
                 lambda: [attend(queries, k, v, is_causal=not context, enable_gqa=True) for k, v in past]
             )
-        return medians(theirs, log_request(lambda: [mixers.attend(0, n, qkv, None, None) for n in range(layers)]))
+        return medians(
+            theirs, log_request(lambda: [mixers.attend(0, n, qkv, AttentionWeights()) for n in range(layers)])
+        )
 
     for case in ((1, 1, 500), (1, 8, 500), (1, 1, 16000), (1, 8, 16000), (32, 1, 2000), (1, 512, 0), (1, 512, 16000)):
         print("{:4} {:9} {:7}".format(*case) + "".join(f"{1e6 * seconds / layers:8.0f}" for seconds in row(*case)))

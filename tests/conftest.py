@@ -7,11 +7,14 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 import hypothesis
 import pytest
 import torch
+from huggingface_hub import constants
 
 pytest.register_assert_rewrite("support")
 
 from draftwire.sources.files import ModelFiles  # noqa: E402
+from draftwire.sources.hub import repository  # noqa: E402
 from support.families import write_with_head  # noqa: E402
+from support.hub import Hub  # noqa: E402
 from support.models import blur, decoder_of, edited_copy, write_model  # noqa: E402
 from support.scripted import ScriptedDrafter  # noqa: E402
 from support.servers import Servers  # noqa: E402
@@ -83,3 +86,18 @@ def scripted(servers, tiny):
 @pytest.fixture(scope="session")
 def tiny_decoder(tiny):
     return decoder_of(tiny)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    served = Hub()
+    monkeypatch.setattr(constants, "ENDPOINT", served.url)
+    template = served.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    repository.cache_clear()
+    yield served
+    served.stop()
+    repository.cache_clear()

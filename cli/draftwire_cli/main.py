@@ -16,7 +16,7 @@ import typer
 
 from draftwire.errors import DraftwireError
 from draftwire.serving.logs import printable
-from draftwire_cli import generate, serve, tools, train_head
+from draftwire_cli import check, generate, serve, tools, train_head
 from draftwire_cli.bench import command as bench
 from draftwire_cli.services import commands as services
 
@@ -28,7 +28,7 @@ app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_DRAFTER"})(servic
 app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_VERIFIER"})(services.verifier)
 app.command()(bench.bench)
 app.command()(train_head.train_head)
-app.command()(tools.check)
+app.command()(check.check)
 app.command()(tools.health)
 app.command()(tools.conform)
 app.command()(tools.rank_vocabulary)

@@ -169,3 +169,9 @@ def tls_config(ca: Path | None, cert: Path | None, key: Path | None, on: bool = 
     from draftwire.channels import TLS
 
     return TLS(ca, cert, key) if on or ca or cert or key else None
+
+
+def one_model(source: str | None, model: str) -> str:
+    """Return the model that a command was given, as its argument or with --model."""
+    require(source is None or model in (TARGET, source), "give the model once: as MODEL or with --model")
+    return source or model

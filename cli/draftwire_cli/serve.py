@@ -33,9 +33,8 @@ def serve(
 
     What no flag sets comes from the DRAFTWIRE_DRAFTER_* and DRAFTWIRE_VERIFIER_* variables.
     """
-    require(source is None or model in (options.TARGET, source), "give the model once: as MODEL or with --model")
     require(draft_model is None or flags["plan"] is None, "give --draft-model or --plan, not both")
-    model = source or model
+    model = options.one_model(source, model)
     drafter = None
     if draft_model == "none":
         flags["max_draft_tokens"] = 0

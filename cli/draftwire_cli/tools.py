@@ -1,53 +1,18 @@
-"""The small commands: `check`, `health`, `conform` and `rank-vocabulary`."""
+"""The small commands: `health`, `conform` and `rank-vocabulary`."""
 
-import contextlib
 import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
-from draftwire.errors import Code, DraftwireError, require
+from draftwire.errors import Code, require
 from draftwire.inputs.textfile import read_text
 from draftwire.serving.logs import printable
 from draftwire_cli import options
 
 Service = Annotated[str, Argument(metavar="HOST:PORT", help="The service's gRPC address.")]
-
-
-def check(
-    model: options.Model = options.TARGET,
-    draft_model: options.DraftModel = None,
-    plan: options.PlanOption = None,
-    device: options.Device = "cpu",
-    tokenizer: options.Tokenizer = None,
-) -> None:
-    """Say whether a pair or a plan would be admitted, from configs and tokenizers alone."""
-    from draftwire import plan as plans
-    from draftwire.sources.files import ModelFiles
-    from draftwire_cli.services import auto, planning
-
-    require(draft_model is None or plan is None, "give --draft-model or --plan, not both")
-    if plan is not None or draft_model == "none":
-        chosen = plans.Disabled() if plan is None else plans.load(plan)
-    else:
-        if draft_model in (None, "auto"):
-            draft_model = "ngram"  # if the target does not open, which the review then reports
-            with contextlib.suppress(DraftwireError):
-                target = ModelFiles.open(model, tokenizer)
-                draft_model = auto.choose(target, lambda spec: spec.name, lambda text: print(printable(text)))
-        chosen = planning.pair_plan(str(draft_model))
-    review = planning.review(model, chosen, device, tokenizer=tokenizer, read_remote_model=True)
-    for problem in review.problems:
-        print(f"problem: {printable(problem)}")
-    if review.problems:
-        raise Exit(1)
-    print(f"admitted: {printable(model)}" + (f", drafted by {printable(review.draft.name)}" if review.draft else ""))
-    if review.pairing and review.draft and review.draft.source.tokenizer_fingerprint:
-        print(f"pairing: {review.pairing.value}")
-    print(f"mechanisms: {', '.join(mechanism.name for mechanism in review.needs)}")
-    planning.warn_of_idle_lookahead(chosen)
 
 
 def health(

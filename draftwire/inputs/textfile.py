@@ -53,3 +53,10 @@ def parse_json(text: str, source: str, first_line: int = 1) -> Any:
 
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), str(path))
+
+
+def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """Read a file that holds a JSON object. An `optional` one that does not exist counts as empty."""
+    found = {} if optional and not path.is_file() else read_json(path)
+    require(isinstance(found, dict), f"{path} must hold a JSON object")
+    return dict(found)

@@ -16,6 +16,7 @@ class Activation(IntEnum):
     SILU = 0
     GELU = 1  # in its tanh form
     SIGMOID = 2
+    CLAMPED_SWIGLU = 3  # gpt-oss's: g * sigmoid(1.702 * g) * (v + 1), with g at most 7 and v from -7 to 7
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,17 @@ class AttentionSpec:
     eps: float  # of the norms of queries, keys and values
     frequencies: tuple[float, ...]  # radians per position; column i rotates with column i + len(frequencies)
     amplitude: float = 1.0  # multiplies the cosines and sines
-    scaled_context: int = 0  # the context length that YaRN extends the model to, or 0
+    scaled_context: int = 0  # the longest context, where the rope's scaling decides it
     window: int = 0  # a query sees this many positions, its own among them; 0 sees the whole row
     soft_cap: float = 0.0  # if set, a scaled score s becomes soft_cap * tanh(s / soft_cap)
     value_norm: bool = False  # values are RMS-normed, with no weight
+    query_growth: float = 0.0  # a query is multiplied by 1 + query_growth * ln(1 + position // query_growth_period)
+    query_growth_period: int = 1
+
+    @property
+    def rotary_rows(self) -> int:
+        """The rows of a token's rotary table: cosines and sines, and then the queries' own if those differ."""
+        return 4 if self.query_growth else 2
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class ExpertsSpec:
     intermediate_size: int
     activation: Activation
     renormalize: bool = True  # the softmax is over the chosen experts, not over all
+    has_biases: bool = False
 
 
 class PerLayerInputSpec(NamedTuple):
@@ -104,6 +113,7 @@ class ModuleNames(NamedTuple):
 
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     out: str = "self_attn.o_proj"
+    sinks: str = ""  # a score for each head, which joins the softmax and has no value
     deltanet: str = ""  # holds conv1d, A_log, dt_bias and norm
     deltanet_gate: str = ""
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
@@ -111,8 +121,11 @@ class ModuleNames(NamedTuple):
     mlp_gate: str = ""  # has one output, whose sigmoid multiplies the MLP's
     router: str = "mlp.gate"
     experts: str = "mlp.experts"
-    experts_gate_up: str = "gate_up_proj"  # these two are below `experts`, where all experts share one tensor
+    experts_gate_up: str = "gate_up_proj"  # these four are below `experts`; the first holds both of the next two
+    experts_gate: str = "gate_proj"
+    experts_up: str = "up_proj"
     experts_down: str = "down_proj"
+    experts_interleaved: bool = False  # as gpt-oss stores them: [inputs, outputs], with gate and up by turns
     expert_scales: str = ""
     output_scale: str = ""  # one number that multiplies the block's output; it needs `NormNames.after_feed_forward`
 

@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 from draftwire.errors import DraftwireError, require
 from draftwire.sources.blocks import AttentionSpec, BlockSpec, DeltaNetSpec, Scales, unsupported_if
 from draftwire.sources.families import BY_MODEL_TYPE, BY_MULTIMODAL_TYPE
-from draftwire.sources.family import HfConfig
-
-TEXT_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "")
-MULTIMODAL_TENSORS = r"(^|\.)(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+from draftwire.sources.family import Family, HfConfig
 
 _MAX_LAYERS = 1024
 
@@ -43,6 +40,7 @@ class DecoderConfig:
     max_context: int
     tied_embeddings: bool
     scales: Scales
+    biased_roles: frozenset[str]  # of `projections`; a DeltaNet's never have a bias
 
     @property
     def num_layers(self) -> int:
@@ -51,16 +49,13 @@ class DecoderConfig:
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> "DecoderConfig":
         """Read a config.json. Raise UNIMPLEMENTED if it needs a feature that the native decoder lacks."""
-        model_type = str(stored.get("model_type"))
-        is_nested = model_type in BY_MULTIMODAL_TYPE
-        unsupported_if(not is_nested and model_type not in BY_MODEL_TYPE, f"the model type {model_type!r}")
-        family = BY_MULTIMODAL_TYPE[model_type] if is_nested else BY_MODEL_TYPE[model_type]
         try:
-            text_config = (stored.get("text_config") or {}) if is_nested else stored
+            family, text_config = _find_family(stored)
             config = HfConfig({**family.defaults, **text_config})
             unsupported_if(config.get("is_causal") is False, "bidirectional attention")
             hidden_size = config.size("hidden_size")
             num_layers = config.size("num_hidden_layers", _MAX_LAYERS)
+            max_positions = config.size("max_position_embeddings", 1 << 30)
             blocks = tuple(family.read_block(config, layer) for layer in range(num_layers))
             scaled_contexts = [block.mixer.scaled_context for block in blocks if isinstance(block.mixer, AttentionSpec)]
             unsupported_if(not scaled_contexts, "models with no attention")
@@ -70,11 +65,12 @@ class DecoderConfig:
             return cls(
                 hidden_size=hidden_size,
                 blocks=blocks,
-                norm_eps=float(config["rms_norm_eps"]),
+                norm_eps=config.norm_eps,
                 norm_offset=family.norm_offset,
-                max_context=max(config.size("max_position_embeddings", 1 << 30), *scaled_contexts),
+                max_context=max(scaled_contexts) or max_positions,
                 tied_embeddings=bool(config["tie_word_embeddings"] or stored.get("tie_word_embeddings")),
                 scales=family.read_scales(config),
+                biased_roles=frozenset(family.biased_roles(config)),
             )
         except KeyError as error:
             raise DraftwireError(f"config.json has no {error}") from None
@@ -104,6 +100,16 @@ class DecoderConfig:
             found["per_layer_out"] = _projection(per_layer.size, [per_layer.out], [hidden])
         return found
 
+    def state_bytes(self, tokens: int) -> int:
+        """Estimate the state of a row of so many tokens, with a KV cache of 16 bits."""
+        total = 0
+        for mixer in (block.mixer for block in self.blocks if block.kv_source_layer is None):
+            if isinstance(mixer, DeltaNetSpec):
+                total += 4 * mixer.value_heads * mixer.key_dim * mixer.value_dim
+            else:
+                total += 2 * 2 * mixer.kv_heads * mixer.head_dim * min(tokens, mixer.window or tokens)
+        return total
+
     def active_weights(self, positions: int) -> float:
         """Count the blocks' weights that a pass is expected to read, if each position chose its experts at random."""
         total = 0.0
@@ -113,6 +119,17 @@ class DecoderConfig:
                 chosen = experts.num_experts * (1 - (1 - experts.top_k / experts.num_experts) ** positions)
                 total += chosen * 3 * experts.intermediate_size * self.hidden_size
         return total
+
+
+def _find_family(stored: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+    """Return the family of a config's text model, and that model's own config."""
+    model_type, text_config = str(stored.get("model_type")), stored
+    if model_type in BY_MULTIMODAL_TYPE:
+        text_config = stored.get("text_config") or stored  # Qwen2-VL's keys are at the top
+        inner_type = str(text_config.get("model_type", model_type))
+        model_type = BY_MULTIMODAL_TYPE[model_type].model_type if inner_type == model_type else inner_type
+    unsupported_if(model_type not in BY_MODEL_TYPE, f"the model type {model_type[:80]!r}")
+    return BY_MODEL_TYPE[model_type], text_config
 
 
 def _projection(inputs: int, names: Sequence[str], sizes: Sequence[int]) -> Projection:

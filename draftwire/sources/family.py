@@ -32,6 +32,21 @@ class HfConfig(ConfigDict):
         require(1e-9 < value < 1e9, f"config.json: {key} is {value}, and must be between 1e-9 and 1e9")
         return value
 
+    @property
+    def norm_eps(self) -> float:
+        value = float(self["rms_norm_eps"])
+        require(0 <= value <= 1, f"config.json: rms_norm_eps is {value}, and must be from 0 to 1")
+        return value
+
+    def soft_cap(self, key: str) -> float:
+        """Return a cap on scores or logits, or 0 if there is none."""
+        return self.factor(key) if self.get(key) else 0.0
+
+    def biased_roles(self) -> set[str]:
+        """Return the roles of the projections that have a bias, from Llama's keys."""
+        roles = {"qkv", "out"} if self.get("attention_bias") else set()
+        return roles | ({"gate_up", "down"} if self.get("mlp_bias") else set())
+
     def activation(self, key: str = "hidden_act") -> Activation:
         unsupported_if(self[key] not in _ACTIVATIONS, f"the activation {self[key]!r}")
         return _ACTIVATIONS[self[key]]
@@ -62,7 +77,7 @@ class HfConfig(ConfigDict):
         unsupported_if(is_partial and not partial_rotary, "rotary on part of each head in this family")
         fields: dict[str, Any] = {
             "scale": float(1 / np.sqrt(np.float32(head_dim))),
-            "eps": float(self["rms_norm_eps"]),
+            "eps": self.norm_eps,
             "amplitude": rope.amplitude,
             "scaled_context": rope.scaled_context,
             "window": self.size("sliding_window", 1 << 30) if sliding and self["sliding_window"] else 0,
@@ -88,6 +103,8 @@ class GgufArchitecture:
     model_tensors: Mapping[str, str] = field(default_factory=dict)  # beyond the embeddings, final norm and output
     interleaved_rope: bool = False  # rows j and j + d/2 of each query and key head are stored as rows 2j and 2j + 1
     gated_queries: bool = False  # the query matrix has twice the rows
+    selected_by: str = ""  # a key that tells this family's files from the others of the same architecture
+    may_tie: bool = True  # a file without output.weight uses its embeddings instead
 
 
 @dataclass(frozen=True)
@@ -101,3 +118,4 @@ class Family:
     read_scales: Callable[[HfConfig], Scales] = lambda config: Scales()
     norm_offset: float = 0.0  # is added to each norm's stored weight; GGUF stores the sum
     nested_in: str = ""  # the multimodal `model_type` whose `text_config` is of this family
+    biased_roles: Callable[[HfConfig], set[str]] = HfConfig.biased_roles

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from draftwire.errors import Code, DraftwireError, first_line, require
-from draftwire.inputs.textfile import read_json
+from draftwire.inputs.textfile import read_json_object
 from draftwire.provider import TargetView
-from draftwire.sources import locating
+from draftwire.sources import head_kinds, locating, ollama
 from draftwire.sources.file_version import FileVersion, file_version
 from draftwire.sources.gguf.header import read_header
 from draftwire.sources.gguf.tokenizer import GgufTokenizer
@@ -26,23 +26,21 @@ from draftwire.sources.locating import (
 )
 from draftwire.sources.tokenizer import FolderTokenizer, JsonTokenizer, TokenizerSource
 
-METADATA_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
+_USUAL_FILES = ("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja")
+METADATA_FILES = (*_USUAL_FILES, "chat_template.json")  # the last is fetched only if no other file has a template
 
 
-def _read_object(path: Path) -> dict[str, Any]:
-    """Read a JSON object, or return an empty one if there is no such file."""
-    found = read_json(path) if path.is_file() else {}
-    if not isinstance(found, dict):
-        raise DraftwireError(f"{path} must hold a JSON object")
-    return found
-
-
-def read_config(name: str) -> dict[str, Any]:
-    if file := find_file(name):
+def read_config(name: str, headers_only: bool = False) -> dict[str, Any]:
+    """Read the config of a model or of a head, and refuse a kind of head that does not load."""
+    if file := find_file(name, headers_only):
         return dict(open_gguf(file).config)
     if not (path := find_folder(name, ["config.json"]) / "config.json").is_file():
         raise locating.missing_file_error(name, path.name)
-    return _read_object(path)
+    config = read_json_object(path)
+    if not head_kinds.is_eagle3(config):
+        labels = (config.get(key) for key in ("model_type", "architectures", "speculators_model_type"))
+        head_kinds.refuse_unsupported_head(name, *labels)
+    return config
 
 
 def digest_files(files: Sequence[Path]) -> str:
@@ -53,12 +51,18 @@ def digest_files(files: Sequence[Path]) -> str:
     return digest.hexdigest()
 
 
-def _open_tokenizer(name: str) -> TokenizerSource:
-    if file := find_file(name):
+def _open_tokenizer(name: str, headers_only: bool = False) -> TokenizerSource:
+    if file := find_file(name, headers_only):
         return _parse_tokenizer(file, file_version(file))
-    if not ((folder := find_folder(name, METADATA_FILES)) / "tokenizer.json").is_file():
-        raise locating.missing_file_error(name, "tokenizer.json")
-    return _parse_tokenizer(folder, *(file_version(path) for each in METADATA_FILES for path in folder.glob(each)))
+    for patterns in (_USUAL_FILES, METADATA_FILES):
+        if not ((folder := find_folder(name, patterns)) / "tokenizer.json").is_file():
+            raise locating.missing_file_error(name, "tokenizer.json")
+        source = _parse_tokenizer(
+            folder, *(file_version(path) for each in METADATA_FILES for path in folder.glob(each))
+        )
+        if source.chat_templates:
+            break
+    return source
 
 
 @functools.lru_cache(maxsize=4)
@@ -78,20 +82,30 @@ class ModelFiles:
     _tokenizer_source: TokenizerSource
 
     @classmethod
-    def open(cls, model: str | Path, tokenizer: str | Path | None = None) -> "ModelFiles":
-        """Find a model by name or path. `tokenizer` names a model or a tokenizer.json to take the tokenizer from."""
+    def open(
+        cls, model: str | Path, tokenizer: str | Path | None = None, *, headers_only: bool = False, head: bool = False
+    ) -> "ModelFiles":
+        """Find a model by name or path. `tokenizer` names a model or a tokenizer.json to take the tokenizer from.
+
+        With `headers_only` it downloads no GGUF file, and only describes the model. `head` allows an MTP head's file.
+        """
         name = str(model)
-        if file := find_file(name):
-            stored = open_gguf(file)
-            return cls(name, dict(stored.config), stored.files[0], _open_tokenizer(str(tokenizer or stored.files[0])))
-        folder = find_folder(name, METADATA_FILES)
-        return cls(name, read_config(name), folder, _open_tokenizer(str(tokenizer or name)))
+        config = read_config(name, headers_only)
+        is_head = head_kinds.is_eagle3(config) or (config.get(head_kinds.MTP_ONLY) and not head)
+        require(not is_head, f"{name!r} is a prediction head, not a model; give it as the drafter", Code.UNIMPLEMENTED)
+        file = find_file(name, headers_only)
+        path = open_gguf(file).files[0] if file else find_folder(name, _USUAL_FILES)
+        return cls(name, config, path, _open_tokenizer(str(tokenizer or (path if file else name)), headers_only))
 
     @property
     def generation_config(self) -> dict[str, Any]:
         if self._path.is_dir():
-            return _read_object(self._path / "generation_config.json")
+            return read_json_object(self._path / "generation_config.json", optional=True)
         return open_gguf(self._path).generation_config
+
+    @property
+    def modelfile(self) -> ollama.OllamaModel | None:
+        return ollama.find_model(self.name) if self.name.startswith(ollama.PREFIX) else None
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -157,6 +171,17 @@ class ModelFiles:
         """The special tokens by the names that templates use, such as bos_token."""
         return self._tokenizer_source.special_tokens or self._own_tokenizer_source().special_tokens
 
+    @property
+    def chat_bos(self) -> str:
+        """The BOS token if each chat must start with it, whatever its template writes, and otherwise nothing."""
+        source = self._tokenizer_source if self._tokenizer_source.chat_templates else self._own_tokenizer_source()
+        return self.special_tokens.get("bos_token", "") if source.chats_need_bos else ""
+
+    @property
+    def token_aliases(self) -> Mapping[int, int]:
+        """For each id that repeats a token, the id that the tokenizer has for it."""
+        return self._tokenizer_source.aliases
+
     def _own_tokenizer_source(self) -> TokenizerSource:
         """Return the model's own tokenizer, which supplies the template and special tokens that an override lacks."""
         try:
@@ -169,6 +194,8 @@ class ModelFiles:
         for source in (self.config, self.text_config, self.generation_config):
             ids = source.get("eos_token_id")
             found.update([ids] if isinstance(ids, int) else ids or [])
+        if self.vocabulary.get("<|return|>") in found:  # some copies of gpt-oss leave out the token that ends a call
+            found.add(self.vocabulary.get("<|call|>", -1))
         return frozenset(token for token in found if 0 <= token < self.vocab_size)
 
     def weight_files(self) -> list[Path]:
@@ -182,7 +209,7 @@ class ModelFiles:
         return self._path
 
     def tensor_names(self) -> set[str]:
-        """List the tensors from an index or a header. Weights are downloaded only if the Hub will not send a header."""
+        """List the tensors from an index or a header, without downloading any weights."""
         if not self._path.is_dir():
             return set(open_gguf(self._path).tensors)
         if names := locating.weight_map(self.name) or locating.undownloaded_tensor_names(self.name):

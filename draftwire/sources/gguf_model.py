@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from draftwire.errors import Code, DraftwireError
+from draftwire.sources import head_kinds
 from draftwire.sources.families import BY_GGUF_ARCHITECTURE
 from draftwire.sources.family import Family, GgufArchitecture
 from draftwire.sources.gguf.header import GgufHeader, TensorInfo, read_header
-from draftwire.sources.gguf.keys import ROPE_DIVISORS, ConfigDict, GgufKeys
+from draftwire.sources.gguf.keys import ConfigDict, GgufKeys
 from draftwire.sources.gguf.tokenizer import end_tokens
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -40,6 +41,7 @@ class Conversion(Enum):
     INTERLEAVED_ROPE = 1
     PLUS_ONE = 2
     NEGATED_EXP = 3
+    PLUS_INDEX = 4  # EAGLE-3's offsets from draft ids to target ids become the target ids
 
 
 @dataclass(frozen=True)
@@ -97,13 +99,17 @@ def _find_family(header: GgufHeader) -> Family:
         header.refuse("holds only a vision or audio encoder; give the language model's file", Code.UNIMPLEMENTED)
     if kind != "model":
         header.refuse(f"is of the type {kind[:40]!r}, not a model", Code.UNIMPLEMENTED)
+    if name == head_kinds.EAGLE3:
+        return head_kinds.EAGLE3_FAMILY
+    head_kinds.refuse_unsupported_head(str(header.path), name)
+    if f"{name}.vision.block_count" in header.metadata or name == "gptoss":
+        header.refuse("is in Ollama's own layout; use a file that llama.cpp converted", Code.UNIMPLEMENTED)
     if name not in BY_GGUF_ARCHITECTURE:
         known = ", ".join(BY_GGUF_ARCHITECTURE)
         problem = f"has the architecture {name[:40]!r}, and GGUF loads for {known}; try the model's safetensors"
         header.refuse(problem, Code.UNIMPLEMENTED)
-    if f"{name}.vision.block_count" in header.metadata:
-        header.refuse("is in Ollama's own layout; use a file that llama.cpp converted", Code.UNIMPLEMENTED)
-    return BY_GGUF_ARCHITECTURE[name]
+    by_key = {family.gguf.selected_by: family for family in BY_GGUF_ARCHITECTURE[name] if family.gguf}
+    return by_key[next((key for key in by_key if key and header.get(f"{name}.{key}", int, 0)), "")]
 
 
 @functools.lru_cache(maxsize=4)
@@ -115,23 +121,31 @@ def _read_model(parts: tuple[GgufHeader, ...]) -> GgufModel:
     num_tensors = sum(len(part.tensors) for part in parts)
     if not len(stored) == num_tensors == (header.get("split.tensors.count", int, 0) or num_tensors):
         header.refuse("has parts that do not belong together")
-    for needed in ("token_embd.weight", "blk.0.attn_norm.weight"):
-        if needed not in stored:
-            header.refuse(f"is not a whole model: it has no tensor {needed}")
     keys = GgufKeys(header, stored, family.gguf.name)
+    is_eagle3 = family is head_kinds.EAGLE3_FAMILY
+    is_mtp = f"blk.{keys.num_layers}.nextn.eh_proj.weight" in stored and "blk.0.attn_norm.weight" not in stored
+    table = "output.weight" if is_eagle3 else "token_embd.weight"
+    needed = [table, f"blk.{keys.num_layers if is_mtp else keys.num_layers - 1}.attn_norm.weight"]
+    for name in needed if family.gguf.may_tie else [*needed, "output.weight"]:
+        if name not in stored:
+            header.refuse(f"is not a whole model: it has no tensor {name}")
     config: ConfigDict = family.gguf.read_config(keys) | {
         "model_type": family.model_type,
-        "vocab_size": stored["token_embd.weight"].shape[0],
+        "vocab_size": stored[table].shape[0],
         "tie_word_embeddings": "output.weight" not in stored,
         "eos_token_id": sorted(end_tokens(header)),
         "gguf": True,
         "gguf_digest": _digest(parts, stored),
     }
+    if is_mtp:
+        config[head_kinds.MTP_ONLY] = True
     keys.refuse_unread()
     tensors = {}
-    for name, info in _split_fused(header, stored, family.gguf):
+    weights = {name: info for name, info in stored.items() if name not in keys.tensors_in_config}
+    for name, info in _split_fused(header, weights, family.gguf):
         if (hf_name := _hf_name(name, family.gguf, keys)) is None or hf_name in tensors:
             header.refuse_unsupported(f"has the tensor {name[:80]!r}")
+        hf_name = hf_name.removeprefix("model.") if is_eagle3 else hf_name
         tensors[hf_name] = _describe_tensor(header, hf_name, info, family, config["head_dim"])
     return GgufModel(header, [part.path for part in parts], config, tensors)
 
@@ -162,8 +176,7 @@ def _split_fused(
         elif module == "ssm_beta_alpha":
             part_rows = {"ssm_beta": rows // 2, "ssm_alpha": rows // 2}
         else:
-            if name != ROPE_DIVISORS:  # that one is in the config
-                yield name, info
+            yield name, info
             continue
         if min(part_rows.values()) <= 0 or sum(part_rows.values()) != rows or (info.nbytes < rows):
             header.refuse(f"is damaged: the tensor {name[:80]!r} has the impossible shape {info.shape}")
@@ -199,6 +212,8 @@ def _describe_tensor(header: GgufHeader, name: str, info: TensorInfo, family: Fa
         return GgufTensor(info, Conversion.INTERLEAVED_ROPE, head_dim)
     if family.norm_offset == 1 and "norm" in name and ".linear_attn." not in name:
         return GgufTensor(info, Conversion.PLUS_ONE)
+    if name == "d2t":
+        return GgufTensor(info, Conversion.PLUS_INDEX)
     if name.endswith(".A_log"):
         return GgufTensor(info, Conversion.NEGATED_EXP)
     if name.endswith((".conv1d.weight", ".shared_expert_gate.weight")):  # the converter drops a dimension of 1

@@ -10,14 +10,14 @@ from draftwire.provider import TargetView
 from draftwire.sources.blocks import AttentionSpec
 from draftwire.sources.config import DecoderConfig
 from draftwire.sources.files import ModelFiles
-from draftwire.sources.implementation import fallback_max_context, native_config
+from draftwire.sources.head_kinds import TAPS_KEY
+from draftwire.sources.implementation import max_context, native_config
 
 FORMAT, VERSION = "draftwire-head", "1"
 """The format and its version, as `train-head` writes them in the metadata of a head's shard."""
 
 _QWEN_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _EXTRA_LAYER_TYPES = ("deepseek_v3", "glm4_moe")
-_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 class HeadLayout(Enum):
@@ -68,24 +68,19 @@ def find_mtp(files: ModelFiles) -> HeadSource:
     return HeadSource(files.name, files, layout, files.text_config, (depth,), native.head_layer() if native else None)
 
 
-def is_eagle3(config: dict[str, Any]) -> bool:
-    kind = config.get("speculators_model_type")
-    return bool(kind == "eagle3" if kind else "draft_vocab_size" in config)
-
-
 def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | None) -> HeadSource:
     """Describe an EAGLE-3 head from either published config: the flat one (EAGLE, SpecForge) or `speculators`'."""
     named = ((config.get("speculators_config") or {}).get("verifier") or {}).get("name_or_path")
     require(served or named, f"the EAGLE-3 head {name!r} does not name its target; give it with --target")
     target = served if isinstance(served, ModelFiles) else ModelFiles.open(str(served or named))
     nested = dict(config.get("eagle_config") or {})
-    if isinstance(outputs := nested.get(_TAPS_KEY), list):  # SpecForge counts layer outputs, not inputs
-        nested[_TAPS_KEY] = [layer + 1 if type(layer) is int else layer for layer in outputs]
+    if isinstance(outputs := nested.get(TAPS_KEY), list):  # SpecForge counts layer outputs, not inputs
+        nested[TAPS_KEY] = [layer + 1 if type(layer) is int else layer for layer in outputs]
     flat = {**nested, **config, **(config.get("transformer_layer_config") or {})}
     layer, view = DecoderConfig.parse(flat), target.as_target()
     require(layer.num_layers == 1, f"the EAGLE-3 head {name!r} has more than one layer", Code.UNIMPLEMENTED)
     depth, width = view.num_layers, flat.get("target_hidden_size") or layer.hidden_size
-    taps = tuple(flat.get(_TAPS_KEY) or (2, depth // 2, depth - 3))
+    taps = tuple(flat.get(TAPS_KEY) or (2, depth // 2, depth - 3))
     require(
         width == view.hidden_size and all(type(tap) is int and 0 <= tap <= depth for tap in taps),
         f"{name!r} reads the layers {list(taps)} at a width of {width}, "
@@ -93,8 +88,7 @@ def find_eagle3(name: str, config: dict[str, Any], served: str | ModelFiles | No
         Code.FAILED_PRECONDITION,
     )
     # Its own max_position_embeddings is only the length that it was trained at.
-    native = native_config(target.config)
-    context = native.max_context if native else fallback_max_context(target.text_config)
+    context = max_context(target.config)
     layer = replace(layer.head_layer(_window(name, flat, layer)), max_context=context)
     return HeadSource(name, target, HeadLayout.EAGLE3, flat | {"target_hidden_size": width}, taps, layer)
 

@@ -14,11 +14,14 @@ def native_config(config: dict[str, Any]) -> DecoderConfig | None:
 
 def implementation(config: dict[str, Any]) -> DecoderConfig | str:
     """Return the native decoder's config, or the reason why transformers must run the model. Raise if neither can."""
-    require(not config.get("quantization_config"), "quantised checkpoints do not load", Code.UNIMPLEMENTED)
+    quantization = config.get("quantization_config")
+    is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    problem = "quantised checkpoints do not load, apart from gpt-oss's; try a GGUF file of the model"
+    require(not quantization or (is_mxfp4 and config.get("model_type") == "gpt_oss"), problem, Code.UNIMPLEMENTED)
     try:
         return DecoderConfig.parse(config)
     except DraftwireError as error:
-        if error.code is not Code.UNIMPLEMENTED:
+        if error.code is not Code.UNIMPLEMENTED or quantization or config.get("gguf"):
             raise
         reason = error.message
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # a slow import
@@ -31,6 +34,11 @@ def implementation(config: dict[str, Any]) -> DecoderConfig | str:
         Code.UNIMPLEMENTED,
     )
     return reason
+
+
+def max_context(config: dict[str, Any]) -> int:
+    native = native_config(config)
+    return native.max_context if native else fallback_max_context(config | (config.get("text_config") or {}))
 
 
 def fallback_max_context(config: dict[str, Any]) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.inputs.textfile import read_json
-from draftwire.sources import ollama
+from draftwire.sources import head_kinds, ollama
 from draftwire.sources.gguf_model import SPLIT_SUFFIX, open_gguf
 
 if TYPE_CHECKING:
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 SINGLE_FILE, INDEX_FILE, TORCH_FILE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
 _HUB_GGUF = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+(?:@[^:]+)?):([^@]+)(@.+)?")
-_NOT_A_MODEL = re.compile(r"(?i)mmproj|(^|/)mtp-|imatrix\.gguf$")
+_NOT_A_MODEL = re.compile(r"(?i)mmproj|imatrix\.gguf$")
+_QUANTIZATION = re.compile(r"(?i)[-._](UD-)?(I?Q\d\w*|B?F16|F32|MXFP4\w*)$")
 
 
 def _repository(name: str) -> "Repository":
@@ -41,16 +42,21 @@ def find_folder(name: str, patterns: Sequence[str]) -> Path:
     return path if (path := _local_path(name)) and path.is_dir() else _repository(name).fetch(patterns)
 
 
-def find_file(name: str) -> Path | None:
-    """Return the file that a name means, downloaded if need be, or None if it means a folder or a repository."""
+def find_file(name: str, headers_only: bool = False) -> Path | None:
+    """Return the file that a name means, downloaded if need be, or None if it means a folder or a repository.
+
+    With `headers_only`, a file that is not downloaded yet is a copy without its weights.
+    """
     if path := _local_path(name):
         require(path.is_dir() or path.is_file(), f"{name!r} is neither a folder nor a plain file")
         return path if path.is_file() else None
     if name.startswith(ollama.PREFIX):
-        return ollama.find_in_ollama(name)
+        return ollama.find_model(name).file
     if chosen := _parse_hub_gguf(name):
         files = sorted(_choose_gguf(*chosen))
-        return _repository(chosen[0]).fetch([*map(glob.escape, files)]) / files[0]
+        repository = _repository(chosen[0])
+        folder = repository.fetch_headers(files) if headers_only else repository.fetch([*map(glob.escape, files)])
+        return folder / files[0]
     require(not name.lower().endswith(".gguf"), f"there is no file {name!r}", Code.NOT_FOUND)
     return None
 
@@ -58,14 +64,18 @@ def find_file(name: str) -> Path | None:
 def _file_sizes(name: str) -> Mapping[str, int]:
     if folder := _local_path(name):
         return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
-    return _repository(name).sizes
+    return _repository(name).listing.sizes
 
 
-def _gguf_models(name: str) -> dict[str, dict[str, int]]:
-    """Return the size of each GGUF model's files, by the model's name without a suffix."""
+def _is_head(file: str) -> bool:
+    return file.rpartition("/")[2].lower().startswith(head_kinds.FILE_PREFIXES)
+
+
+def _gguf_models(name: str, heads: bool = False) -> dict[str, dict[str, int]]:
+    """Return the size of each GGUF model's files, or each head's, by its name without a suffix."""
     found: dict[str, dict[str, int]] = {}
     for file, size in sorted(_file_sizes(name).items()):
-        if file.endswith(".gguf") and not _NOT_A_MODEL.search(file):
+        if file.endswith(".gguf") and not _NOT_A_MODEL.search(file) and _is_head(file) == heads:
             found.setdefault(SPLIT_SUFFIX.sub("", file).removesuffix(".gguf"), {})[file] = size
     return found
 
@@ -88,14 +98,41 @@ def _shortest_tags(models: Sequence[str]) -> dict[str, str]:
 
 
 def _choose_gguf(name: str, tag: str) -> dict[str, int]:
-    models = _gguf_models(name)
+    models = _gguf_models(name, heads=_is_head(tag))
+    is_listed = _repository(name).listing.is_complete
+    if not models and is_listed:  # a repository of heads alone
+        models = _gguf_models(name, heads=True)
     require(models, f"{name!r} has no GGUF file", Code.NOT_FOUND)
-    if len(found := _models_with_tag(list(models), tag)) != 1:
+    found = _models_with_tag(list(models), tag)
+    if not is_listed:  # the file that the tag means may be one that is not in the cache
+        found = [model for model in found if not model.lower().endswith(f"-ud-{tag.lower()}")]
+    if len(found) != 1:
         tags = _shortest_tags(list(models))
         choices = ", ".join(tags[model] for model in found or models)
         problem = "several GGUF files" if found else "no GGUF file"
+        problem += "" if is_listed else " in the cache"
         raise DraftwireError(f"{name!r} has {problem} for {tag!r}; choose one of {choices}", Code.NOT_FOUND)
     return models[found[0]]
+
+
+def heads_beside(name: str) -> list[str]:
+    """Return the name of an MTP and of an EAGLE-3 file that are published beside a GGUF model, where there are any."""
+    if chosen := _parse_hub_gguf(name):
+        heads = _gguf_models(chosen[0], heads=True)
+        location = f"{chosen[0]}:"
+    elif (path := _local_path(name)) and path.is_file():
+        own = _QUANTIZATION.sub("", SPLIT_SUFFIX.sub("", path.name).removesuffix(".gguf")).lower()
+        in_folder = _gguf_models(str(path.parent), heads=True).items()  # which may hold those of other models
+        heads = {head: files for head, files in in_folder if _QUANTIZATION.sub("", head).lower().endswith(f"-{own}")}
+        location = f"{path.parent}/"
+    else:
+        return []
+    names = []
+    for kind in (head_kinds.MTP, head_kinds.EAGLE3):
+        candidates = [head for head in heads if head.rpartition("/")[2].lower().startswith(f"{kind}-")]
+        candidates.sort(key=lambda head: (not head.lower().endswith("q8_0"), sum(heads[head].values())))
+        names += [location + min(heads[head]) for head in candidates[:1]]
+    return names
 
 
 def missing_file_error(name: str, file: str) -> DraftwireError:
@@ -114,7 +151,7 @@ def missing_file_error(name: str, file: str) -> DraftwireError:
 
 def weight_map(name: str) -> dict[str, str]:
     """Return the shard of each tensor, or nothing if the checkpoint is one file."""
-    index = find_folder(name, [INDEX_FILE, "config.json"]) / INDEX_FILE  # the Hub client warns if nothing matches
+    index = find_folder(name, [INDEX_FILE]) / INDEX_FILE
     stored = read_json(index) if index.is_file() else {"weight_map": {}}
     shards = stored.get("weight_map") if isinstance(stored, dict) else None
     if not (isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())):
@@ -138,8 +175,8 @@ def weight_files(name: str, wanted: Callable[[str], bool] = bool, *, pickled: bo
 
 def undownloaded_tensor_names(name: str) -> set[str] | None:
     """List the tensors of a one-file Hub checkpoint that is not downloaded yet. Return None for any other."""
-    here = _local_path(name) or (find_folder(name, ["config.json"]) / SINGLE_FILE).is_file()
-    return None if here else _repository(name).tensor_names(SINGLE_FILE)
+    here = _local_path(name) or (_repository(name).folder / SINGLE_FILE).is_file()
+    return None if here or SINGLE_FILE not in _file_sizes(name) else _repository(name).tensor_names(SINGLE_FILE)
 
 
 def weight_bytes(name: str) -> int | None:

@@ -10,7 +10,21 @@ from numpy.typing import NDArray
 from draftwire.errors import require
 from draftwire.sources.blocks import unsupported_if
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "longrope")
+_OLD_NAMES = {"su": "longrope", "mrope": "default"}  # on text, M-RoPE is the plain one
+
+USE_LONG_FACTOR = "use_long_factor"
+"""Our own entry in a LongRoPE's parameters. Without it, the context ends where the short factors do."""
+
+
+def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's rope. `rope_scaling`, the older name of `rope_parameters`, wins."""
+    return dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+
+
+def rope_type(parameters: Mapping[str, Any]) -> str:
+    name = str(parameters.get("rope_type") or parameters.get("type") or "default")
+    return _OLD_NAMES.get(name, name)
 
 
 class Rope:
@@ -18,8 +32,10 @@ class Rope:
 
     def __init__(self, parameters: Mapping[str, Any], max_positions: int) -> None:
         self._parameters = given = {key: value for key, value in parameters.items() if value is not None}
-        self._type = given.get("rope_type", given.get("type", "default"))
+        self._type = rope_type(given)
         unsupported_if(self._type not in _ROPE_TYPES, f"the rope type {self._type!r}")
+        for key in ("rope_theta", "factor", "attention_factor", "attn_factor"):
+            require(0 < given.get(key, 1) < math.inf, f"config.json: the rope's {key} must be a positive number")
         self._theta = float(given["rope_theta"])
         self._original_context = given.get("original_max_position_embeddings", max_positions)
         self.amplitude = 1.0
@@ -29,13 +45,21 @@ class Rope:
             has_mscales = given.get("mscale") and given.get("mscale_all_dim")
             above, below = (given["mscale"], given["mscale_all_dim"]) if has_mscales else (1, 0)
             growth = 0.1 * math.log(max(factor, 1))
-            self.amplitude = float(given.get("attention_factor", (1 + above * growth) / (1 + below * growth)))
-            self.scaled_context = int(self._original_context * factor)
+            amplitude = (1 + above * growth) / (1 + below * growth) * given.get("attn_factor", 1)
+            self.amplitude = float(given.get("attention_factor", amplitude))
+            self.scaled_context = max(int(self._original_context * factor), max_positions)
+        elif self._type == "longrope":
+            factor = given.get("factor", max_positions / self._original_context)
+            amplitude = math.sqrt(1 + math.log(max(factor, 1), self._original_context))
+            self.amplitude = float(given.get("attention_factor", amplitude))
+            is_long = given.get(USE_LONG_FACTOR)
+            given["rope_divisors"] = given["long_factor" if is_long else "short_factor"]
+            self.scaled_context = int(max_positions if is_long else min(self._original_context, max_positions))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Rope":
-        """Read the rope of a model that has one. `rope_scaling`, the older name of `rope_parameters`, wins."""
-        parameters = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        """Read the rope of a model that has one."""
+        parameters = rope_parameters(config)
         by_layer_type = any(isinstance(value, dict) for value in parameters.values())
         unsupported_if(by_layer_type, "a rope for each layer type in this family")
         defaults = {
@@ -62,7 +86,7 @@ class Rope:
     def _scale(self, base: NDArray[Any], width: int) -> NDArray[Any]:
         """Divide the frequencies by the factor. Llama 3 and YaRN keep the high ones, and blend those between."""
         given = self._parameters
-        if self._type == "default":
+        if self._type in ("default", "longrope"):
             return base
         factor = given.get("factor", 1) if self._type == "proportional" else given["factor"]
         kept: Any = 0
@@ -78,5 +102,6 @@ class Rope:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, width - 1)
             kept = 1 - np.clip((np.arange(len(base), dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
+            kept = kept * given.get("extrapolation_factor", 1)
         scaled: NDArray[Any] = (1 - kept) * base / factor + kept * base
         return scaled

@@ -7,11 +7,15 @@ import pytest
 
 from draftwire import DraftwireError, plan
 from draftwire.sources.files import ModelFiles
+from draftwire_cli.check import check
 from draftwire_cli.options import DRAFTER
 from draftwire_cli.services import auto, fit, planning
 from draftwire_cli.services.memory import DeviceMemory
+from support.families import native_family
+from support.gguf_files import write_gguf
 from support.models import decoder_of, write_tokenizer
 from support.servers import run_draftwire
+from support.tool_templates import template
 
 
 def described(model, folder, **changes):
@@ -126,3 +130,28 @@ def test_a_model_that_cannot_fit_is_refused_with_one_that_can(monkeypatch, name,
     else:
         with pytest.raises(DraftwireError, match=rf"are 16\.0 GB, and there are .*{advice}"):
             fit.check_fit(name, DeviceMemory(int(memory), 0), with_drafter=True)
+
+
+@pytest.mark.parametrize("name", ["org/safetensors", "org/gguf:Q8_0"])
+def test_check_describes_a_model_on_the_hub_and_downloads_no_weights(hub, tmp_path, capsys, name):
+    model = native_family("phi4-mini", tmp_path / "model")
+    write_tokenizer(model, template=template("hermes"))
+    hub.push("org/safetensors", model)
+    (tmp_path / "gguf").mkdir()
+    write_gguf(model, tmp_path / "gguf/phi-Q8_0.gguf", split=9)
+    hub.push("org/gguf", tmp_path / "gguf")
+    check(name)
+    assert capsys.readouterr().out.splitlines()[1:6] == [
+        "runs: natively",
+        "context: 512 tokens, or 4,096 with --max-context",
+        "memory: 0.00 GB of weights, and 0.00 GB for a request of 4,096 tokens",
+        "tool calls: the hermes format, which the chat template writes",
+        f"admitted: {name}, drafted by ngram",
+    ]
+    assert not [file for file in hub.downloads if file.endswith((".gguf", ".safetensors"))]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+def test_the_estimate_of_a_requests_memory_is_near_what_it_takes(tmp_path, family):
+    decoder = decoder_of(native_family(family, tmp_path, head_dim=128))
+    assert decoder.config.state_bytes(16_000) == pytest.approx(decoder.footprint.nbytes(16_000), rel=0.05)

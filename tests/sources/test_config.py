@@ -23,6 +23,7 @@ SIZES = {"hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 6, "nu
 SIZES |= {"pad_token_id": None}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"type": "longrope", "short_factor": [1.5], "long_factor": [9.0]}
 WIDE = {"head_dim": 64, "rope_theta": 1e6}
 ALTERNATING = ["sliding_attention", "full_attention"] * 3
 SPELLINGS = [
@@ -44,6 +45,8 @@ SPELLINGS = [
     ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     ("smollm3", {"no_rope_layers": [0, 1, 1, 0, 1, 1], "use_sliding_window": True, "sliding_window": 9}),
     ("smollm3", WIDE | {"no_rope_layer_interval": 2, "rope_scaling": YARN}),
+    ("qwen2_5_vl_text", {"rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 0]}}),
+    ("phi3", {"max_position_embeddings": 131072, "partial_rotary_factor": 0.5, "rope_scaling": LONGROPE}),
     ("granite", {"residual_multiplier": 0.2, "attention_multiplier": 0.1}),
     ("gemma4_text", {"global_head_dim": 64, "num_global_key_value_heads": 2}),
     ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
@@ -86,7 +89,7 @@ def test_yarn_lengthens_the_context():
     [
         ("qwen4_text", {}, "model type 'qwen4_text'"),
         ("llama", {"partial_rotary_factor": 0.5}, "part of each head"),
-        ("qwen3", {"rope_scaling": {"rope_type": "longrope"}}, "rope type 'longrope'"),
+        ("qwen3", {"rope_scaling": {"rope_type": "dynamic"}}, "rope type 'dynamic'"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 6}, "'chunked_attention'"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "'sigmoid'"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),

@@ -98,7 +98,7 @@ def test_a_damaged_header_loads_or_is_refused(sound, data):
 
 @pytest.fixture(scope="module")
 def families(tmp_path_factory):
-    names = ("qwen3", "qwen3.5-moe", "gemma3", "gemma4", "gemma4-moe")
+    names = ("qwen3", "qwen3.5-moe", "gemma3", "gemma4", "gemma4-moe", "gpt-oss", "phi4-mini", "ministral3")
     models = [native_family(name, tmp_path_factory.mktemp("family")) for name in names]
     models.append(write_spm_model(tmp_path_factory.mktemp("family")))
     return {model: list(read_header(Path(write_gguf(model, f"{model}/m.gguf"))).metadata) for model in models}
@@ -151,12 +151,15 @@ def test_a_header_is_read_no_further_than_its_limit_in_a_huge_file(sound):
         ({"general.architecture": "clip"}, "only a vision or audio encoder"),
         ({"general.type": "adapter"}, "'adapter', not a model"),
         ({"llama.vision.block_count": 2}, "Ollama's own layout"),
-        ({"llama.expert_count": 8}, "setting 'llama.expert_count'"),
+        ({"llama.expert_shared_count": 8}, "setting 'llama.expert_shared_count'"),
+        ({"general.architecture": "dflash"}, "head of the kind DFlash"),
+        ({"general.architecture": "gemma4-assistant"}, "head of the kind Gemma 4 assistant"),
+        ({"llama.block_count": 3}, "no tensor blk.2.attn_norm.weight"),
         ({"llama.attention.causal": False}, "llama.attention.causal"),
         ({"llama.rope.dimension_count": 8}, "llama.rope.dimension_count to 8"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope'"),
         ({"llama.attention.head_count_kv": [1, 2]}, "varies llama.attention.head_count_kv"),
-        ({"llama.block_count": 1 << 30}, "cannot make its"),
+        ({"llama.block_count": 1 << 30}, "in 1073741824 blocks"),
         ({"llama.context_length": None}, "has no llama.context_length"),
         ({"tokenizer.ggml.merges": ["e ?"]}, "a merge of its tokenizer"),
     ],

@@ -1,6 +1,5 @@
 """From a model's name to its files: folders, the Hub and Ollama's store."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,28 +7,14 @@ import pytest
 import transformers
 from huggingface_hub import constants
 
-from draftwire.errors import DraftwireError
+from draftwire.errors import Code, DraftwireError
 from draftwire.runtime.weights.reading import WeightFiles
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.hub import repository
 from draftwire.sources.locating import smaller_quantizations, weight_bytes, weight_files
 from support.gguf_files import BLOCKY, write_gguf
-from support.hub import ADVICE, Hub
+from support.hub import ADVICE
 from support.models import EOS, write_model
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    served = Hub()
-    monkeypatch.setattr(constants, "ENDPOINT", served.url)
-    template = served.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    yield served
-    served.stop()
-    repository.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +22,15 @@ def quantisations(tmp_path_factory):
     """A repository as people publish them. Only the names say Q4_K_M."""
     model, folder = write_model(tmp_path_factory.mktemp("model"), **BLOCKY), tmp_path_factory.mktemp("quantisations")
     (folder / "F32").mkdir()
-    for name in ("tiny-Q4_K_M", "tiny-UD-Q4_K_M", "tiny-UD-Q4_K_XL", "tiny-IQ4_XS", "mmproj-Q8_0"):
+    for name in (
+        "tiny-Q4_K_M",
+        "tiny-UD-Q4_K_M",
+        "tiny-UD-Q4_K_XL",
+        "tiny-IQ4_XS",
+        "mmproj-Q8_0",
+        "mtp-tiny-Q8_0",
+        "eagle3-tiny-Q8_0",
+    ):
         write_gguf(model, folder / f"{name}.gguf", "Q4_0")
     write_gguf(model, folder / "tiny.q8_0.gguf", "Q8_0")
     write_gguf(model, folder / "F32/tiny-F32.gguf", split=12)
@@ -130,27 +123,65 @@ def test_a_name_that_picks_no_file_gets_the_choices(hub, quantisations):
     assert not hub.downloads
 
 
-def test_a_model_is_found_in_ollamas_store(tmp_path, monkeypatch, quantisations):
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
-    (tmp_path / "blobs").mkdir()
-    blob = Path(shutil.copy(quantisations / "tiny.q8_0.gguf", tmp_path / "blobs" / f"sha256-{'a' * 64}"))
+def test_offline_a_tag_means_what_it_did_online(hub, quantisations, tmp_path, monkeypatch):
+    hub.push("org/q", quantisations)
+    downloaded = weight_files("org/q:UD-Q4_K_M"), weight_files("org/q:Q4_K_XL")
+    repository.cache_clear()
+    hub.down = True
+    assert (weight_files("org/q:UD-Q4_K_M"), weight_files("org/q:Q4_K_XL")) == downloaded
+    assert "could not be fetched" in failure(weight_files, "org/q:Q4_K_M")
+    older = shutil.copytree(tmp_path / "cache", tmp_path / "older", ignore=shutil.ignore_patterns("trees"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(older))  # as an older client left it, with no listing
+    repository.cache_clear()
+    assert "no GGUF file in the cache for 'Q4_K_M'" in failure(weight_files, "org/q:Q4_K_M")
 
-    def manifest(path, *kinds, digest=f"sha256:{'a' * 64}"):
-        layers = [{"mediaType": f"application/vnd.ollama.image.{kind}", "digest": digest} for kind in kinds]
-        (path := tmp_path / "manifests" / path).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"layers": layers}))
 
-    for name, path in {
-        "tiny": "registry.ollama.ai/library/tiny/latest",
-        "tiny3.2:1b-q8_0": "registry.ollama.ai/library/tiny3.2/1b-q8_0",
-        "someone/tiny:1b": "registry.ollama.ai/someone/tiny/1b",
-        "hf.co/org/tiny:Q8_0": "hf.co/org/tiny/Q8_0",
-    }.items():
-        manifest(path, "template", "model")
-        assert ModelFiles.open(f"ollama:{name}").weight_files() == [blob]
-    manifest("registry.ollama.ai/library/tiny/tuned", "model", "adapter")
-    manifest("registry.ollama.ai/library/tiny/odd", "model", digest="../../elsewhere")
-    assert "has an adapter" in failure(ModelFiles.open, "ollama:tiny:tuned")
-    assert "names no GGUF file" in failure(ModelFiles.open, "ollama:tiny:odd")
-    assert "ollama pull other:1b" in failure(ModelFiles.open, "ollama:other:1b")
-    assert "not of the form" in failure(ModelFiles.open, "ollama:../tiny")
+def test_a_hub_that_does_not_answer_costs_a_cached_model_only_the_deadline(hub, tiny, monkeypatch):
+    hub.push("org/model", tiny)
+    hub.push("org/other", tiny)
+    files = ModelFiles.open("org/model").weight_files()
+    repository.cache_clear()
+    hub.answering.clear()
+    for name in ("CACHED_DEADLINE_SECONDS", "DEADLINE_SECONDS"):
+        monkeypatch.setattr(f"draftwire.sources.hub.{name}", 0.2)
+    assert ModelFiles.open("org/model").weight_files() == files
+    with pytest.raises(DraftwireError, match="did not answer") as caught:
+        ModelFiles.open("org/other")
+    assert caught.value.code is Code.UNAVAILABLE
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_tried_again_when_it_says(hub, tiny, monkeypatch, status):
+    hub.push("org/model", tiny)
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    hub.faults = [(status, {"Retry_After": 7})]
+    assert ModelFiles.open("org/model").weight_files() and waits == [7]
+    for answered in range(1, 12):  # whichever request of a first start it refuses
+        hub.push(name := f"org/model-{answered}", tiny)
+        hub.faults = [*[None] * answered, (status, {"Retry_After": 1})]
+        assert ModelFiles.open(name).weight_files()
+    hub.faults = [(status, {"Retry_After": 3600})]
+    with pytest.raises(DraftwireError, match="try again later") as caught:
+        ModelFiles.open("org/another")
+    assert caught.value.code is Code.UNAVAILABLE
+
+
+def test_reading_a_newer_config_leaves_the_cached_model_usable_offline(hub, tiny, tmp_path):
+    hub.push("org/model", tiny)
+    old = ModelFiles.open("org/model").weight_files()
+    hub.push("org/model", write_model(tmp_path / "newer", num_hidden_layers=1))
+    for down, download, layers in ((False, False, 1), (True, True, 2), (False, True, 1), (True, True, 1)):
+        repository.cache_clear()
+        hub.down = down
+        files = ModelFiles.open("org/model")
+        assert files.config["num_hidden_layers"] == layers and files.tensor_names()
+        assert not download or (files.weight_files() == old) == (layers == 2)
+
+
+def test_a_token_without_access_is_told_to_request_it(hub, tiny, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    hub.push("org/gated", tiny)
+    hub.gated.add("org/gated")
+    message = failure(ModelFiles.open, "org/gated")
+    assert "request access at https://huggingface.co/org/gated" in message and "hf auth login" not in message

@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from draftwire.runtime.backends.cuda.matrices import DeviceMatrix, DeviceSegment
 from draftwire.runtime.backends.cuda.ops import TritonOps
-from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
+from draftwire.runtime.backends.mixers import AttentionBatch, AttentionWeights, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.ops import Experts, SampleRequest
 from draftwire.runtime.cache.paged import PageTable
 from draftwire.runtime.cache.recurrent import RecurrentRow
@@ -29,7 +29,7 @@ ATTENTIONS = [
     (AttentionSpec(32, 8, 128, 0.1, 1e-5, (0.0,) * 64), torch.float16),
     (AttentionSpec(16, 8, 256, 0.1, 1e-5, (0.0,) * 128, window=4096, soft_cap=50.0), torch.float32),
     (AttentionSpec(16, 2, 512, 1.0, 1e-5, (0.0,) * 64, value_norm=True), torch.bfloat16),
-    (AttentionSpec(16, 4, 128, 0.1, 1e-5, (0.0,) * 64), torch.int8),
+    (AttentionSpec(16, 4, 128, 0.1, 1e-5, (0.0,) * 64, query_growth=0.1), torch.int8),
 ]
 
 
@@ -66,12 +66,16 @@ def one_pass(ops, counts, length):
         ops.linear(x, matrix(HIDDEN, HIDDEN, kind))
     stacks = [matrix(1536, HIDDEN, experts=128)], [matrix(HIDDEN, 768, experts=128)]
     ops.experts(x, empty(tokens, 128), Experts(ExpertsSpec(128, 8, 768, Activation.SILU), *stacks, None), x)
+    ops.gated(x, Activation.CLAMPED_SWIGLU)
     for spec, dtype in ATTENTIONS:
         layout = ops.page_layout(spec, 32, dtype)
         rows = [PageTable(layout, 0).extend(length, count, 0) for count in counts]
-        mixers = ops.begin([AttentionBatch(spec, layout, rows, torch.empty(tokens, 2, len(spec.frequencies)))], None)
+        mixers = ops.begin(
+            [AttentionBatch(spec, layout, rows, torch.empty(tokens, spec.rotary_rows, len(spec.frequencies)))], None
+        )
+        sinks = empty(spec.heads) if spec.query_growth else None
         qkv = empty(tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
-        mixers.attend(0, tokens % 32, qkv, empty(spec.head_dim), empty(spec.head_dim))
+        mixers.attend(0, tokens % 32, qkv, AttentionWeights(empty(spec.head_dim), empty(spec.head_dim), sinks))
     net = DeltaNetSpec(16, 32, 128, 128, 4)
     state, past = empty(24, 32, 128, 128), empty(3, 24, net.width)
     mixers = ops.begin(

@@ -1,5 +1,6 @@
 """Tiny checkpoints of native families and of others, and of every layout of prediction head."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.models import VOCAB, write_model
+from support.models import SIZES, VOCAB, write_model, write_tokenizer
 
 HYBRID = {
     "hidden_size": 64,
@@ -29,7 +30,7 @@ SETTINGS = {
     "smollm3": {"no_rope_layers": [1, 0]},
     "granitemoe": _GRANITE | {"num_local_experts": 5, "intermediate_size": 40, "num_experts_per_tok": 2},
     "gemma3_text": {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
-    "phi3": {},
+    "olmo": {},
     "qwen3_moe": EXPERTS | {"num_experts": 4},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
@@ -63,6 +64,14 @@ _GEMMA4 = _GEMMA | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "num_
 _GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _LAYER_INPUTS = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB}
 _JOINED = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GPT_OSS = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_local_experts": 6, "sliding_window": 8}
+GPT_OSS |= {"max_position_embeddings": 131072, "initializer_range": 0.4}  # large enough to reach the SwiGLU's limits
+_MINISTRAL3_ROPE = YARN | {"factor": 128.0, "original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.1}
+_MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+_PHI4_MINI = {"rope_parameters": _LONGROPE | {"partial_rotary_factor": 0.5}, "tie_word_embeddings": True}
+_PHI4_MINI |= {"max_position_embeddings": 4096, "original_max_position_embeddings": 512, "hidden_size": 96}
+_PHI4_MINI |= {"num_attention_heads": 8}
 NATIVE = {
     "mistral": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
@@ -84,21 +93,71 @@ NATIVE = {
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "use_sliding_window": True, "sliding_window": 8}),
     "granite": ("granite", _GRANITE),
     "granite-moe": ("granitemoe", SETTINGS["granitemoe"]),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 9}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL3_ROPE}),
+    "phi3": ("phi3", {"sliding_window": 9, "original_max_position_embeddings": 512}),
+    "phi4-mini": ("phi3", _PHI4_MINI),
 }
 """Between them they use every part of a block."""
 
 
 def native_family(name, folder, **changes):
     family, settings = NATIVE[name]
-    model = write_model(folder, family, **settings | changes)
+    model = write_model(folder, family, **copy.deepcopy(settings | changes))
     tensors = load_file(f"{model}/model.safetensors")
     for name in tensors:  # as they start, these would hide mistakes
         if name.endswith("layer_scalar"):
             tensors[name] = tensors[name] * (0.7 + 0.5 * torch.rand(1)).to(tensors[name].dtype)
+        elif name.endswith("_proj_bias"):
+            tensors[name] = torch.randn_like(tensors[name])
         elif name.endswith("A_log"):  # a state that lasts
             tensors[name] = tensors[name] - 4
     save_file(tensors, f"{model}/model.safetensors", {"format": "pt"})
     return model
+
+
+_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "embed_dim": 16,
+    "num_heads": 2,
+    "intermediate_size": 8,
+    "out_hidden_size": 72,
+}
+_PIXTRAL = {"model_type": "pixtral", "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
+_MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 2, 2]}}
+_QWEN3_VL = _MROPE | {"head_dim": 12}
+MULTIMODAL = {
+    "qwen2-vl": ("qwen2_vl", _MROPE, _VISION),
+    "qwen2.5-vl": ("qwen2_5_vl", _MROPE, _VISION),
+    "qwen3-vl": ("qwen3_vl", _QWEN3_VL, _VISION | {"deepstack_visual_indexes": [0]}),
+    "qwen3-vl-moe": ("qwen3_vl_moe", _QWEN3_VL | SETTINGS["qwen3_moe"], _VISION | {"deepstack_visual_indexes": [0]}),
+    "mistral-small-3": ("mistral3", {"model_type": "mistral", "sliding_window": None}, _PIXTRAL),
+    "ministral-3": ("mistral3", {"model_type": "ministral3", **NATIVE["ministral3"][1]}, _PIXTRAL),
+}
+
+
+def write_multimodal(name, folder):
+    """Write a whole checkpoint with a vision tower, and return it as transformers runs it."""
+    model_type, text, vision = copy.deepcopy(MULTIMODAL[name])
+    config = transformers.AutoConfig.for_model(model_type, text_config=SIZES | text, vision_config=vision)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return model
+
+
+def as_mxfp4(tensors):
+    """Replace gpt-oss's experts with random codes and scales, as its publisher stores them."""
+    torch.manual_seed(0)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(121, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
 
 
 def write_with_head(folder, family, **changes):

@@ -16,6 +16,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.gated, self.downloads, self.down = {}, set(), [], False
+        self.faults = []  # the status and headers of each next reply, or None to answer it as usual
+        self.answering = threading.Event()
+        self.answering.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, repository, folder, branch="main"):
@@ -26,6 +29,7 @@ class Hub(ThreadingHTTPServer):
         return commit
 
     def stop(self):
+        self.answering.set()
         self.shutdown()
         self.server_close()
 
@@ -44,6 +48,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
+        hub.answering.wait()
+        if hub.faults and (fault := hub.faults.pop(0)):
+            return self.reply(fault[0], {}, **fault[1])
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", urlsplit(self.path).path)
         if hub.down or not route:
             return self.reply(403 if hub.down else 404, {})
@@ -59,9 +66,13 @@ class _Handler(BaseHTTPRequestHandler):
         if action != "resolve":
             return self.reply(200, {"id": repository, "sha": commit, "siblings": [{"rfilename": n} for n in files]})
         if repository in hub.gated:
-            return self.reply(401, {}, X_Error_Code="GatedRepo", X_Error_Message=ADVICE)
+            return self.reply(
+                403 if self.headers["Authorization"] else 401, {}, X_Error_Code="GatedRepo", X_Error_Message=ADVICE
+            )
         if file not in files:
             return self.reply(404, {}, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return self.reply(206, files[file][int(wanted[1]) : int(wanted[2]) + 1])
         hub.downloads += [file] * (self.command == "GET")
         return self.reply(200, files[file], X_Repo_Commit=commit, ETag=f'"{digests[file]}"')
 

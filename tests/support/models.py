@@ -21,6 +21,19 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
 
 transformers.logging.disable_progress_bar()
 
@@ -65,21 +78,8 @@ def write_spm_model(folder, **options):
 
 
 def write_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard="1GB", **changes):
-    sizes = {
-        "vocab_size": VOCAB,
-        "hidden_size": 72,
-        "intermediate_size": 101,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "initializer_range": 0.2,
-        "bos_token_id": 1,
-        "eos_token_id": EOS,
-        "pad_token_id": None,
-    }
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | changes))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SIZES | changes))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes

@@ -111,6 +111,8 @@ class Harness:
             tokenizer=backend,
             vocab_size=backend.get_vocab_size(),
             eos_token_ids=lambda: frozenset([self.end]),
+            chat_bos="",
+            token_aliases={},
             chat_templates={"default": source},
             special_tokens={"bos_token": "", "eos_token": end},
         )

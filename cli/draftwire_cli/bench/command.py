@@ -52,7 +52,7 @@ def bench(
         model, tokenizer = connection.model or options.TARGET, connection.tokenizer
         for later in set(draft_model[1:]) - {"auto"}:  # check them now, and not after the first has been measured
             plan = planning.pair_plan(later)
-            planning.review(model, plan, connection.device, tokenizer=tokenizer, read_remote_model=True).admitted()
+            planning.review(model, plan, connection.device, tokenizer=tokenizer, dry_run=True).admitted()
 
     cases: list[Case] = []
     console = Console(stderr=True)

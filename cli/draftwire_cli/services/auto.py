@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from draftwire.errors import DraftwireError, require
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.heads import find_mtp
-from draftwire.sources.locating import weight_bytes
+from draftwire.sources.locating import heads_beside, weight_bytes
 from draftwire_cli.options import DRAFTER
 from draftwire_drafter.providers.pairing import Pairing
 from draftwire_drafter.providers.spec import MTP_PREFIX, ProviderSpec
@@ -53,6 +53,8 @@ def choices(target: ModelFiles) -> Iterator[DrafterChoice]:
     with contextlib.suppress(DraftwireError):
         find_mtp(target)
         yield DrafterChoice(MTP_PREFIX + target.name, "the checkpoint has a prediction head of its own")
+    for head in heads_beside(target.name):
+        yield DrafterChoice(head, "it is a prediction head that is published beside the target", same_ids=True)
     view, config = target.as_target(), target.text_config
     size = weight_bytes(target.name) or 24 * view.num_layers * view.hidden_size**2  # 12 squares a layer, in 16 bits
     for small in SIBLINGS:
@@ -67,11 +69,13 @@ def choices(target: ModelFiles) -> Iterator[DrafterChoice]:
         yield DrafterChoice(DEFAULT.name, "the target has no head or small sibling to use, and is much larger than it")
 
 
-def choose(target: ModelFiles, attempt: Callable[[ProviderSpec], T], say: Callable[[str], None]) -> T:
+def choose(
+    target: ModelFiles, attempt: Callable[[ProviderSpec], T], say: Callable[[str], None], headers_only: bool = False
+) -> T:
     """Return what `attempt` makes of the first choice that can be fetched and loaded, or else of prompt lookup."""
     for choice in choices(target):
         try:
-            spec = ProviderSpec.find(choice.name, target)
+            spec = ProviderSpec.find(choice.name, target, headers_only)
             require(not choice.same_ids or spec.pairing(target) is not Pairing.TEXT, "its tokenizer is another")
             say(f"auto chose {choice.name}: {choice.reason}")
             return attempt(spec)

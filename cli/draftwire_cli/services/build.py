@@ -16,7 +16,9 @@ from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
 from draftwire.provider import Provider
 from draftwire.request import Request
+from draftwire.sources import context
 from draftwire.sources.files import ModelFiles, digest_files
+from draftwire.sources.implementation import max_context
 from draftwire_cli import options
 from draftwire_cli.services import auto, planning
 from draftwire_cli.services.config import DrafterConfig, ServiceConfig, VerifierConfig
@@ -87,6 +89,19 @@ def build_drafter(
     return DraftEngine(name, provider, caches, _compute(config), config.window)
 
 
+def with_context_flags(files: ModelFiles, config: VerifierConfig) -> ModelFiles:
+    """Return the model with the rope that --yarn-factor and --max-context ask for."""
+    require(config.yarn_factor or not config.yarn_original_context, "--yarn-original-context needs --yarn-factor")
+    changed = files.config
+    if config.yarn_factor:
+        changed = context.with_yarn(changed, config.yarn_factor, config.yarn_original_context)
+    changed = context.with_context(changed, config.max_context)
+    longest = max_context(context.with_long_factors(changed))
+    if config.max_context is None and longest > max_context(changed):
+        log.warning("the context is %d tokens; --max-context can raise it to %d", max_context(changed), longest)
+    return replace(files, config=changed)
+
+
 def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
     """Load the whole target, or under torchrun this rank's part of it."""
     from draftwire.runtime.backends.devices import open_ops
@@ -120,7 +135,7 @@ def build_verifier(
     memory = DeviceMemory.measure(config.device)
     check_fit(config.model, memory, _drafts_here(plan), config.quantization, Ranks.from_environment().count)
     review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
-    files = review.admitted()
+    files = with_context_flags(review.admitted(), config)
     if config.auto_drafter and not any(auto.choices(files)):
         config, plan = replace(config, drafter=None), Disabled()
     planning.warn_of_idle_lookahead(plan, config.lookahead)

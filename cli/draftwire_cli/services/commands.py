@@ -81,9 +81,9 @@ def _run_worker_rank(config: VerifierConfig) -> None:
     """Load this rank's part of a sharded target, and compute for rank 0 until it closes."""
     from draftwire.runtime.backends.sharded import ShardedOps
     from draftwire.sources.files import ModelFiles
-    from draftwire_cli.services.build import load_target
+    from draftwire_cli.services.build import load_target, with_context_flags
 
-    ops = load_target(ModelFiles.open(config.model, config.tokenizer), config).ops
+    ops = load_target(with_context_flags(ModelFiles.open(config.model, config.tokenizer), config), config).ops
     assert isinstance(ops, ShardedOps)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)  # torchrun signals every rank, and rank 0 needs the others to drain

@@ -102,7 +102,15 @@ class VerifierConfig(ServiceConfig):
         str, Option(help="Memory for earlier answers, which later ones with the same salt draft from. 0 keeps none.")
     ] = "16MiB"
     tap_buffer: Annotated[str, Option(help="Memory per request for the hidden states that heads read.")] = "64MiB"
-    max_context: Annotated[int | None, Option(min=2, help="Cap the model's context, in tokens.")] = None
+    max_context: Annotated[int | None, Option(min=2, help="The context, in tokens. It cannot exceed the model's.")] = (
+        None
+    )
+    yarn_factor: Annotated[
+        float | None, Option(min=1, max=128, help="Lengthen the model's context this many times, by YaRN scaling.")
+    ] = None
+    yarn_original_context: Annotated[
+        int | None, Option(min=2, help="The context that --yarn-factor multiplies.", show_default="the model's")
+    ] = None
     max_rows: Annotated[int, Option(min=1, help="The most sequences in a batch.")] = Limits.max_rows
     max_waiting: Annotated[int, Option(min=0, help="The most requests that may wait.")] = Limits.max_waiting_requests
     idle_row_seconds: Annotated[int, Option(min=1, help="How long a Verify row may idle.")] = Limits.idle_row_seconds

@@ -61,9 +61,12 @@ class AdmissionReview:
 
 
 def review(
-    model: str, plan: Plan, device: str, *, tokenizer: str | None = None, read_remote_model: bool = False
+    model: str, plan: Plan, device: str, *, tokenizer: str | None = None, dry_run: bool = False
 ) -> AdmissionReview:
-    """Collect every problem that configs, tokenizers and tensor names can show. No weights are loaded."""
+    """Collect every problem that configs, tokenizers and tensor names can show. No weights are loaded.
+
+    A `dry_run` downloads no weights either, and reads a remote drafter's model too.
+    """
     problems: list[str] = []
 
     @contextlib.contextmanager
@@ -76,7 +79,7 @@ def review(
     target = draft = pairing = None
     native = draft_native = True
     with collecting():
-        target = ModelFiles.open(model, tokenizer)
+        target = ModelFiles.open(model, tokenizer, headers_only=dry_run)
     if target:
         with collecting():
             target.check_tokenizer()
@@ -85,8 +88,8 @@ def review(
     with collecting():
         if isinstance(plan, Embedded) and target and not problems:
             draft = ProviderSpec(MTP_PREFIX + model, find_mtp(target))
-        elif isinstance(plan, External) and plan.model and (read_remote_model or plan.placement.mode != "remote"):
-            draft = ProviderSpec.find(plan.model, target or model)
+        elif isinstance(plan, External) and plan.model and (dry_run or plan.placement.mode != "remote"):
+            draft = ProviderSpec.find(plan.model, target or (None if dry_run else model), dry_run)
     draft_files = draft.source if draft and isinstance(draft.source, ModelFiles) else None
     if draft_files:
         with collecting(f"the draft model {draft_files.name!r} cannot be run: "):

@@ -11,7 +11,8 @@ from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.lookup import NgramProvider
 from draftwire.provider import Provider
 from draftwire.sources.files import ModelFiles, digest_files, read_config
-from draftwire.sources.heads import HeadSource, find_eagle3, find_mtp, is_eagle3
+from draftwire.sources.head_kinds import MTP_ONLY, is_eagle3
+from draftwire.sources.heads import HeadSource, find_eagle3, find_mtp
 from draftwire_drafter.providers.pairing import Pairing, map_tokens, stored_tokenizer
 from draftwire_drafter.providers.vocabulary import read_vocabulary
 
@@ -35,7 +36,7 @@ class ProviderSpec:
     target: str | ModelFiles | None = None
 
     @classmethod
-    def find(cls, name: str, target: str | ModelFiles | None = None) -> "ProviderSpec":
+    def find(cls, name: str, target: str | ModelFiles | None = None, headers_only: bool = False) -> "ProviderSpec":
         """Resolve a name. An EAGLE-3 head takes its tokenizer and embeddings from `target`."""
         if name == "ngram":
             return cls(name, NgramProvider)
@@ -43,15 +44,20 @@ class ProviderSpec:
             if name.startswith(MTP_PREFIX):
                 if isinstance(target, ModelFiles) and name == MTP_PREFIX + target.name:  # it may have --tokenizer
                     return cls(name, find_mtp(target))
-                return cls(name, find_mtp(ModelFiles.open(name.removeprefix(MTP_PREFIX))))
+                return cls(
+                    name, find_mtp(ModelFiles.open(name.removeprefix(MTP_PREFIX), headers_only=headers_only, head=True))
+                )
             if re.fullmatch(r"[\w.]+:[\w.]+", name):
                 return cls(name, _load_class(EntryPoint(name, name, _GROUP)))
             for entry in entry_points(group=_GROUP, name=name):
                 return cls(name, _load_class(entry))
         model = name.removeprefix(_WITH_LOOKUP)
-        if not is_eagle3(config := read_config(model)):
-            return cls(name, ModelFiles.open(model), target)
-        require(model == name, f"{_WITH_LOOKUP} goes with a draft model, and {model!r} is an EAGLE-3 head")
+        config = read_config(model, headers_only)
+        if not is_eagle3(config) and not config.get(MTP_ONLY):
+            return cls(name, ModelFiles.open(model, headers_only=headers_only), target)
+        require(model == name, f"{_WITH_LOOKUP} goes with a draft model, and {model!r} is a prediction head")
+        if config.get(MTP_ONLY):
+            return cls(name, find_mtp(ModelFiles.open(name, headers_only=headers_only, head=True)))
         return cls(name, find_eagle3(name, config, target))
 
     @property

@@ -18,7 +18,7 @@ class AttentionBatch(NamedTuple):
     spec: AttentionSpec
     layout: KVLayout
     rows: Sequence[PagedRow]
-    rotary: Tensor  # on the host: [tokens, 2, len(spec.frequencies)], cosines and sines
+    rotary: Tensor  # on the host: [tokens, spec.rotary_rows, len(spec.frequencies)]
 
 
 class DeltaNetBatch(NamedTuple):
@@ -26,6 +26,12 @@ class DeltaNetBatch(NamedTuple):
 
     spec: DeltaNetSpec
     rows: Sequence[RecurrentRow]
+
+
+class AttentionWeights(NamedTuple):
+    q_norm: Tensor | None = None  # [head_dim], as is the next
+    k_norm: Tensor | None = None
+    sinks: Tensor | None = None  # [heads]
 
 
 class DeltaNetWeights(NamedTuple):
@@ -38,9 +44,7 @@ class MixerPass(ABC):
     """Attention and DeltaNet for the rows of one pass, whose tokens lie row after row."""
 
     @abstractmethod
-    def attend(
-        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores_kv: bool = True
-    ) -> Tensor:
+    def attend(self, group: int, layer: int, qkv: Tensor, weights: AttentionWeights, stores_kv: bool = True) -> Tensor:
         """Apply the norms and RoPE, store the new keys and values, and attend: [tokens, heads * head_dim].
 
         `group` indexes the pass's `AttentionBatch`, and `layer` the layers of its pages. Without `stores_kv`, `qkv`

@@ -151,9 +151,14 @@ class Ops(ABC):
     def pack_experts(
         self, spec: ExpertsSpec, stored: StoredExperts, scales: Tensor | None, quantization: WeightFormat | None = None
     ) -> Experts:
-        """Pack a layer's experts from each one's gate, up and down matrices."""
-        up = [self.pack([gate, up], quantization=quantization) for gate, up, _ in stored]
-        return Experts(spec, up, [self.pack([down], quantization=quantization) for *_, down in stored], scales)
+        """Pack a layer's experts."""
+
+        def each_expert(stack: Sequence[Sequence[StoredMatrix]], biases: Tensor | None) -> list[Matrix]:
+            own = [None] * len(stack) if biases is None else biases.unbind()
+            return [self.pack(parts, bias, quantization=quantization) for parts, bias in zip(stack, own, strict=True)]
+
+        up = each_expert(stored.gate_up, stored.gate_up_bias)
+        return Experts(spec, up, each_expert(stored.down, stored.down_bias), scales)
 
     @abstractmethod
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
+from draftwire.runtime.backends.mixers import (
+    AttentionBatch,
+    AttentionWeights,
+    DeltaNetBatch,
+    DeltaNetWeights,
+    MixerPass,
+)
 from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
 from draftwire.sources.blocks import AttentionSpec, DeltaNetSpec
@@ -22,15 +28,13 @@ class TorchPass(MixerPass):
         self._paged = [group._replace(rotary=upload(group.rotary)) for group in paged]
         self._recurrent = recurrent
 
-    def attend(
-        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores_kv: bool = True
-    ) -> Tensor:
+    def attend(self, group: int, layer: int, qkv: Tensor, weights: AttentionWeights, stores_kv: bool = True) -> Tensor:
         spec, layout, rows, rotary = self._paged[group]
         heads = qkv.unflatten(1, (-1, spec.head_dim))
-        queries = _rotate(heads[:, : spec.heads], q_norm, spec.eps, rotary)
+        queries = _rotate(heads[:, : spec.heads], weights.q_norm, spec.eps, rotary[:, -2:])
         if stores_kv:
             keys, values = heads[:, spec.heads :].chunk(2, dim=1)
-            keys = _rotate(keys, k_norm, spec.eps, rotary)
+            keys = _rotate(keys, weights.k_norm, spec.eps, rotary[:, :2])
             values = functional.rms_norm(values, [spec.head_dim], None, spec.eps) if spec.value_norm else values
         outputs, first = [], 0
         for row in rows:
@@ -41,7 +45,7 @@ class TorchPass(MixerPass):
                 layout.write(pages, row.length - row.start, new)
             seen = row.length + row.count - row.start
             past_keys, past_values = (half[:, :seen] for half in layout.decode(layout.read(pages)))
-            outputs.append(_attend(spec, row, queries[row_tokens], past_keys, past_values))
+            outputs.append(_attend(spec, row, queries[row_tokens], past_keys, past_values, weights.sinks))
         return torch.cat(outputs)
 
     def delta_net(self, layer: int, x: Tensor, weights: DeltaNetWeights) -> Tensor:
@@ -59,16 +63,23 @@ def _rotate(x: Tensor, norm: Tensor | None, eps: float, rotary: Tensor) -> Tenso
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _attend(spec: AttentionSpec, row: PagedRow, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend(
+    spec: AttentionSpec, row: PagedRow, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
+) -> Tensor:
     positions = torch.arange(keys.shape[1], device=keys.device)
     distance = positions[-row.count :, None] - positions
     visible = (distance >= 0) & (distance < (spec.window or len(positions)))
     # The heads that share keys attend as one longer run of queries: [kv heads, sharing * tokens, head_dim].
     runs = queries.transpose(0, 1).reshape(spec.kv_heads, -1, spec.head_dim)
     visible = visible.repeat(spec.heads // spec.kv_heads, 1)
-    if spec.soft_cap:
-        scores = spec.soft_cap * (runs @ keys.mT * (spec.scale / spec.soft_cap)).tanh()
-        mixed = scores.masked_fill(~visible, -math.inf).softmax(dim=-1) @ values
+    if spec.soft_cap or sinks is not None:
+        scores = runs @ keys.mT * spec.scale
+        if spec.soft_cap:
+            scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
+        scores = scores.masked_fill(~visible, -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.repeat_interleave(row.count).view(spec.kv_heads, -1, 1)], dim=-1)
+        mixed = scores.softmax(dim=-1)[..., : len(positions)] @ values
     else:
         mixed = functional.scaled_dot_product_attention(runs[None], keys[None], values[None], visible, scale=spec.scale)
     return mixed.reshape(spec.heads, row.count, -1).transpose(0, 1).flatten(1)

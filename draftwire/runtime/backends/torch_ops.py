@@ -57,6 +57,9 @@ class TorchOps(Ops):
     def gated(self, x: Tensor, activation: Activation, values: Tensor | None = None) -> Tensor:
         if values is None:
             x, values = x.chunk(2, dim=-1)
+        if activation is Activation.CLAMPED_SWIGLU:
+            x = x.clamp(max=7)
+            return x * torch.sigmoid(1.702 * x) * (values.clamp(-7, 7) + 1)
         return _ACTIVATIONS[activation](x) * values
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:

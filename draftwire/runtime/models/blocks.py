@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from draftwire.runtime.backends.mixers import DeltaNetWeights, MixerPass
+from draftwire.runtime.backends.mixers import AttentionWeights, DeltaNetWeights, MixerPass
 from draftwire.runtime.backends.ops import Experts, Matrix, Ops
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.sources.blocks import Activation, BlockSpec
@@ -29,7 +29,7 @@ class DecoderBlock:
     eps: float
     matrices: dict[str, Matrix]  # by the roles of `DecoderConfig.projections`
     norms: dict[str, Tensor]  # by the fields of `NormNames`, and "heads" for a DeltaNet's outputs
-    deltanet: DeltaNetWeights | None
+    mixer_weights: AttentionWeights | DeltaNetWeights
     experts: Experts | None
     output_scale: float
 
@@ -39,14 +39,14 @@ class DecoderBlock:
     def mix(self, normed: Tensor, mixers: MixerPass, slot: CacheSlot, lora: LoraPositions) -> Tensor:
         """Run attention or DeltaNet, up to its output projection. This fills the cache, so it needs every position."""
         qkv = self._project("qkv", normed, lora)
-        if self.deltanet:
-            mixed = self.norm("heads", mixers.delta_net(slot.layer, qkv, self.deltanet))
+        if isinstance(self.mixer_weights, DeltaNetWeights):
+            mixed = self.norm("heads", mixers.delta_net(slot.layer, qkv, self.mixer_weights))
+            activation = Activation.SILU
         else:
-            norms = self.norms.get("queries"), self.norms.get("keys")
-            mixed = mixers.attend(*slot, qkv, *norms, self.spec.kv_source_layer is None)
+            mixed = mixers.attend(*slot, qkv, self.mixer_weights, self.spec.kv_source_layer is None)
+            activation = Activation.SIGMOID
         if "gate" not in self.matrices:
             return mixed
-        activation = Activation.SILU if self.deltanet else Activation.SIGMOID
         return self.ops.gated(self._project("gate", normed, lora), activation, mixed)
 
     def finish(self, x: Tensor, mixed: Tensor, lora: LoraPositions, per_layer_input: Tensor | None = None) -> Tensor:

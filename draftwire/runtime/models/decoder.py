@@ -115,7 +115,11 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 def _rotary(spec: AttentionSpec, positions: list[int]) -> Tensor:
     """Return the cosines and sines for these positions. The angles are rounded to fp32, as in training."""
     angles = (np.array(positions, np.float32)[:, None] * np.array(spec.frequencies, np.float32)).astype(np.float64)
-    return torch.from_numpy((np.stack([np.cos(angles), np.sin(angles)], axis=1) * spec.amplitude).astype(np.float32))
+    table = np.stack([np.cos(angles), np.sin(angles)], axis=1) * spec.amplitude
+    if spec.query_growth:
+        factors = 1 + spec.query_growth * np.log1p(np.array(positions) // spec.query_growth_period)
+        table = np.concatenate([table, table * factors[:, None, None]], axis=1)
+    return torch.from_numpy(table.astype(np.float32))
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,12 @@
 
 import contextlib
 import inspect
+import json
 import logging
 import random
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +21,8 @@ from draftwire.runtime.cache.state import CacheFootprint, CacheSource
 from draftwire.runtime.models.model import Model, RowInput
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.implementation import fallback_max_context
+from draftwire.sources.locating import INDEX_FILE, weight_map
+from draftwire.sources.tensor_names import refuse_unused
 
 log = logging.getLogger(__name__)
 
@@ -169,13 +174,20 @@ def build_module(name: str, kind: Any, source: Any, **options: Any) -> Any:
         raise DraftwireError(f"transformers cannot load {name!r}: {first_line(error)}", Code.DATA_LOSS) from None
     missing = min(report["missing_keys"], default=None)
     require(not missing, f"the checkpoint of {name!r} has no tensor {missing}", Code.DATA_LOSS)
+    refuse_unused(name, report["unexpected_keys"])
     return module
 
 
 def load_transformers_model(files: ModelFiles, ops: Ops, draft_vocab: Sequence[int] | None) -> Model:
-    folder = files.weight_files()[0].parent
+    weights = files.weight_files()
     options = {"dtype": dtype_for(ops), "use_safetensors": True, "trust_remote_code": False}
-    module = build_module(files.name, transformers.AutoModelForCausalLM, folder, **options)
+    with tempfile.TemporaryDirectory() as folder:  # transformers reads JSON only as UTF-8 with no byte order mark
+        Path(folder, "config.json").write_text(json.dumps(files.config))
+        if shards := weight_map(files.name):
+            Path(folder, INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+        for path in weights:
+            Path(folder, path.name).symlink_to(path.absolute())
+        module = build_module(files.name, transformers.AutoModelForCausalLM, folder, **options)
     try:
         model = TransformersModel(module, ops, files.name, files.vocab_size)
     except DraftwireError:

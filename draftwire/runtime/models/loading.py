@@ -1,7 +1,6 @@
 """Builds a model from a checkpoint: natively if it can, and otherwise through transformers."""
 
 import logging
-import re
 from collections.abc import Sequence
 
 import torch
@@ -17,9 +16,10 @@ from draftwire.runtime.models.self_check import check_batch_invariance
 from draftwire.runtime.models.weight_loader import WeightLoader
 from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.runtime.weights.reading import WeightFiles
-from draftwire.sources.config import MULTIMODAL_TENSORS, TEXT_MODEL_PREFIXES, DecoderConfig
+from draftwire.sources.config import DecoderConfig
 from draftwire.sources.files import ModelFiles
 from draftwire.sources.implementation import implementation
+from draftwire.sources.tensor_names import TEXT_MODEL_PREFIXES, check_biases, refuse_unused
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ def load_model(
     prefix = next(
         (prefix for prefix in TEXT_MODEL_PREFIXES if f"{prefix}norm.weight" in weights), TEXT_MODEL_PREFIXES[0]
     )
+    check_biases(files.name, weights.names, config, prefix, is_gguf=bool(files.config.get("gguf")))
     # The tables go first, so that their temporary copies are gone before the layers fill memory.
     tables = _load_tables(loader, files, config, prefix, draft_vocab)
     per_layer_inputs = None
@@ -74,9 +75,7 @@ def load_model(
     )
     body = loader.layers(config, prefixes, ops.best_kv_dtype if kv_dtype == "auto" else kv_dtype)
     final_norm = loader.norm(config, f"{prefix}norm", hidden)
-    if unused := _unused_tensors(weights, config, prefix):
-        more = f" and {len(unused) - 1} more" * (len(unused) > 1)
-        log.warning("%r holds the tensor %s%s, which its config has no use for", files.name, unused[0], more)
+    refuse_unused(files.name, _unread_tensors(weights, config, prefix))
     decoder = Decoder(body, tables, final_norm, files.vocab_size, per_layer_inputs)
     if ops.needs_invariance_check:
         decoder.exact = check_batch_invariance(decoder)
@@ -113,11 +112,8 @@ def _load_tables(
     return loader.tables(first, head, config.scales, draft_vocab)
 
 
-def _unused_tensors(weights: WeightFiles, config: DecoderConfig, prefix: str) -> list[str]:
-    """Return the tensors that were not read, except those known to have no part in a text model's logits."""
-    shared_kv_layers = "|".join(
-        str(index) for index, block in enumerate(config.blocks) if block.kv_source_layer is not None
-    )
-    shared_kv = rf"^{re.escape(prefix)}layers\.({shared_kv_layers})\.self_attn\.[kv]_"
-    expected = rf"{MULTIMODAL_TENSORS}|^mtp\.|rotary_emb\.inv_freq$|{shared_kv}"
-    return [name for name in weights.unread() if not re.search(expected, name)]
+def _unread_tensors(weights: WeightFiles, config: DecoderConfig, prefix: str) -> list[str]:
+    """Return the tensors that were not read, apart from the keys and values of layers that share another's."""
+    sharing = [index for index, block in enumerate(config.blocks) if block.kv_source_layer is not None]
+    spare = tuple(f"{prefix}layers.{index}.self_attn.{half}_" for index in sharing for half in "kv")
+    return [name for name in weights.unread() if not name.startswith(spare)]

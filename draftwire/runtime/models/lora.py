@@ -5,15 +5,19 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from draftwire.errors import Code, require
-from draftwire.inputs.textfile import read_json
+from draftwire.inputs.textfile import read_json_object
 from draftwire.runtime.backends.ops import Matrix, Ops
+from draftwire.runtime.weights.formats import StoredMatrix
 from draftwire.runtime.weights.reading import WeightFiles
-from draftwire.sources.config import MULTIMODAL_TENSORS, TEXT_MODEL_PREFIXES, DecoderConfig
+from draftwire.sources.blocks import DeltaNetSpec
+from draftwire.sources.config import DecoderConfig
 from draftwire.sources.files import digest_files
 from draftwire.sources.locating import find_folder
+from draftwire.sources.tensor_names import MULTIMODAL_TENSORS, TEXT_MODEL_PREFIXES
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _BASE = "base_model.model."
@@ -48,7 +52,7 @@ class LoraAdapter:
 
 def load_adapter(name: str, source: str, config: DecoderConfig, ops: Ops) -> LoraAdapter:
     folder = find_folder(source, (_CONFIG, _WEIGHTS))
-    settings = read_json(folder / _CONFIG)
+    settings = read_json_object(folder / _CONFIG)
     require(settings.get("peft_type") == "LORA", f"adapter {name!r} is not a LoRA adapter", Code.UNIMPLEMENTED)
     unsupported = [option for option, value in settings.items() if value and option not in _SUPPORTED_OPTIONS]
     if (init := settings.get("init_lora_weights", True)) not in _SUPPORTED_INITS:
@@ -73,6 +77,8 @@ def load_adapter(name: str, source: str, config: DecoderConfig, ops: Ops) -> Lor
                 if f"{_BASE}{module}.lora_A.weight" in weights:
                     down = weights.matrix(f"{_BASE}{module}.lora_A.weight", None, projection.inputs)
                     up = weights.matrix(f"{_BASE}{module}.lora_B.weight", outputs, len(down))
+                    if isinstance(block.mixer, DeltaNetSpec) and block.mixer.tiled:
+                        down, up = _tile_value_heads(block.mixer, role, down, up)
                     packed = ops.pack([down]), ops.pack([up[rows] if rows else up])
                     update = _LoraUpdate(*packed, _scale(settings, module, len(down)), columns)
                     updates.setdefault((layer, role), []).append(update)
@@ -82,7 +88,24 @@ def load_adapter(name: str, source: str, config: DecoderConfig, ops: Ops) -> Lor
         f"adapter {name!r} holds {min(unused, default='')}; only the layers' projections can be adapted",
         Code.UNIMPLEMENTED,
     )
+    require(updates, f"adapter {name!r} is empty: it changes none of the text model's layers", Code.DATA_LOSS)
     return LoraAdapter(name, digest_files([folder / _CONFIG, folder / _WEIGHTS]), updates)
+
+
+def _tile_value_heads(
+    spec: DeltaNetSpec, role: str, down: StoredMatrix, up: StoredMatrix
+) -> tuple[StoredMatrix, StoredMatrix]:
+    """Put an update's value heads in the order that llama.cpp's converter gave the model's."""
+
+    def order(size: int) -> Tensor:
+        head_width = 1 if size == spec.value_heads else spec.value_dim
+        first = size - spec.value_heads * head_width  # queries and keys come before the values
+        values = torch.arange(first, size).view(spec.key_heads, -1, head_width).transpose(0, 1)
+        return torch.cat([torch.arange(first), values.flatten()])
+
+    if role == "out":
+        return StoredMatrix.of(down.data[:, order(down.columns)]), up
+    return down, up[order(len(up))] if role in ("qkv", "gate") else up
 
 
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:

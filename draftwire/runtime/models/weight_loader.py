@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from draftwire.runtime.backends.mixers import DeltaNetWeights
+from draftwire.runtime.backends.mixers import AttentionWeights, DeltaNetWeights
 from draftwire.runtime.backends.ops import Experts, Matrix, Ops
 from draftwire.runtime.models.blocks import DecoderBlock
 from draftwire.runtime.models.decoder import BlockStack, EmbeddingTables
+from draftwire.runtime.weights.experts import read_experts
 from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.runtime.weights.reading import WeightFiles
 from draftwire.sources.blocks import DeltaNetSpec, ExpertsSpec, ModuleNames, Scales
@@ -64,14 +65,17 @@ class WeightLoader:
         norms = {role: self.floats(name, sizes.get(role, hidden)) + config.norm_offset for role, name in named.items()}
         if "router" in norms:
             norms["router"] *= hidden**-0.5
-        deltanet = None
+        mixer_weights: AttentionWeights | DeltaNetWeights
         if isinstance(mixer, DeltaNetSpec):
             norms["heads"] = self.vector(f"{prefix}{names.deltanet}.norm", mixer.value_dim)
-            deltanet = self._deltanet(mixer, f"{prefix}{names.deltanet}.")
+            mixer_weights = self._deltanet(mixer, f"{prefix}{names.deltanet}.")
+        else:
+            sinks = self.floats(prefix + names.sinks, mixer.heads) if names.sinks else None
+            mixer_weights = AttentionWeights(norms.get("queries"), norms.get("keys"), sinks)
         experts = self._experts(spec.experts, names, prefix, hidden) if spec.experts else None
         scale = float(self.weights.read(prefix + names.output_scale, 1)) if names.output_scale else 1.0
         eps = config.norm_eps / config.scales.residual**2  # see `BlockStack.scale_input`
-        return DecoderBlock(index, spec, self.ops, eps, matrices, norms, deltanet, experts, scale)
+        return DecoderBlock(index, spec, self.ops, eps, matrices, norms, mixer_weights, experts, scale)
 
     def _deltanet(self, spec: DeltaNetSpec, prefix: str) -> DeltaNetWeights:
         convolution = self.floats(f"{prefix}conv1d.weight", spec.channels, 1, spec.kernel)[:, 0].T.contiguous()
@@ -79,7 +83,7 @@ class WeightLoader:
         return DeltaNetWeights(convolution, -log_rate.exp(), bias)
 
     def _experts(self, spec: ExpertsSpec, names: ModuleNames, prefix: str, hidden: int) -> Experts:
-        matrices = self.weights.experts(prefix, names, spec, hidden)
+        matrices = read_experts(self.weights, prefix, names, spec, hidden)
         scales = self.floats(prefix + names.expert_scales, spec.num_experts) if names.expert_scales else None
         return self.ops.pack_experts(spec, matrices, scales, quantization=self._quantization)
 

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -91,6 +92,11 @@ class GgufFile(TensorFile):
 
     def load(self, name: str) -> StoredTensor:
         tensor = self._tensors[name]
+        if tensor.conversion is Conversion.PLUS_INDEX:
+            info = tensor.info
+            require(info.format.name == "I64", f"{name} is {info.format.name}, not I64", Code.DATA_LOSS)
+            ids = torch.from_numpy(np.fromfile(info.path, np.int64, info.nbytes // 8, offset=info.offset))
+            return StoredTensor(ids - torch.arange(len(ids)))
         stored = _map_tensor(name, tensor.info)
         match tensor.conversion:
             case Conversion.INTERLEAVED_ROPE:
@@ -99,7 +105,7 @@ class GgufFile(TensorFile):
             case Conversion.PLUS_ONE:  # adding 1 again in fp32 gives the stored value, bit for bit
                 return StoredTensor(stored.values().float() - 1)
             case Conversion.NEGATED_EXP:
-                return StoredTensor(stored.values().double().neg().log().float())
+                return StoredTensor(stored.values().double().neg().log().clamp(min=-1e3).float())  # log(0) is -inf
         return stored
 
 

@@ -5,7 +5,7 @@
 A matrix is a run of panels of `PANEL` outputs, and a panel a run of chunks of `PackedLayout.span` inputs. Every array
 in a chunk has the panel's outputs as its last axis:
 
-    steps           [1] of fp16; in a wide layout [groups] of fp32
+    steps           [1] of fp16; in a wide layout [groups] of fp32; in MXFP4 one byte e, for 2 ** (e - 128)
     minimums        [1] of fp16, if the layout has them
     scales          [groups] of int8, if it is nested; otherwise they are 1
     minimum scales  [groups] of int8, if it is nested and has minimums
@@ -22,6 +22,7 @@ PANEL = 16
 BLOCK = 32
 
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class PackedLayout:
     minimums: bool = False
     table: bool = False  # a code stands for its entry in `IQ4_VALUES`
     wide: bool = False
+    fp4: bool = False  # the table is `FP4_VALUES`, and a step is a power of two
 
     @property
     def span(self) -> int:
@@ -41,6 +43,8 @@ class PackedLayout:
     @property
     def minimums_at(self) -> int:
         """The offset in bytes from the start of a chunk, as are the three below."""
+        if self.fp4:
+            return PANEL
         return PANEL * (4 * self.span // self.group if self.wide else 2)
 
     @property
@@ -70,6 +74,7 @@ LAYOUTS = {
     "Q4_K": PackedLayout(4, nested=True, minimums=True),
     "IQ4_NL": PackedLayout(4, table=True),
     "IQ4_XS": PackedLayout(4, table=True, nested=True),
+    "MXFP4": PackedLayout(4, table=True, fp4=True),
     "Q5_0": PackedLayout(5, centre=16),
     "Q5_1": PackedLayout(5, minimums=True),
     "Q5_K": PackedLayout(5, nested=True, minimums=True),

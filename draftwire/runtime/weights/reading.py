@@ -8,8 +8,7 @@ from torch import Tensor
 
 from draftwire.errors import Code, require
 from draftwire.runtime.weights.containers import StoredTensor, TensorFile, open_tensor_file
-from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix
-from draftwire.sources.blocks import ExpertsSpec, ModuleNames
+from draftwire.runtime.weights.formats import StoredMatrix
 
 
 class WeightFiles:
@@ -52,6 +51,7 @@ class WeightFiles:
         require(fits, f"{name} has the shape {tensor.shape}, but its config implies {shape}", Code.DATA_LOSS)
         is_supported = tensor.quant_format or tensor.data.dtype in (torch.float32, torch.float16, torch.bfloat16)
         require(is_supported, f"{name} is {tensor.data.dtype}; only fp32, fp16 and bf16 load", Code.UNIMPLEMENTED)
+        require_finite(name, _as_matrix(tensor, tensor.data.view(-1, tensor.data.shape[-1])))
         return tensor
 
     def metadata(self, name: str) -> dict[str, str]:
@@ -69,22 +69,16 @@ class WeightFiles:
         tensor = self._load_checked(name, rows, columns)
         return _as_matrix(tensor, tensor.data)
 
-    def experts(self, prefix: str, names: ModuleNames, spec: ExpertsSpec, hidden: int) -> StoredExperts:
-        """Read each expert's gate, up and down matrices, whether the experts are stored apart or stacked."""
-        module, count, inner = prefix + names.experts, spec.num_experts, spec.intermediate_size
+    def stack(self, name: str, count: int, rows: int, columns: int, transposed: bool = False) -> list[StoredMatrix]:
+        """Return the matrices of one tensor. As in transformers, its shape can show that they are `transposed`."""
+        stored = self._load(name)
+        transposed |= rows != columns and stored.shape == (count, columns, rows) and not stored.quant_format
+        tensor = self._load_checked(name, count, *((columns, rows) if transposed else (rows, columns)))
+        return [_as_matrix(tensor, matrix.T if transposed else matrix) for matrix in tensor.data]
 
-        def each_expert(name: str, rows: int, columns: int) -> list[StoredMatrix]:
-            if f"{module}.{name}" not in self:
-                return [self.matrix(f"{module}.{index}.{name}.weight", rows, columns) for index in range(count)]
-            stack = self._load_checked(f"{module}.{name}", count, rows, columns)
-            return [_as_matrix(stack, expert) for expert in stack.data]
 
-        if f"{module}.{names.experts_gate_up}" in self:
-            fused = each_expert(names.experts_gate_up, 2 * inner, hidden)
-            gate, up = [matrix[:inner] for matrix in fused], [matrix[inner:] for matrix in fused]
-        else:
-            gate, up = each_expert("gate_proj", inner, hidden), each_expert("up_proj", inner, hidden)
-        return list(zip(gate, up, each_expert(names.experts_down, hidden, inner), strict=True))
+def require_finite(name: str, matrix: StoredMatrix) -> None:
+    require(matrix.is_finite(), f"the tensor {name} holds a weight that is infinite or not a number", Code.DATA_LOSS)
 
 
 def _as_matrix(tensor: StoredTensor, data: Tensor) -> StoredMatrix:

@@ -29,8 +29,7 @@ GGUF_TENSORS = qwen.GGUF_TENSORS | {
 
 
 def read_scales(config: HfConfig) -> Scales:
-    logit_cap = float(config.get("final_logit_softcapping") or 0)
-    return Scales(embedding=math.sqrt(config["hidden_size"]), logit_cap=logit_cap)
+    return Scales(embedding=math.sqrt(config["hidden_size"]), logit_cap=config.soft_cap("final_logit_softcapping"))
 
 
 def layer_type(config: HfConfig, layer: int, period: int) -> str:
@@ -47,7 +46,7 @@ def read_gemma2_block(config: HfConfig, layer: int) -> BlockSpec:
     attention = config.attention(
         sliding=layer_type(config, layer, period=2) == SLIDING,
         scale=config.size("query_pre_attn_scalar") ** -0.5,
-        soft_cap=float(config["attn_logit_softcapping"] or 0),
+        soft_cap=config.soft_cap("attn_logit_softcapping"),
     )
     return dense_block(config, attention, _GEMMA2_NORMS)
 
@@ -90,8 +89,9 @@ def _read_gguf_sizes(keys: GgufKeys, default_theta: float, layers_of_27b: int) -
 
 
 def read_gemma2_gguf(keys: GgufKeys) -> ConfigDict:
-    soft_cap = {"attn_logit_softcapping": keys.get("attn_logit_softcapping", float, 50.0) or None}
-    return _read_gguf_sizes(keys, 1e4, layers_of_27b=46) | read_gguf_windows(keys, 2, 4096) | soft_cap
+    names = "attn_logit_softcapping", "final_logit_softcapping"
+    soft_caps = {name: keys.get(name, float, _GEMMA2_DEFAULTS[name]) or None for name in names}
+    return _read_gguf_sizes(keys, 1e4, layers_of_27b=46) | read_gguf_windows(keys, 2, 4096) | soft_caps
 
 
 def read_gemma3_gguf(keys: GgufKeys) -> ConfigDict:

@@ -33,8 +33,7 @@ def read_block(config: HfConfig, layer: int) -> BlockSpec:
 
 
 def read_gguf(keys: GgufKeys) -> ConfigDict:
-    experts = {"num_local_experts": keys.size("expert_count"), "num_experts_per_tok": keys.size("expert_used_count")}
-    return granite.read_gguf(keys) | experts
+    return granite.read_gguf(keys) | keys.experts_config()
 
 
 _GGUF = GgufArchitecture("granitemoe", read_gguf, _GGUF_TENSORS, interleaved_rope=True)

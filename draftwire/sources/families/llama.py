@@ -1,4 +1,7 @@
-"""Llama, and Mistral, which adds a sliding window. GGUF stores both as "llama"."""
+"""Llama, and Mistral, which adds a sliding window. GGUF stores both as "llama".
+
+Mistral is also the text model of Mistral Small 3.1 and 3.2.
+"""
 
 from draftwire.sources.blocks import BlockSpec
 from draftwire.sources.family import SLIDING, Family, GgufArchitecture, HfConfig
@@ -36,6 +39,6 @@ def read_gguf(keys: GgufKeys) -> ConfigDict:
 
 FAMILIES = [
     Family("llama", DEFAULTS, read_block, GgufArchitecture("llama", read_gguf, GGUF_TENSORS, interleaved_rope=True)),
-    Family("mistral", _MISTRAL_DEFAULTS, read_mistral_block),
+    Family("mistral", _MISTRAL_DEFAULTS, read_mistral_block, nested_in="mistral3"),
     Family("ministral", _MISTRAL_DEFAULTS, read_mistral_block),
 ]

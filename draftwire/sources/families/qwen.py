@@ -8,9 +8,9 @@ from draftwire.sources.family import FULL, SLIDING, Family, GgufArchitecture, Hf
 from draftwire.sources.gguf.keys import ConfigDict, GgufKeys
 
 _DEFAULTS = llama.DEFAULTS | {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
-_DENSE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28}
-_MOE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 4, "intermediate_size": 6144, "decoder_sparse_step": 1}
-_MOE_DEFAULTS |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": False}
+DENSE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28}
+MOE_DEFAULTS = _DEFAULTS | {"num_key_value_heads": 4, "intermediate_size": 6144, "decoder_sparse_step": 1}
+MOE_DEFAULTS |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": False}
 
 NORMS = NormNames(queries="self_attn.q_norm.weight", keys="self_attn.k_norm.weight")
 GGUF_TENSORS = llama.GGUF_TENSORS | {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
@@ -23,6 +23,10 @@ GGUF_MOE_TENSORS = {
 def read_qwen2_block(config: HfConfig, layer: int) -> BlockSpec:
     layer_type = config.layer_type(layer, default=SLIDING if layer >= config["max_window_layers"] else FULL)
     return config.dense_block(config.attention(layer_type == SLIDING and config["use_sliding_window"]))
+
+
+def qwen2_biased_roles(config: HfConfig) -> set[str]:
+    return {"qkv"}
 
 
 def read_qwen3_block(config: HfConfig, layer: int) -> BlockSpec:
@@ -56,7 +60,7 @@ def read_gguf_experts(keys: GgufKeys) -> ConfigDict:
         "moe_intermediate_size": expert_size,
         "num_experts": keys.size("expert_count"),
         "num_experts_per_tok": keys.size("expert_used_count"),
-        "norm_topk_prob": True,  # the file does not say, and llama.cpp always does it
+        "norm_topk_prob": keys.get("norm_top_k_prob", bool, True),  # only Ollama writes it
     }
 
 
@@ -64,10 +68,11 @@ def read_moe_gguf(keys: GgufKeys) -> ConfigDict:
     return keys.attention_config() | read_gguf_experts(keys) | {"use_sliding_window": False, "decoder_sparse_step": 1}
 
 
+_QWEN2_GGUF = GgufArchitecture("qwen2", read_gguf, llama.GGUF_TENSORS)
 _QWEN3_GGUF = GgufArchitecture("qwen3", read_gguf, GGUF_TENSORS)
 _MOE_GGUF = GgufArchitecture("qwen3moe", read_moe_gguf, GGUF_TENSORS | GGUF_MOE_TENSORS)
 FAMILIES = [
-    Family("qwen2", _DENSE_DEFAULTS, read_qwen2_block, GgufArchitecture("qwen2", read_gguf, llama.GGUF_TENSORS)),
-    Family("qwen3", _DENSE_DEFAULTS | {"head_dim": 128}, read_qwen3_block, _QWEN3_GGUF),
-    Family("qwen3_moe", _MOE_DEFAULTS, read_moe_block, _MOE_GGUF),
+    Family("qwen2", DENSE_DEFAULTS, read_qwen2_block, _QWEN2_GGUF, biased_roles=qwen2_biased_roles),
+    Family("qwen3", DENSE_DEFAULTS | {"head_dim": 128}, read_qwen3_block, _QWEN3_GGUF),
+    Family("qwen3_moe", MOE_DEFAULTS, read_moe_block, _MOE_GGUF),
 ]

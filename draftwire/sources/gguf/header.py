@@ -8,6 +8,7 @@ import hashlib
 import math
 import mmap
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -17,6 +18,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.sources.file_version import FileVersion, file_version
+from draftwire.sources.gguf.ollama_keys import translate_ollama_keys
 
 T = TypeVar("T")
 
@@ -24,6 +26,7 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 64 << 20  # Gemma 4's is 15 MiB
 MAX_STRINGS = 1 << 21  # Gemma 4 has 780,000 tokens and merges
 MAX_ENTRIES = 1 << 16  # keys, and tensors
+_FIRST_READ_BYTES = 4 << 20
 _LENGTH = struct.Struct("<Q")
 
 
@@ -68,7 +71,7 @@ class GgufHeader:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data = data
         self.offset = 0
         self._strings_left = MAX_STRINGS
@@ -126,6 +129,28 @@ def read_header(path: Path) -> GgufHeader:
     return _read(path, file_version(path))
 
 
+def copy_header(read: Callable[[int, int], bytes], size: int, path: Path) -> None:
+    """Write a sparse copy of a remote file, with only what its config comes from. `read` takes a start and a count."""
+    data, header = b"", None
+    while header is None and len(data) < min(size, MAX_HEADER_BYTES):
+        data += (more := read(len(data), min(max(len(data), _FIRST_READ_BYTES), size - len(data))))
+        try:
+            header = _parse(path, _Cursor(data), size)
+        except (EOFError, struct.error):
+            if not more:
+                break
+        except (ValueError, OverflowError):
+            break  # opening the copy reports it
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        for name, info in header.tensors.items() if header else ():
+            if name.startswith("rope_") and info.nbytes <= _FIRST_READ_BYTES:
+                file.seek(info.offset)
+                file.write(read(info.offset, info.nbytes))
+        file.truncate(size)
+
+
 @functools.lru_cache(maxsize=128)
 def _read(path: Path, version: FileVersion) -> GgufHeader:
     with (
@@ -165,6 +190,7 @@ def _parse(path: Path, cursor: _Cursor, size: int) -> GgufHeader:
         end = info.offset + info.nbytes
     if tensors and end > size:
         raise DraftwireError(f"{path} is cut short: it has {size:,} bytes of {end:,}; fetch it again", Code.DATA_LOSS)
+    translate_ollama_keys(metadata, {name: info.shape for name, info in tensors.items()})
     return GgufHeader(path, metadata, tensors, hashlib.sha256(cursor.data[: cursor.offset]).digest())
 
 

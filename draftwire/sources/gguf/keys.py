@@ -15,8 +15,11 @@ ConfigDict = dict[str, Any]
 
 ROPE_DIVISORS = "rope_freqs.weight"
 # These change nothing for text, repeat what the tensors say, or were written by mistake and llama.cpp ignores them.
-_HARMLESS = "vocab_size tensor_data_layout rope.dimension_sections rope.scaling.finetuned use_parallel_residual"
-_YARN = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
+_HARMLESS = (
+    *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "use_parallel_residual"),
+    *("rope.dimension_sections", "rope.mrope_section", "n_deepstack_layers"),
+)
+_MAX_BLOCKS = 1024
 
 
 class GgufKeys:
@@ -26,11 +29,12 @@ class GgufKeys:
         self.header = header
         self.tensors = tensors
         self._prefix = f"{architecture}."
-        self._read = set(_HARMLESS.split())
+        self._read = set(_HARMLESS)
+        self.tensors_in_config: set[str] = set()
         self.num_blocks = self.size("block_count")  # the model's layers, then those of its MTP head
         self.num_layers = self.num_blocks - self.get("nextn_predict_layers", int, 0)
-        if not 0 < self.num_layers <= self.num_blocks <= len(tensors) + 1:
-            header.refuse(f"has {len(tensors)} tensors, which cannot make its {self.num_blocks} blocks")
+        if not 0 < self.num_layers <= self.num_blocks <= _MAX_BLOCKS:
+            header.refuse(f"is damaged: it claims {self.num_layers} layers in {self.num_blocks} blocks")
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self.header.metadata
@@ -92,14 +96,15 @@ class GgufKeys:
             if unread and not (isinstance(value, int | float) and value == 0):
                 self.header.refuse_unsupported(f"has the setting {key[:80]!r}")
 
-    def rope_divisors(self, head_dim: int) -> NDArray[np.float32]:
-        """Read the tensor that holds a divisor for each rotary frequency."""
-        if (info := self.tensors.get(ROPE_DIVISORS)) is None:
-            self.header.refuse(f"has no tensor {ROPE_DIVISORS}")
+    def rope_divisors(self, head_dim: int, name: str = ROPE_DIVISORS) -> NDArray[np.float32]:
+        """Read a tensor that holds a divisor for each rotary frequency."""
+        self.tensors_in_config.add(name)
+        if (info := self.tensors.get(name)) is None:
+            self.header.refuse(f"has no tensor {name}")
         fits = (info.format, info.shape) == (GGMLQuantizationType.F32, (head_dim // 2,)) and head_dim <= 1 << 16
         values = np.fromfile(info.path, np.float32, head_dim // 2 if fits else 0, offset=info.offset)
         if not (fits and ((values > 0) & (values < math.inf)).all()):
-            self.header.refuse(f"is damaged: {ROPE_DIVISORS} is not a positive number for each rotary pair")
+            self.header.refuse(f"is damaged: {name} is not a positive number for each rotary pair")
         return values
 
     def base_config(self) -> ConfigDict:
@@ -134,6 +139,9 @@ class GgufKeys:
         """Translate the keys of a SwiGLU MLP."""
         return {"hidden_act": "silu", "intermediate_size": self.uniform("feed_forward_length")}
 
+    def experts_config(self) -> ConfigDict:
+        return {"num_local_experts": self.size("expert_count"), "num_experts_per_tok": self.size("expert_used_count")}
+
     def _rope_parameters(self, head_dim: int, default_theta: float) -> ConfigDict:
         rope: ConfigDict = {"rope_type": "default", "rope_theta": self.number("rope.freq_base", default_theta)}
         factor = self.get("rope.scaling.factor", float, self.get("rope.scale_linear", float, 0.0))
@@ -151,7 +159,17 @@ class GgufKeys:
         if scaled and kind == "yarn":
             rope["original_max_position_embeddings"] = original if original > 0 else self.size("context_length")
             rope["truncate"] = self.get("rope.scaling.yarn_truncate", bool, True)
-            for key, name in _YARN.items():
-                if f"rope.scaling.{key}" in self:
-                    rope[name] = self.number(f"rope.scaling.{key}")
+            rope |= self._yarn_parameters()
         return rope
+
+    def _yarn_parameters(self) -> ConfigDict:
+        names = (name for name in ("beta_fast", "beta_slow") if f"rope.scaling.yarn_{name}" in self)
+        found = {name: self.number(f"rope.scaling.yarn_{name}") for name in names}
+        if "rope.scaling.yarn_attn_factor" in self:
+            # The converter writes either of two config keys here. The whole amplitude is above 1, and a factor on
+            # YaRN's own amplitude is not.
+            value = self.number("rope.scaling.yarn_attn_factor")
+            found["attention_factor" if value > 1 else "attn_factor"] = value
+        if (extrapolation := self.get("rope.scaling.yarn_ext_factor", float, -1.0)) >= 0:
+            found["extrapolation_factor"] = extrapolation
+        return found

@@ -29,28 +29,35 @@ class PreTokenizer(NamedTuple):
     bos: bool = False  # whether to add BOS, if the file does not say
 
 
-def _word_pattern(letters: str, digits: str, marks: str = "") -> str:
-    contraction, spaces = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-    return rf"{contraction}|[^\r\n\p{{L}}\p{{N}}]?{letters}+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|{spaces}"
-
-
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+
+
+def _word_pattern(letters: str, digits: str, marks: str = "") -> str:
+    spaces = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+    return rf"{_CONTRACTION}|{_LEAD}{letters}+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|{spaces}"
+
+
+def _cased_word_pattern(ending: str, digits: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return words + f"|{digits}|" + r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+_QWEN2 = _word_pattern(r"\p{L}", r"\p{N}")
 _LLAMA3 = _word_pattern(r"\p{L}", r"\p{N}{1,3}")
 _PRE_TOKENIZERS = {
     ("gpt-2",): PreTokenizer((_GPT2,)),
     ("smollm", "starcoder", "refact"): PreTokenizer((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3"): PreTokenizer((_LLAMA3,), ignore_merges=True, bos=True),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"): PreTokenizer((_LLAMA3,), ignore_merges=True, bos=True),
     ("dbrx", "smaug-bpe"): PreTokenizer((_LLAMA3,)),
-    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_word_pattern(r"\p{L}", r"\p{N}"),), nfc=True),
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_QWEN2,), nfc=True),
+    ("megrez", "kormo"): PreTokenizer((_QWEN2,)),
     ("qwen35",): PreTokenizer(
         (_word_pattern(r"[\p{L}\p{M}]", r"\p{N}", r"\p{M}"),)
     ),  # as llama.cpp: NFC if the file says
-    ("tekken",): PreTokenizer((_TEKKEN,), ignore_merges=True, bos=True),
+    ("tekken", "pixtral"): PreTokenizer((_cased_word_pattern("", r"\p{N}"),), ignore_merges=True, bos=True),
+    ("gpt-4o",): PreTokenizer((_cased_word_pattern(f"{_CONTRACTION}?", r"\p{N}{1,3}"),), ignore_merges=True),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}")),
 }
 PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _PRE_TOKENIZERS.items() for name in names}
@@ -60,6 +67,8 @@ _END_TOKENS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
     | {"<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>"}
 )
+_HARMONY_END_TOKENS = frozenset({"<|return|>", "<|call|>", "<|endoftext|>"})  # there <|end|> ends only a message
+_PHI_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # its other special tokens take the whitespace after them
 _SPECIAL_TOKEN_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _UNSUPPORTED = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "add_sep_token")
 
@@ -86,7 +95,8 @@ def _token_id(header: GgufHeader, role: str) -> int | None:
 def end_tokens(header: GgufHeader) -> set[int]:
     """Return the ids of all tokens that end an answer."""
     tokens, types = header.get(f"{_KEY}tokens", list, []), _per_token(header, "token_type", TokenType.NORMAL)
-    ends = {index for index, token in enumerate(tokens) if token in _END_TOKENS}
+    spellings = _HARMONY_END_TOKENS if {"<|return|>", "<|call|>"}.issubset(tokens) else _END_TOKENS
+    ends = {index for index, token in enumerate(tokens) if token in spellings}
     ends |= {
         int(index) for index in np.flatnonzero(types == TokenType.CONTROL) if tokens[index] == "</s>"
     }  # otherwise it is HTML
@@ -106,11 +116,11 @@ class GgufTokenizer(TokenizerSource):
             for index in self._of_type(TokenType.USER_DEFINED):
                 tokens[index] = tokens[index].replace(" ", SPACE)
         self.vocabulary = {token: index for index, token in enumerate(tokens)}
-        if len(self.vocabulary) < len(tokens):
-            header.refuse(f"has a token twice in its vocabulary; {_ADVICE}")
+        # As in llama.cpp, text becomes the last id of a repeated token.
+        self.aliases = {at: last for at, token in enumerate(tokens) if (last := self.vocabulary[token]) != at}
         for index in self._of_type(TokenType.UNUSED):
             if tokens[index] == f"[PAD{index}]":  # the converter invents these for padding rows
-                del self.vocabulary[tokens[index]]
+                self.vocabulary.pop(tokens[index], None)
 
     def _of_type(self, *types: TokenType) -> list[int]:
         return list(np.flatnonzero(np.isin(self._types, types)).tolist())
@@ -125,6 +135,14 @@ class GgufTokenizer(TokenizerSource):
         key = "tokenizer.chat_template"
         keys = [each for each in self._header.metadata if each == key or each.startswith(f"{key}.")]
         return {each[len(key) + 1 :] or "default": self._header.get(each, str) for each in keys}
+
+    @property
+    def chats_need_bos(self) -> bool:
+        if self._tokenizer_model == "gemma4":  # early files say that there is no BOS, wrongly
+            return True
+        pre_tokenizer = PRE_TOKENIZERS.get(self._header.get(f"{_KEY}pre", str, ""))
+        default = self._tokenizer_model != "gpt2" or bool(pre_tokenizer and pre_tokenizer.bos)
+        return self._header.get(f"{_KEY}add_bos_token", bool, default)
 
     def check(self) -> None:
         header, pre = self._header, self._header.get(f"{_KEY}pre", str, "default")
@@ -157,13 +175,10 @@ class GgufTokenizer(TokenizerSource):
         for index in sorted(special | user_defined):
             # A run of spaces is matched once they have been replaced.
             spaced = index in user_defined and SPACE in tokens[index] and not prefixed
-            added.append(AddedToken(tokens[index], special=index in special, normalized=spaced))
+            rstrip = architecture == "phi3" and tokens[index] not in _PHI_KEEPS_SPACE_AFTER
+            added.append(AddedToken(tokens[index], special=index in special, normalized=spaced, rstrip=rstrip))
         tokenizer.add_tokens([token for token in added if token.content in self.vocabulary])
-        # Early Gemma 4 files say that there is no BOS, wrongly.
-        bos = self._tokenizer_model == "gemma4" or header.get(
-            f"{_KEY}add_bos_token", bool, not pre_tokenizer or pre_tokenizer.bos
-        )
-        wanted = {"bos_token": bos, "eos_token": header.get(f"{_KEY}add_eos_token", bool, False)}
+        wanted = {"bos_token": self.chats_need_bos, "eos_token": header.get(f"{_KEY}add_eos_token", bool, False)}
         ends = {name: named[name] for name in wanted if wanted[name] and named.get(name) in self.vocabulary}
         tokenizer.post_processor = processors.TemplateProcessing(
             single=[part for part in ("bos_token", "$A", "eos_token") if part == "$A" or part in ends],

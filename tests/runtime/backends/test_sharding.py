@@ -90,6 +90,6 @@ def test_a_lost_rank_ends_the_verifier_with_a_clear_error(servers, tiny, busy):
 
 
 def test_a_target_that_transformers_runs_cannot_be_sharded(tmp_path):
-    arguments = ["check", "--model", write_family(tmp_path, "phi3"), "--plan", json.dumps({"mode": "disabled"})]
+    arguments = ["check", "--model", write_family(tmp_path, "olmo"), "--plan", json.dumps({"mode": "disabled"})]
     refused = run_draftwire(*arguments, environment={"WORLD_SIZE": "2"})
     assert refused.returncode == 1 and "lacks Communication" in refused.stdout

@@ -16,7 +16,7 @@ from support.models import VOCAB, decoder_of, reference_logits, write_model
 from support.scripted import ScriptedDrafter, oracle
 
 PROMPT = random.Random(0).choices(range(3, VOCAB), k=13)
-FAMILIES = ["phi3", "lfm2", "deepseek_v4"]
+FAMILIES = ["olmo", "lfm2", "deepseek_v4"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -45,7 +45,7 @@ def test_a_family_drafts_for_another(servers, plain, tiny, tmp_path, family):
     assert 0 < answer.speculation.accepted < answer.speculation.drafted
 
 
-@pytest.fixture(scope="module", params=["lfm2", "phi3"])
+@pytest.fixture(scope="module", params=["lfm2", "olmo"])
 def known(request, tmp_path_factory):
     model = write_family(tmp_path_factory.mktemp("family"), request.param)
     tokens = random.Random(1).choices(range(VOCAB), k=300)
@@ -67,7 +67,7 @@ def test_any_history_of_rollbacks_and_forks_gives_the_straight_logits(known, ste
         assert cache.nbytes <= model.footprint.row_bytes + model.footprint.token_bytes * (start + count + junk)
 
 
-@pytest.mark.parametrize(("family", "after_a_rewrite"), [("phi3", 9), ("lfm2", 0)])
+@pytest.mark.parametrize(("family", "after_a_rewrite"), [("olmo", 9), ("lfm2", 0)])
 def test_attention_state_is_cropped_and_recurrent_state_needs_an_exact_prefix(
     servers, tmp_path, family, after_a_rewrite
 ):
@@ -82,15 +82,15 @@ def test_attention_state_is_cropped_and_recurrent_state_needs_an_exact_prefix(
 def test_a_model_that_fails_the_self_check_is_refused_by_name_and_never_served_wrong(
     servers, tmp_path, drafter, monkeypatch
 ):
-    model = write_family(tmp_path / "m", "phi3")
+    model = write_family(tmp_path / "m", "olmo")
     expected, longer = greedy_reference(model, PROMPT, 6), greedy_reference(model, PROMPT * 2, 6)
-    forward, shortest_broken = transformers.Phi3Model.forward, 2
+    forward, shortest_broken = transformers.OlmoModel.forward, 2
 
     def lose_the_place(self, input_ids, position_ids, **more):
         broken = input_ids.shape[1] >= shortest_broken
         return forward(self, input_ids, position_ids=position_ids - broken * position_ids[0, 0], **more)
 
-    monkeypatch.setattr(transformers.Phi3Model, "forward", lose_the_place)
+    monkeypatch.setattr(transformers.OlmoModel, "forward", lose_the_place)
     for start in (lambda: servers.verifier(model, drafter), lambda: servers.drafter(model)):
         with pytest.raises(DraftwireError, match=f"'{model}' cannot speculate"):
             start()
@@ -107,7 +107,7 @@ def test_a_model_that_fails_the_self_check_is_refused_by_name_and_never_served_w
 def test_a_rope_that_depends_on_the_length_ends_the_context_at_its_switch(tmp_path):
     factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     longrope = {"rope_parameters": {"rope_type": "longrope", **factors}, "original_max_position_embeddings": 48}
-    assert decoder_of(write_family(tmp_path / "long", "phi3", **longrope)).max_context == 48
+    assert decoder_of(write_family(tmp_path / "long", "olmo", **longrope)).max_context == 48
     dynamic = decoder_of(write_model(tmp_path / "dynamic", rope_parameters={"rope_type": "dynamic", "factor": 4.0}))
     assert (dynamic.backend, dynamic.max_context) == ("transformers-cpu", 512)
 

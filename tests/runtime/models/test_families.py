@@ -6,6 +6,7 @@ import json
 import random
 import shutil
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from draftwire import DrafterClient, DraftwireError, verify
 from draftwire.draft import Advance, Open
@@ -23,20 +25,21 @@ from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.native import MAX_ROLLBACK, PROMPT_END_ROLLBACK
 from draftwire.runtime.cache.tap_log import TapLog
+from draftwire.runtime.models.loading import load_model
 from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import RowInput
-from draftwire.sources.blocks import ModuleNames
-from draftwire.sources.families import BY_MODEL_TYPE, llama
-from draftwire.sources.family import Family
+from draftwire.sources.context import with_context
 from draftwire.sources.files import ModelFiles
 from draftwire_cli.pair import reserve_address
-from support.families import NATIVE, native_family
-from support.models import VOCAB, decoder_of, write_model
+from support.families import MULTIMODAL, NATIVE, as_mxfp4, native_family, write_multimodal
+from support.gguf_files import write_gguf
+from support.models import VOCAB, decoder_of, edited_copy
 from support.scripted import ScriptedDrafter, oracle
 
 TOKENS = random.Random(0).choices(range(3, VOCAB), k=500)
 FORGETFUL = ["mistral", "qwen3.5", "gemma3", "gemma4"]
 SERVED = ["qwen3-moe", "qwen3.5", "qwen3.5-moe", "gemma3", "gemma4", "gemma4-moe", "smollm3", "granite-moe"]
+SERVED += ["gpt-oss", "mixtral", "ministral3", "phi4-mini"]
 
 
 @pytest.fixture(scope="module")
@@ -144,20 +147,6 @@ def test_a_drafter_rolls_back_over_many_passes_without_recomputing(load, name):
         decoder.extend([RowInput(cache, [token], 1, min_rollback_length=101)])
     cache.truncate(103)
     assert torch.equal(decoder.extend([RowInput(cache, TOKENS[103:105], 2)]), straight(decoder, TOKENS[:105])[103:])
-
-
-def test_a_family_with_fused_projections_needs_only_their_names(tmp_path, monkeypatch):
-    def read_block(config, layer):
-        fused = ModuleNames(qkv=("self_attn.qkv_proj",), gate_up=("mlp.gate_up_proj",))
-        return dataclasses.replace(llama.read_block(config, layer), modules=fused)
-
-    monkeypatch.setitem(BY_MODEL_TYPE, "phi3", Family("phi3", llama.DEFAULTS, read_block))
-    model = write_model(tmp_path, "phi3")
-    decoder = decoder_of(model, kv_dtype="float32")
-    with torch.no_grad():
-        expected = reference(model)(torch.tensor([TOKENS[:40]])).logits[0]
-    assert decoder.exact
-    torch.testing.assert_close(straight(decoder, TOKENS[:40]), expected, atol=1e-3, rtol=0)
 
 
 def test_pages_behind_a_window_are_freed(load):
@@ -277,6 +266,56 @@ def test_the_text_model_of_a_multimodal_checkpoint_loads(folder, load, tmp_path,
     assert not caplog.records
 
 
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_a_multimodal_checkpoint_agrees_with_transformers_on_text(tmp_path, name):
+    with torch.no_grad():
+        expected = write_multimodal(name, tmp_path)(input_ids=torch.tensor([TOKENS[:60]])).logits[0]
+    decoder = decoder_of(tmp_path, kv_dtype="float32")
+    assert decoder.exact
+    torch.testing.assert_close(logits := straight(decoder, TOKENS[:60]), expected, atol=1e-3, rtol=0)
+    if name == "qwen3-vl-moe":  # as it was published
+
+        def transpose(tensors):
+            tensors |= {key: value.mT.contiguous() for key, value in tensors.items() if ".experts." in key}
+
+        transposed = edited_copy(tmp_path, tmp_path / "transposed", transpose)
+        assert torch.equal(straight(decoder_of(transposed, kv_dtype="float32"), TOKENS[:60]), logits)
+    if name == "qwen2.5-vl":  # as it was published, with the text model's keys at the top
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config.pop("text_config") | config))
+        assert torch.equal(straight(decoder_of(tmp_path, kv_dtype="float32"), TOKENS[:60]), logits)
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts_at_4_bits_with_transformers_values(folder, tmp_path):
+    packed = edited_copy(folder("gpt-oss"), tmp_path / "packed", as_mxfp4)
+
+    def widen(tensors):
+        for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+            tensors[name] = convert_moe_packed_tensors(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales"))
+
+    wide = edited_copy(packed, tmp_path / "wide", widen)
+    config = json.loads(Path(packed, "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    Path(packed, "config.json").write_text(json.dumps(config))
+    in_floats = [decoder_of(each, TorchOps(torch.device("cpu")), kv_dtype="float32") for each in (packed, wide)]
+    torch.testing.assert_close(*(straight(each, TOKENS[:40]) for each in in_floats), atol=1e-4, rtol=0)
+    decoder = decoder_of(packed, kv_dtype="float32")
+    assert 8 * decoder.blocks[0].experts.down[0].data.nbytes == 4.25 * 6 * 64 * 64
+    errors = (straight(decoder, TOKENS[:40]) - straight(in_floats[1], TOKENS[:40])).abs()
+    assert errors.median() < 0.05  # the kernels round their inputs to 8 bits
+
+
+def test_longrope_takes_its_long_factors_for_a_context_that_needs_them(folder, load):
+    assert load("phi4-mini").max_context == 512
+    files, tokens = ModelFiles.open(folder("phi4-mini")), [*TOKENS, *TOKENS[:20]]
+    decoder = load_model(
+        dataclasses.replace(files, config=with_context(files.config, 513)), NativeOps(1), kv_dtype="float32"
+    )
+    with torch.no_grad():
+        expected = reference(folder("phi4-mini"))(torch.tensor([tokens])).logits[0]
+    assert decoder.max_context == 4096
+    torch.testing.assert_close(straight(decoder, tokens), expected, atol=2e-3, rtol=0)
+
+
 def write_adapter(model, folder, **options):
     torch.manual_seed(0)
     layers = r".*layers\.\d+\.(self_attn\..*_proj|linear_attn\..*proj.*|mlp\..*(_proj|expert_gate)|per_layer_.*[en])"
@@ -293,6 +332,23 @@ def test_an_adapter_agrees_with_peft(folder, load, tmp_path, name):
     decoder = load(name, "float32")
     logits = straight(decoder, TOKENS[:40], load_adapter("a", str(tmp_path), decoder.config, decoder.ops))
     assert (logits - expected).abs().max() < 1e-3 < (straight(decoder, TOKENS[:40]) - expected).abs().max() / 10
+
+
+def test_an_adapter_on_a_deltanet_from_gguf_gives_what_it_does_on_safetensors(folder, load, tmp_path):
+    write_adapter(folder("qwen3.5"), tmp_path)
+    decoders = (
+        load("qwen3.5", "float32"),
+        decoder_of(write_gguf(folder("qwen3.5"), tmp_path / "m.gguf"), kv_dtype="float32"),
+    )
+    found = [straight(each, TOKENS[:40], load_adapter("a", str(tmp_path), each.config, each.ops)) for each in decoders]
+    torch.testing.assert_close(*found, atol=1e-3, rtol=0)
+
+
+def test_an_empty_adapter_is_refused(tiny, tiny_decoder, tmp_path):
+    write_adapter(tiny, tmp_path)
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(DraftwireError, match="adapter 'a' is empty"):
+        load_adapter("a", str(tmp_path), tiny_decoder.config, tiny_decoder.ops)
 
 
 def test_an_unsupported_adapter_option_is_refused(tiny, tiny_decoder, tmp_path):

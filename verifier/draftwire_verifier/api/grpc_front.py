@@ -66,4 +66,5 @@ class Servicer:
 
 
 async def _read(verifier: "Verifier", request: pb.GenerateRequest) -> Request:
-    return await asyncio.to_thread(read_request, request, verifier.limits.max_messages, verifier.limits.max_tools)
+    read = await asyncio.to_thread(read_request, request, verifier.limits.max_messages, verifier.limits.max_tools)
+    return verifier.intake.defaults.for_grpc(read)

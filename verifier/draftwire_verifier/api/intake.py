@@ -4,13 +4,14 @@ import asyncio
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.inputs.tokens import check_token_ids
-from draftwire.request import GENERATION_CONFIG_FIELDS, Request
+from draftwire.request import Request
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
+from draftwire_verifier.api.defaults import RequestDefaults
 from draftwire_verifier.api.prompts import Prompt, PromptBuilder, text_bytes
 from draftwire_verifier.api.settings import ChatSettings
 from draftwire_verifier.engine.generation import Generation
@@ -19,7 +20,6 @@ from draftwire_verifier.engine.processors import LogitsProcessors, ThinkingBudge
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import OutputProcessor, PromptEcho, RowOutput
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
-from draftwire_verifier.output.parsing.parser import Parser
 from draftwire_verifier.output.text import TargetTokenizer
 
 T = TypeVar("T")
@@ -44,17 +44,6 @@ class Choice(NamedTuple):
     answer: OutputProcessor
 
 
-def _published_sampling(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sampling settings that a model's generation config states."""
-    stated = {name: config[name] for name in GENERATION_CONFIG_FIELDS if name in config}
-    try:
-        checked = Request.read(stated | ({"temperature": 0} if config.get("do_sample") is False else {}))
-    except DraftwireError as error:
-        problem = f"the model's generation config cannot be used: {error.message}"
-        raise DraftwireError(f"{problem}; give --no-generation-config to serve without it") from None
-    return checked.model_dump(include=set(GENERATION_CONFIG_FIELDS), exclude_unset=True)
-
-
 class RequestProcessor:
     def __init__(
         self,
@@ -69,12 +58,7 @@ class RequestProcessor:
         self.max_context, self.limits, self.chat = max_context, limits, chat
         self._prompts = PromptBuilder(tokenizer, limits, chat.template_kwargs)
         self._long_chats = ThreadPoolExecutor(2, "long-chat")
-        published = (
-            _published_sampling(tokenizer.files.generation_config) if chat.generation_config is not False else {}
-        )
-        self.http_sampling = {"temperature": 1.0, **published, **chat.sampling}
-        """The values of the fields that a request over HTTP leaves out."""
-        self._grpc_sampling = {**(published if chat.generation_config else {}), **chat.sampling}
+        self.defaults = RequestDefaults(tokenizer.files, chat)
 
     def adapter(self, name: str) -> LoraAdapter | None:
         require(not name or name in self.adapters, f"there is no adapter named {name[:100]!r}", Code.NOT_FOUND)
@@ -95,7 +79,7 @@ class RequestProcessor:
     def _tokenize(self, request: Request) -> list[int]:
         limit = max(self.limits.max_tokenize_tokens, self.max_context)
         try:
-            return self._prompts.read(request, limit + 1).tokens
+            return self._prompts.read(self.defaults.with_messages(request), limit + 1).tokens
         except ContextError:
             raise DraftwireError(f"the prompt has over {limit} tokens") from None
 
@@ -109,7 +93,7 @@ class RequestProcessor:
         return await self._on_thread(self._prepare, request)
 
     def _prepare(self, request: Request) -> PreparedRequest:
-        request = request.with_defaults(self._grpc_sampling)
+        request = self.defaults.with_messages(request)
         self._check(request)
         source = grammar_source(request, self.limits)
         prompt = self._prompts.read(request, self.max_context)
@@ -150,6 +134,7 @@ class RequestProcessor:
             max_length=min(self.max_context, len(prompt.tokens) + max_tokens),
             processors=LogitsProcessors(request, prompt.tokens, grammar and grammar.fork(), self._budget(prepared)),
             end_tokens=ends,
+            suppressed_tokens=self.defaults.suppressed_tokens,
             stopped_by=new_detokenizer().stopped_by if request.stop else None,
             prediction=prepared.prediction,
         )
@@ -165,7 +150,9 @@ class RequestProcessor:
         if limit is None or not turn or not (reasoning := turn.answer_format.reasoning):
             return None
         closer = self.tokenizer.encode(reasoning.closer, special=False)
-        return ThinkingBudget(limit, closer, self.tokenizer, Parser(turn.answer_format, b""))
+        parser = turn.parser(seed=0)
+        assert parser
+        return ThinkingBudget(limit, closer, self.tokenizer, parser)
 
     def _check(self, request: Request) -> None:
         limits = self.limits

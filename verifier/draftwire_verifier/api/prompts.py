@@ -57,7 +57,13 @@ def text_bytes(field: str, value: object, errors: str = "strict") -> int:
 class PromptBuilder:
     def __init__(self, tokenizer: TargetTokenizer, limits: Limits, template_kwargs: Mapping[str, Any]) -> None:
         self._tokenizer, self._limits = tokenizer, limits
+        find = tokenizer.backend.token_to_id
+        known = ([token for token in map(find, names) if token is not None] for names in _INFILL)
+        self._infill_markers = next((ids for ids in known if len(ids) == 3), None)
+        ends = map(find, _INFILL_ENDS if self._infill_markers else ())
+        self._raw_ends = [token for token in ends if token in tokenizer.added_token_ids]
         self._check_variables(template_kwargs)
+        tokenizer.check_templates(template_kwargs)
         self._format = ChatFormat(tokenizer, template_kwargs)
         if tokenizer.has_template:
             traits = self._format.tool_traits
@@ -86,10 +92,11 @@ class PromptBuilder:
         elif request.suffix:
             prompt = self._infill(request, context)
         elif request.token_ids is not None:
-            prompt = Prompt(request.token_ids)
+            prompt = Prompt(request.token_ids, end_tokens=self._raw_ends)
         else:
             special = request.add_special_tokens is not False
-            prompt = Prompt(tokenizer.encode(request.prompt or request.text or "", special=special, context=context))
+            tokens = tokenizer.encode(request.prompt or request.text or "", special=special, context=context)
+            prompt = Prompt(tokens, end_tokens=self._raw_ends)
         require(prompt.tokens, "the prompt has no tokens")
         if len(prompt.tokens) >= context:
             raise ContextError(len(prompt.tokens), context)
@@ -120,13 +127,12 @@ class PromptBuilder:
         self._check_variables(request.chat_template_kwargs)
         turn = self._format.turn(request, self._limits)
         text_bytes("the prompt", turn.prompt)
-        special = bool(request.add_special_tokens)
+        bos = self._tokenizer.files.special_tokens.get("bos_token")
+        special = bool(request.add_special_tokens) and not (bos and turn.prompt.startswith(bos))
         return Prompt(self._tokenizer.encode(turn.prompt, special=special, context=context, chat=True), turn)
 
     def _infill(self, request: Request, context: int) -> Prompt:
-        tokenizer, find = self._tokenizer, self._tokenizer.backend.token_to_id
-        known = ([token for token in map(find, names) if token is not None] for names in _INFILL)
-        markers = next((ids for ids in known if len(ids) == 3), None)
+        tokenizer, markers = self._tokenizer, self._infill_markers
         if markers is None:
             raise FieldError("suffix", "this model has no fill-in-the-middle tokens")
         if request.echo:
@@ -138,6 +144,4 @@ class PromptBuilder:
             suffix = encode("\n" + request.suffix)[len(lead) :]
         start = [] if request.add_special_tokens is False else tokenizer.encode("")[:1]
         tokens = [*start, markers[0], *encode(request.text or ""), markers[1], *suffix, markers[2]]
-        return Prompt(
-            tokens, end_tokens=[token for token in map(find, _INFILL_ENDS) if token in tokenizer.added_token_ids]
-        )
+        return Prompt(tokens, end_tokens=self._raw_ends)

@@ -36,6 +36,7 @@ class Generation(Row):
         max_length: int,
         processors: LogitsProcessors,
         end_tokens: Sequence[int],
+        suppressed_tokens: Sequence[int],
         stopped_by: Callable[[int, bool], bool] | None,
         prediction: Sequence[int],
     ) -> None:
@@ -51,6 +52,7 @@ class Generation(Row):
         self.finish_reason: FinishReason | None = None
         self.deliver: Callable[[RowOutput | PromptProgress | DraftwireError], None]
         self._ops, self._end_tokens, self._stopped_by = model.ops, end_tokens, stopped_by
+        self._suppressed_tokens = suppressed_tokens
         for token in request.resume_token_ids:
             require(not self.finish_reason and len(self.tokens) < max_length, "resume_token_ids goes on past the end")
             self.commit(token, accepted=False)
@@ -88,7 +90,8 @@ class Generation(Row):
         return self.processors.grammar.continuation(draft) if self.processors.grammar else (len(draft), [])
 
     def _banned(self, position: int) -> Sequence[int]:
-        return self._end_tokens if position - self.prompt_length < self.request.min_tokens else ()
+        may_end = position - self.prompt_length >= self.request.min_tokens
+        return self._suppressed_tokens if may_end else [*self._suppressed_tokens, *self._end_tokens]
 
     def readback_request(self, positions: int) -> ReadbackRequest:
         """Return the cheapest readback that gives the right tokens."""

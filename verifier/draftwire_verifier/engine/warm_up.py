@@ -6,6 +6,7 @@ import timeit
 
 import torch
 
+from draftwire.runtime.backends.mixers import AttentionWeights
 from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.models.model import Model, RowInput
 from draftwire_verifier.speculation.estimates import PassCost
@@ -51,7 +52,7 @@ def _measure_attention(model: Decoder, cost: PassCost) -> None:
     for index, group in groups.items():
         spec = model.attention_specs[index]
         queries = torch.zeros(_TIMED_POSITIONS, spec.heads * spec.head_dim)
-        attend = functools.partial(mixers.attend, index, 0, queries, None, None, stores_kv=False)
+        attend = functools.partial(mixers.attend, index, 0, queries, AttentionWeights(), stores_kv=False)
         seconds = min(timeit.repeat(attend, repeat=5, number=1))
         cost.per_pair += seconds * len(group.blocks) / (_TIMED_CONTEXT * _TIMED_POSITIONS)
     matrices = [model.tables.lm_head, *(matrix for block in model.blocks for matrix in block.matrices.values())]

@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from draftwire_verifier.output.parsing import harmony
 from draftwire_verifier.output.parsing.formats import ALL_MARKERS
 from draftwire_verifier.output.parsing.markers import Markers
 
@@ -29,11 +30,14 @@ class ControlTokens:
         kept_from_text = {
             each.content: token for token, each in added.items() if each.special or _TAG.match(each.content)
         }
-        self.markers = Markers({t: id_ for t, id_ in kept_from_text.items() if t in ALL_MARKERS and id_ < vocab_size})
+        # Other vocabularies have some of Harmony's markers, with other meanings.
+        known = ALL_MARKERS | harmony.MARKERS if harmony.MARKERS.issubset(kept_from_text) else ALL_MARKERS
+        self._known_markers = known
+        self.markers = Markers({t: id_ for t, id_ in kept_from_text.items() if t in known and id_ < vocab_size})
         self._texts: set[str] = set()
         for each in self._added:
             is_named = not each.special and _BRACKETED.match(each.content) and any(each.content in t for t in templates)
-            if (each.special or each.content in ALL_MARKERS or is_named) and _ESCAPABLE.match(each.content):
+            if (each.special or each.content in known or is_named) and _ESCAPABLE.match(each.content):
                 self._texts.add(each.content)
         self._json_spellings = sorted(json.dumps(text, ensure_ascii=False)[1:-1] for text in self._texts)
 
@@ -62,7 +66,7 @@ class ControlTokens:
     def json_for_grammars(self) -> str:
         """Return the tokenizer's JSON, with tags such as Gemma's `<b>` as ordinary tokens, which count as text."""
         tags = {each.content for each in self._added if not each.special and re.fullmatch("<[!-~]+>", each.content)}
-        words = tags - ALL_MARKERS
+        words = tags - self._known_markers
         stored = json.loads(self._backend.to_str())
         if isinstance(stored["model"]["vocab"], dict):
             stored["model"]["vocab"] |= {each["content"]: each["id"] for each in stored["added_tokens"]}

@@ -85,6 +85,18 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise DraftwireError(f"line {error.lineno} of the chat template: {first_line(error)}") from None
 
+    def check(self, variables: Mapping[str, Any], with_tools: bool) -> None:
+        """Raise unless the template shows the user's message in a plain chat."""
+        is_name = "{" not in self._source
+        require(not is_name, f"the chat template is only the name or text {self._source.strip()[:80]!r}")
+        question = {"role": "user", "content": "draftwire_question"}
+        variables = {**variables, "tools": [_PROBE_TOOL] if with_tools else None}
+        try:
+            text = self._run([question], **variables)
+        except TemplateRefusedError:
+            text = self._run([{"role": "system", "content": "system"}, question], **variables)
+        require(question["content"] in text, "the chat template leaves out the user's message")
+
     def render(self, messages: Messages, continue_final_message: bool = False, **variables: Any) -> str:
         messages = self.place_system(messages, bool(variables.get("tools")))
         if not continue_final_message:

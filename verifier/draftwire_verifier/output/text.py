@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import llguidance
+from tokenizers import Tokenizer
 
 from draftwire.errors import Code, ContextError, DraftwireError, require
 from draftwire.sources.files import ModelFiles
@@ -16,11 +18,23 @@ _SLICE_CHARS = 1 << 15
 _OVERLAP_CHARS = 1 << 10  # farther than a cut in a text changes its tokens
 
 
+def _without_tokens_from(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
+    """Remove the added tokens that have no embedding, such as Gemma 3 1B's image token. They are then plain text."""
+    beyond = {each.content for token, each in tokenizer.get_added_tokens_decoder().items() if token >= vocab_size}
+    if not beyond:
+        return tokenizer
+    stored = json.loads(tokenizer.to_str())
+    stored["added_tokens"] = [each for each in stored["added_tokens"] if each["content"] not in beyond]
+    if isinstance(vocabulary := stored["model"]["vocab"], dict):
+        stored["model"]["vocab"] = {text: token for text, token in vocabulary.items() if text not in beyond}
+    return Tokenizer.from_str(json.dumps(stored))
+
+
 class TargetTokenizer:
     """The target's tokenizer and chat template. Any thread may use it."""
 
     def __init__(self, files: ModelFiles, template: str | None = None) -> None:
-        self.files, self.backend = files, files.tokenizer
+        self.files, self.backend = files, _without_tokens_from(files.tokenizer, files.vocab_size)
         self.vocab_size, self.eos_token_ids = files.vocab_size, files.eos_token_ids()
         added = self.backend.get_added_tokens_decoder()
         self.added_token_ids = frozenset(added)
@@ -31,8 +45,7 @@ class TargetTokenizer:
         sources = files.chat_templates if template is None else {"default": template}
         self._templates = {name: ChatTemplate(source, files.special_tokens) for name, source in sources.items()}
         self.has_template = "default" in self._templates
-        if template is not None:
-            self._templates["default"].compiled  # noqa: B018 (the operator hears of a syntax error now)
+        self._chat_bos, self._aliases = files.chat_bos, files.token_aliases
         self.control = ControlTokens(self.backend, self.vocab_size, sources.values())
 
     def encode(self, text: str, *, special: bool = True, context: int | None = None, chat: bool = False) -> list[int]:
@@ -57,11 +70,21 @@ class TargetTokenizer:
             yield self.encode(text[start : start + _SLICE_CHARS], special=False)
 
     def template(self, tools: object) -> ChatTemplate:
-        require(self.has_template, "this model has no chat template; send text or token ids")
+        require(self.has_template, "this model has no chat template; send text or token ids, or give --chat-template")
         return self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
 
     def render_chat(self, messages: Messages, **variables: Any) -> str:
-        return restore_escapes(self.template(variables.get("tools")).render(messages, **variables))
+        text = restore_escapes(self.template(variables.get("tools")).render(messages, **variables))
+        return text if text.lstrip().startswith(self._chat_bos) else self._chat_bos + text
+
+    def check_templates(self, variables: Mapping[str, Any]) -> None:
+        """Refuse a chat template that would fail every request, or leave out what the user says."""
+        for name in ("default", "tool_use"):
+            try:
+                if name in self._templates:
+                    self._templates[name].check(variables, with_tools=name == "tool_use")
+            except DraftwireError as error:
+                raise DraftwireError(f"{error.message}; give a sound Jinja template with --chat-template") from None
 
     def encode_chat(self, messages: Messages) -> list[int]:
         return self.encode(self.render_chat(messages), special=False)
@@ -82,6 +105,7 @@ class TargetTokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Return the bytes that a token adds in the middle of a text, which may be part of a character."""
+        token = self._aliases.get(token, token)
         if self._ll is not None:
             return self._ll.decode_bytes([token]) or b"\xff"  # llguidance reserves this byte, and decodes it as nothing
         # Other tokenizers hold whole characters. Decoders trim a text's ends, so decode the token between two others.

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.runner import KernelRunner, address
-from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
+from draftwire.runtime.backends.mixers import (
+    AttentionBatch,
+    AttentionWeights,
+    DeltaNetBatch,
+    DeltaNetWeights,
+    MixerPass,
+)
 from draftwire.runtime.cache.state import PAGE_TOKENS
 
 _KV_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int16: "I16", torch.int8: "I8"}
@@ -45,7 +51,7 @@ class NativePass(MixerPass):
             pages.extend(map(Tensor.data_ptr, row.pages))
         self._tables.append([[*row.pages] for row in rows])
         batch = jobs.PagedBatch(
-            rotary=address(rotary, self.tokens, 2, len(spec.frequencies)),
+            rotary=address(rotary, self.tokens, spec.rotary_rows, len(spec.frequencies)),
             pages=self._table(pages.tobytes()),
             spans=self._table(b"".join(spans)),
             span_count=len(spans),
@@ -75,17 +81,17 @@ class NativePass(MixerPass):
             jobs.RecurrentBatch(rows=self._table(b"".join(structs)), row_count=len(rows), layers=layers)
         )
 
-    def attend(
-        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores_kv: bool = True
-    ) -> Tensor:
+    def attend(self, group: int, layer: int, qkv: Tensor, weights: AttentionWeights, stores_kv: bool = True) -> Tensor:
         spec, layout, *_ = self._paged[group]
         out = self._runner.output(self.tokens, spec.heads * spec.head_dim)
         call = jobs.attention(
             batch=self.batches[group].address,
             qkv=self._runner.input(qkv, self.tokens, (spec.heads + 2 * stores_kv * spec.kv_heads) * spec.head_dim),
             out=out.data_ptr(),
-            q_norm=address(q_norm, spec.head_dim),
-            k_norm=address(k_norm, spec.head_dim),
+            q_norm=address(weights.q_norm, spec.head_dim),
+            k_norm=address(weights.k_norm, spec.head_dim),
+            sinks=address(weights.sinks, spec.heads),
+            rotary_rows=spec.rotary_rows,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,

@@ -56,8 +56,8 @@ class NativeOps(Ops):
         self, spec: ExpertsSpec, stored: StoredExperts, scales: Tensor | None, quantization: WeightFormat | None = None
     ) -> Experts:
         """Pack all the experts' gate and up matrices as one tensor, and their down matrices as another."""
-        stacks = [each[:2] for each in stored], [each[2:] for each in stored]
-        up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
+        up = self._packer.pack(stored.gate_up, stored.gate_up_bias, quantization)
+        down = self._packer.pack(stored.down, stored.down_bias, quantization)
         return Experts(spec, [up], [down], scales)
 
     def load_embeddings(self, table: StoredMatrix, packed: Matrix | None = None) -> StoredMatrix | Matrix:
@@ -116,7 +116,8 @@ class NativeOps(Ops):
         assert isinstance(matrix, PackedMatrix)
         runner, rows = self._runner, x.shape[0] * rows_per_input
         source, out = runner.input(x, x.shape[0], matrix.inputs), runner.output(rows, matrix.outputs)
-        bias, residual_address = address(matrix.bias, matrix.outputs), runner.input(residual, rows, matrix.outputs)
+        bias = address(matrix.bias, *(() if expert_ids is None else (matrix.experts,)), matrix.outputs)
+        residual_address = runner.input(residual, rows, matrix.outputs)
         for segment in matrix.segments:
             offset = 4 * segment.first
             call = jobs.linear(

@@ -16,7 +16,7 @@ from draftwire.runtime.backends.cpu.runner import KernelRunner
 from draftwire.runtime.backends.ops import GROUP, Matrix
 from draftwire.runtime.memory import Arena, host_empty
 from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
-from draftwire.runtime.weights.layouts import IQ4_VALUES, LAYOUTS, PANEL, QUANTIZE_TYPES, WIDE, PackedLayout
+from draftwire.runtime.weights.layouts import FP4_VALUES, IQ4_VALUES, LAYOUTS, PANEL, QUANTIZE_TYPES, WIDE, PackedLayout
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class PackedMatrix(Matrix):
 
 @functools.cache
 def _layout_struct(layout: PackedLayout) -> jobs.PinnedStructs:
-    table = jobs.PinnedStructs(bytes(value % 256 for value in IQ4_VALUES))
+    table = jobs.PinnedStructs(bytes(value % 256 for value in (FP4_VALUES if layout.fp4 else IQ4_VALUES)))
     struct = jobs.Layout(
         bits=layout.bits,
         centre=layout.centre,
@@ -56,6 +56,7 @@ def _layout_struct(layout: PackedLayout) -> jobs.PinnedStructs:
         nested=layout.nested,
         minimums=layout.minimums,
         wide=layout.wide,
+        fp4=layout.fp4,
         table=table.address if layout.table else 0,
         minimums_at=layout.minimums_at,
         scales_at=layout.scales_at,

@@ -82,7 +82,7 @@ def multiply(
         linear.linear[grid](
             operand,
             data,
-            out if matrix.bias is None else matrix.bias[first:],
+            out if matrix.bias is None else matrix.bias[..., first:],
             out if residual is None else residual[:, first:],
             out[:, first:],
             len(x),

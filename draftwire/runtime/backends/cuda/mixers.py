@@ -11,7 +11,13 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from draftwire.runtime.backends.cuda.kernels import UNFUSED, attention, deltanet
-from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights, MixerPass
+from draftwire.runtime.backends.mixers import (
+    AttentionBatch,
+    AttentionWeights,
+    DeltaNetBatch,
+    DeltaNetWeights,
+    MixerPass,
+)
 from draftwire.runtime.cache.kv_layout import KVLayout
 from draftwire.runtime.cache.state import PAGE_TOKENS
 
@@ -100,9 +106,7 @@ class TritonPass(MixerPass):
         other.tables, other._held = [table.new_zeros(capacity, *table.shape[1:]) for table, capacity in sizes], None
         return other
 
-    def attend(
-        self, group: int, layer: int, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, stores_kv: bool = True
-    ) -> Tensor:
+    def attend(self, group: int, layer: int, qkv: Tensor, weights: AttentionWeights, stores_kv: bool = True) -> Tensor:
         (spec, layout), (words, rotary) = self._groups[group], self.tables[2 * group : 2 * group + 2]
         tokens = len(qkv)
         heads = spec.heads + 2 * spec.kv_heads * stores_kv
@@ -115,9 +119,19 @@ class TritonPass(MixerPass):
         out = qkv.new_empty(tokens, spec.heads * spec.head_dim)
         queries, partial = torch.empty_like(out, dtype=_computed_dtype(layout)), out.new_empty(_LANES * out.numel())
         statistics = out.new_empty(tokens, spec.heads, _LANES, 2)
-        constants = (*shape, len(spec.frequencies), spec.value_norm, columns)
+        constants = (*shape, len(spec.frequencies), spec.rotary_rows, spec.value_norm, columns)
         attention.place[tokens, heads](
-            qkv, q_norm, k_norm, rotary, words, queries, layer, spec.eps, *constants, num_warps=1, **UNFUSED
+            qkv,
+            weights.q_norm,
+            weights.k_norm,
+            rotary,
+            words,
+            queries,
+            layer,
+            spec.eps,
+            *constants,
+            num_warps=1,
+            **UNFUSED,
         )
         attention.attend[self._tiles[group], spec.kv_heads, _LANES](
             *(queries, tiles, tables, partial, statistics, layer, spec.scale),
@@ -126,7 +140,17 @@ class TritonPass(MixerPass):
             **UNFUSED,
         )
         attention.merge[tokens, spec.heads](
-            partial, statistics, words, out, spec.head_dim, spec.window, split, columns, num_warps=1, **UNFUSED
+            partial,
+            statistics,
+            weights.sinks,
+            words,
+            out,
+            spec.head_dim,
+            spec.window,
+            split,
+            columns,
+            num_warps=1,
+            **UNFUSED,
         )
         return out
 

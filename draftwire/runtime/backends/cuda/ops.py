@@ -51,8 +51,8 @@ class TritonOps(Ops):
     def pack_experts(
         self, spec: ExpertsSpec, stored: StoredExperts, scales: Tensor | None, quantization: WeightFormat | None = None
     ) -> Experts:
-        stacks = [each[:2] for each in stored], [each[2:] for each in stored]
-        up, down = (self._packer.pack(stack, None, quantization) for stack in stacks)
+        up = self._packer.pack(stored.gate_up, stored.gate_up_bias, quantization)
+        down = self._packer.pack(stored.down, stored.down_bias, quantization)
         return Experts(spec, [up], [down], scales)
 
     def load_embeddings(self, table: StoredMatrix, packed: Matrix | None = None) -> Matrix:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from draftwire.runtime.backends.cpu.ops import NativeOps
-from draftwire.runtime.backends.mixers import AttentionBatch
+from draftwire.runtime.backends.mixers import AttentionBatch, AttentionWeights
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import PageTable
 from draftwire.sources.blocks import AttentionSpec
@@ -27,7 +27,7 @@ def attend(ops, spec, dtype, past, qkv, chunks, neighbour=False):
         rows = [table.extend(length, len(chunk), length)]
         rows += [PageTable(layout, 0).extend(0, len(chunk), 0)] * neighbour
         mixers = ops.begin([AttentionBatch(spec, layout, rows, angles.repeat(len(rows), 1, 1))], None)
-        outputs.append(mixers.attend(0, 0, chunk.repeat(len(rows), 1), None, None)[: len(chunk)])
+        outputs.append(mixers.attend(0, 0, chunk.repeat(len(rows), 1), AttentionWeights())[: len(chunk)])
         length += len(chunk)
     return torch.cat(outputs)
 

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
+from draftwire.runtime.backends.mixers import AttentionBatch, AttentionWeights, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import PagedRow
 from draftwire.runtime.cache.recurrent import RecurrentRow
-from draftwire.runtime.weights.formats import StoredMatrix
+from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix
 from draftwire.sources.blocks import Activation, AttentionSpec, DeltaNetSpec, ExpertsSpec
 from support.quantised import randn, random_stored
 
@@ -42,6 +42,8 @@ def test_experts_with_ties_among_their_scores(ops, count, top_k, rows, normalise
     stored = [
         tuple(StoredMatrix.of(0.2 * randn(3 * e + i, *shape)) for i, shape in enumerate(shapes)) for e in range(count)
     ]
+    biases = (randn(103, count, 74), randn(104, count, 24)) if rows % 2 else ()
+    stored = StoredExperts([each[:2] for each in stored], [each[2:] for each in stored], *biases)
     x, scores, scales = randn(100, rows, 24), randn(101, rows, count).round(), randn(102, count)
     whole = agree(ops, lambda each: each.experts(x, scores, each.pack_experts(spec, stored, scales), x))
     assert torch.equal(ops.experts(x[-1:], scores[-1:], ops.pack_experts(spec, stored, scales), x[-1:]), whole[-1:])
@@ -51,7 +53,8 @@ def test_a_quantised_expert_is_the_feed_forward_of_its_own_matrices(ops):
     names, spec, x = ("Q4_K", "Q5_K", "Q6_K"), ExpertsSpec(3, 1, 256, Activation.SILU), randn(0, 17, 256)
     stored = [tuple(random_stored(name, 256, 256, seed) for name in names) for seed in range(3)]
     scores = randn(1, 17, 3)
-    routed = ops.experts(x, scores, ops.pack_experts(spec, stored, None))
+    experts = StoredExperts([each[:2] for each in stored], [each[2:] for each in stored])
+    routed = ops.experts(x, scores, ops.pack_experts(spec, experts, None))
     for expert, (gate, up, down) in enumerate(stored):
         own = scores.argmax(dim=1) == expert
         inner = ops.gated(ops.linear(x[own], ops.pack([gate, up])), spec.activation)
@@ -87,6 +90,7 @@ def test_attention_with_part_of_a_head_rotated_and_with_shared_keys(ops, changes
         mixers = each.begin(
             [AttentionBatch(spec, layout, [PagedRow([layout.new_page() for _ in "12"], 0, 0, 45)], rotary)], None
         )
-        return mixers.attend(0, 1, qkv.clone(), norm, norm), mixers.attend(0, 1, randn(3, 45, 160), norm, None, False)
+        first = mixers.attend(0, 1, qkv.clone(), AttentionWeights(norm, norm))
+        return first, mixers.attend(0, 1, randn(3, 45, 160), AttentionWeights(norm, None, randn(4, spec.heads)), False)
 
     agree(ops, work)

@@ -11,12 +11,12 @@ import triton.language as tl
 
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.cuda.kernels.sampling import gumbel
-from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, DeltaNetWeights
+from draftwire.runtime.backends.mixers import AttentionBatch, AttentionWeights, DeltaNetBatch, DeltaNetWeights
 from draftwire.runtime.backends.ops import NO_TOKEN, SampleRequest
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import PageTable
 from draftwire.runtime.cache.recurrent import RecurrentRow
-from draftwire.runtime.weights.formats import FORMATS, StoredMatrix
+from draftwire.runtime.weights.formats import FORMATS, StoredExperts, StoredMatrix
 from draftwire.runtime.weights.layouts import LAYOUTS
 from draftwire.sampling import Sampling
 from draftwire.sources.blocks import Activation, AttentionSpec, DeltaNetSpec, ExpertsSpec
@@ -87,6 +87,8 @@ def test_norms_activations_and_caps(ops):
 def test_routed_experts(ops, name, normalised, tokens):
     spec, scales = ExpertsSpec(5, 3, 32, Activation.SILU, normalised), 1 + randn(0, 5).abs()
     weights = [(stored(name, 32, 64, e), stored(name, 32, 64, e + 5), stored(name, 64, 32, e)) for e in range(5)]
+    biases = (0.1 * randn(4, 5, 64), 0.1 * randn(5, 5, 64)) if normalised else ()
+    weights = StoredExperts([each[:2] for each in weights], [each[2:] for each in weights], *biases)
     inputs = randn(1, tokens, 64), randn(2, tokens, 5).round(), randn(3, tokens, 64)  # the scores have ties
     x, scores, residual = map(ops.upload, inputs)
     packed = ops.pack_experts(spec, weights, ops.upload(scales))
@@ -126,8 +128,10 @@ def test_attention_over_pages_that_start_as_nan(ops, heads, dim, dtype, more):
                 )
                 qkv, norms = randn(seed, sum(counts), (heads[0] + 2 * heads[1]) * dim), randn(9, 2, dim)
                 norms = [each.upload(norm.clone()) if more else None for norm in norms]
-                outputs.append(mixers.attend(0, 1, each.upload(qkv.clone()), *norms))
-        outputs.append(mixers.attend(0, 1, each.upload(qkv[:, -heads[0] * dim :].clone()), norms[0], None, False))
+                outputs.append(mixers.attend(0, 1, each.upload(qkv.clone()), AttentionWeights(*norms)))
+        outputs.append(
+            mixers.attend(0, 1, each.upload(qkv[:, -heads[0] * dim :].clone()), AttentionWeights(norms[0]), False)
+        )
         results.append(torch.cat(outputs))
     close(
         *results,

@@ -55,7 +55,7 @@ class HttpFront:
         verifier = self._host.service()
         info, chat = verifier.info(), verifier.intake.chat
         facts = (info.version, info.target, info.backend, info.kv_dtype, chat.template, chat.template_kwargs)
-        return "fp_" + hashlib.sha256(repr((*facts, verifier.intake.http_sampling)).encode()).hexdigest()[:12]
+        return "fp_" + hashlib.sha256(repr((*facts, verifier.intake.defaults.http_sampling)).encode()).hexdigest()[:12]
 
     def _model_names(self) -> list[str]:
         verifier = self._host.service()
@@ -113,7 +113,7 @@ class HttpFront:
         adapter, seed = model if model in verifier.intake.adapters else "", new_seed()
         for index, each in enumerate(dialect.requests):
             update = {"adapter": adapter, "seed": seed if each.seed is None else each.seed}
-            dialect.requests[index] = each.with_defaults(verifier.intake.http_sampling).model_copy(update=update)
+            dialect.requests[index] = verifier.intake.defaults.for_http(each).model_copy(update=update)
         return _GenerationResponse(verifier, dialect, record)
 
     def log_requests(self, app: ASGIApp) -> ASGIApp:

@@ -10,6 +10,7 @@ import pydantic_core
 
 from draftwire.errors import FieldError
 from draftwire_verifier.output.chat.traits import ToolTraits
+from draftwire_verifier.output.parsing import harmony
 from draftwire_verifier.output.parsing.arguments.syntax import to_json
 from draftwire_verifier.output.parsing.formats import ToolCallFormat
 from draftwire_verifier.output.template import Messages
@@ -87,7 +88,9 @@ def one_call_each(chat: Chat) -> Chat:
 
 def adapt(chat: Chat, tools: Sequence[dict[str, Any]], traits: ToolTraits) -> Chat:
     """Write whatever the template would leave out (tools, calls or results) into the messages' text."""
-    if traits.format.bare:
+    if traits.format is harmony.FORMAT:
+        chat = [*map(_remark_as_reasoning, chat)]
+    if traits.format.bare or traits.format is harmony.FORMAT:
         chat = one_call_each(chat)
     chat = [_adapt_message(message, traits) for message in chat]
     if not traits.shows_results:
@@ -104,6 +107,14 @@ def adapt(chat: Chat, tools: Sequence[dict[str, Any]], traits: ToolTraits) -> Ch
     if chat[0]["role"] in ("system", "developer"):
         instructions = f"{chat.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *chat]
+
+
+def _remark_as_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    """Join the text before a call to its reasoning. gpt-oss's template shows either as reasoning, and refuses both."""
+    if not message.get("tool_calls"):
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    reasoning = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
+    return message | {"content": "", "reasoning": reasoning}
 
 
 def _adapt_message(message: dict[str, Any], traits: ToolTraits) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import regex
 
 from draftwire.errors import DraftwireError
+from draftwire_verifier.output.parsing import harmony
 from draftwire_verifier.output.parsing.formats import (
     FORMATS,
     GENERIC,
@@ -87,8 +88,9 @@ def tool_traits(tokenizer: TargetTokenizer) -> ToolTraits:
     instructions = _render(tokenizer, _QUESTION, tools=_TOOLS)
     lists_tools = _NAME in instructions
     as_object, as_text = (_trial_call(tokenizer, each) for each in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
+    formats = (harmony.FORMAT,) if harmony.MARKERS.issubset(tokenizer.control.markers.ids) else FORMATS
     for text in (as_object, as_text):
-        if form := next((form for form in FORMATS if _is_written_in(form, text)), None):
+        if form := next((form for form in formats if _is_written_in(form, text)), None):
             written = ToolTraits(form, "which the chat template writes", lists_tools, lists_tools, writes_calls=True)
             return replace(written, takes_json_text=text != as_object, shows_results=_RESULT in text)
     if _KEY in as_object + as_text:  # it writes calls in a format that we lack

@@ -16,6 +16,7 @@ from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.chat import history, traits
 from draftwire_verifier.output.chat.traits import EFFORTS, NO_EFFORT
 from draftwire_verifier.output.control_tokens import ESCAPE
+from draftwire_verifier.output.parsing import harmony
 from draftwire_verifier.output.parsing.answer_format import AnswerFormat, PromptReasoning
 from draftwire_verifier.output.parsing.arguments.schemas import Schema, ToolSchema
 from draftwire_verifier.output.parsing.formats import ReasoningFormat
@@ -40,18 +41,20 @@ class ChatTurn:
         """Return a parser for the answer, or None if all of it is content."""
         if not self.answer_format.tools and not self.answer_format.reasoning:
             return None
-        return Parser(self.answer_format, self._digest + b"%d" % (seed if self.sampled else 0))
+        kind = harmony.HarmonyParser if isinstance(self.answer_format, harmony.HarmonyFormat) else Parser
+        return kind(self.answer_format, self._digest + b"%d" % (seed if self.sampled else 0))
 
 
 class ChatFormat:
     def __init__(self, tokenizer: TargetTokenizer, template_kwargs: Mapping[str, Any]) -> None:
         self._tokenizer, self._template_kwargs = tokenizer, template_kwargs
         self.tool_traits = traits.tool_traits(tokenizer)
-        self.reasoning = traits.reasoning_format(tokenizer)
+        self._is_harmony = self.tool_traits.format is harmony.FORMAT
+        self.reasoning = harmony.REASONING if self._is_harmony else traits.reasoning_format(tokenizer)
 
     @functools.cached_property
     def _known_efforts(self) -> list[str]:
-        return traits.known_efforts(self._tokenizer)
+        return harmony.EFFORTS if self._is_harmony else traits.known_efforts(self._tokenizer)
 
     def turn(self, request: Request, limits: Limits) -> ChatTurn:
         tools = _tool_schemas(request, limits)
@@ -69,7 +72,10 @@ class ChatFormat:
         reasoning, prompt_reasoning = self._reasoning_after(prompt, continued)
         if reasoning and prompt_reasoning == "open" and request.reasoning_effort == "none":  # it has no switch for it
             prompt, prompt_reasoning = f"{prompt}\n{reasoning.closer}\n\n", "closed"
-        answer_format = AnswerFormat(
+        if self._is_harmony and continued is not None:  # the prompt ends inside the final message
+            reasoning, tools = None, {}
+        kind = harmony.HarmonyFormat if self._is_harmony and reasoning else AnswerFormat
+        answer_format = kind(
             self._tokenizer.control.markers,
             reasoning,
             prompt_reasoning,
@@ -91,7 +97,7 @@ class ChatFormat:
 
     def _keep_inline_reasoning(self, chat: history.Chat) -> None:
         """Unescape the reasoning's markers in the assistant's messages, where some clients send its reasoning back."""
-        markers = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
+        markers = (self.reasoning.opener, self.reasoning.closer) if self.reasoning and not self._is_harmony else ()
         for message in (each for each in chat if each["role"] == "assistant"):
             for marker in markers:
                 message["content"] = message["content"].replace(marker[0] + ESCAPE + marker[1:], marker)
@@ -123,6 +129,8 @@ class ChatFormat:
             variables["documents"] = self._as_text(variables["documents"], request)
         if variables.get("reasoning_effort") in ("none", *EFFORTS):
             asked = variables.pop("reasoning_effort")
+            if self._is_harmony and asked == "none":  # it has no such effort, so the thinking budget ends its reasoning
+                asked = "low"
             if known := [effort for effort in _by_distance(asked) if effort in self._known_efforts]:
                 variables["reasoning_effort"] = known[0]
         return variables

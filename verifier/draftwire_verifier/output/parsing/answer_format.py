@@ -44,16 +44,17 @@ class AnswerFormat:
 
     def _grammar(self, tools: Mapping[str, ToolSchema], content: str | None, prepare: PrepareSchema) -> str:
         lark = LarkBuilder(self.markers)
-        calls = self._calls(lark, tools, prepare) if tools else ""
-        options = [] if self.required else ["@content" if content else self._free_text(lark)]
-        body = lark.either([*options, f"{self._opening(lark)} {calls}"] if calls else options)
-        if self.reasoning:
-            body = self._with_reasoning(lark, self.reasoning, body, calls)
-        grammars = [{"lark_grammar": lark.source(body)}]
+        grammars = [{"lark_grammar": lark.source(self._start_rule(lark, tools, prepare))}]
         if content and not self.required:
             own = json.loads(content)["grammars"][0] if content.startswith("{") else {"lark_grammar": content}
             grammars.append(own | {"name": "content"})
         return json.dumps({"grammars": grammars})
+
+    def _start_rule(self, lark: LarkBuilder, tools: Mapping[str, ToolSchema], prepare: PrepareSchema) -> str:
+        calls = self._calls(lark, tools, prepare) if tools else ""
+        options = [] if self.required else ["@content" if self.constrained else self._free_text(lark)]
+        body = lark.either([*options, f"{self._opening(lark)} {calls}"] if calls else options)
+        return self._with_reasoning(lark, self.reasoning, body, calls) if self.reasoning else body
 
     def _with_reasoning(self, lark: LarkBuilder, reasoning: ReasoningFormat, body: str, calls: str) -> str:
         """Put reasoning before the body. It ends at its closer, or where a call begins."""

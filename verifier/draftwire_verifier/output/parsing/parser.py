@@ -153,10 +153,15 @@ class Parser:
                 raise IncompleteCallError
             reader.text = (head[0] if head else "") + reader.text  # JSON that names no tool is content
             return
+        yield from self._call_arguments(head[1])
+
+    def _call_arguments(self, name: str) -> ParseStep[None]:
+        """Read the rest of a call, once its name is known."""
+        reader, form = self._reader, self._format.format
         self._in_call, delta = True, self._delta()
         delta.id = "call_" + hashlib.sha256(b"%b %d" % (self._key, self._num_calls)).hexdigest()[:24]
-        delta.name = head[1]
-        yield from form.arguments.parse(reader, self._add_arguments, tools[head[1]].schema, form.tail)
+        delta.name = name
+        yield from form.arguments.parse(reader, self._add_arguments, self._format.tools[name].schema, form.tail)
         if form.tail:
             yield from reader.expect(reader.pattern(form.tail))
         self._delta().complete = True

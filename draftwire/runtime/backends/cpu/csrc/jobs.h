@@ -9,12 +9,12 @@
 /* ggml's types, and BF16_COMPRESSED (see kernels.h). Repacking needs the quantised weight types to come last. */
 #define FORMATS(F) \
     F(F32) F(F16) F(BF16) F(I16) F(I8) F(BF16_COMPRESSED) F(Q4_0) F(Q4_1) F(Q5_0) F(Q5_1) F(Q8_0) \
-    F(Q2_K) F(Q3_K) F(Q4_K) F(Q5_K) F(Q6_K) F(IQ4_NL) F(IQ4_XS)
+    F(Q2_K) F(Q3_K) F(Q4_K) F(Q5_K) F(Q6_K) F(IQ4_NL) F(IQ4_XS) F(MXFP4)
 
 /* The layout of repacked quantised weights. runtime/weights/layouts.py defines the fields. */
 #define Layout_FIELDS(F) \
     F(int64_t, bits) F(int64_t, centre) F(int64_t, group) F(int64_t, span) \
-    F(int64_t, nested) F(int64_t, minimums) F(int64_t, wide) \
+    F(int64_t, nested) F(int64_t, minimums) F(int64_t, wide) F(int64_t, fp4) \
     F(const int8_t *, table) /* or NULL */ \
     F(int64_t, minimums_at) F(int64_t, scales_at) F(int64_t, minimum_scales_at) F(int64_t, codes_at) \
     F(int64_t, chunk_bytes)
@@ -46,7 +46,7 @@
 #define Linear_FIELDS(F) \
     F(const float *, x)        /* [rows / rows_per_input, inputs] */ \
     F(const Weight *, weight) \
-    F(const float *, bias)     /* [outputs] or NULL */ \
+    F(const float *, bias)     /* [experts, outputs], with rows `stride` apart, or NULL */ \
     F(const float *, residual) /* like out, or NULL */ \
     F(float *, out)            /* [rows, outputs], with rows `stride` apart */ \
     F(int64_t, rows) F(int64_t, stride) \
@@ -85,7 +85,7 @@
     F(float *, out) \
     F(int64_t, rows) F(int64_t, num_norms) F(int64_t, width) F(double, eps) F(double, scale)
 
-#define ACTIVATIONS(A) A(SILU) A(GELU) A(SIGMOID)
+#define ACTIVATIONS(A) A(SILU) A(GELU) A(SIGMOID) A(CLAMPED_SWIGLU)
 
 /* out = activation(gates) * values */
 #define Gated_FIELDS(F) \
@@ -109,7 +109,7 @@
 /* The attention inputs that change from pass to pass. A recorded job points at one, which is refilled before a
  * replay. */
 #define PagedBatch_FIELDS(F) \
-    F(const float *, rotary) /* [tokens, 2, rotary_pairs]: cosines, sines */ \
+    F(const float *, rotary) /* [tokens, rotary_rows, rotary_pairs]: see AttentionBatch */ \
     F(char *const *, pages)  /* each [layers, kv_heads, 2, ...]: keys and values */ \
     F(const Span *, spans) \
     F(int64_t, span_count)
@@ -119,8 +119,10 @@
     F(float *, qkv) /* [tokens, heads + 2 * kv_heads, head_dim], or only queries without `stores_kv`; overwritten */ \
     F(float *, out) /* [tokens, heads, head_dim] */ \
     F(const float *, q_norm) F(const float *, k_norm) /* [head_dim] or NULL */ \
+    F(const float *, sinks) /* [heads] or NULL */ \
     F(int64_t, heads) F(int64_t, kv_heads) F(int64_t, head_dim) \
     F(int64_t, rotary_pairs) /* pairs of columns that RoPE rotates */ \
+    F(int64_t, rotary_rows) \
     F(int64_t, layer) F(int64_t, window) F(int64_t, format) F(int64_t, stores_kv) F(int64_t, value_norm) \
     F(double, scale) F(double, soft_cap) F(double, eps)
 

@@ -56,6 +56,14 @@ INLINE vec activate(int64_t activation, vec x) {
     return (activation == SIGMOID ? splat(1) : x) / (1 + v_expf(-exponent));
 }
 
+/* Return gpt-oss's gated product. A NaN passes through its limits. */
+INLINE vec clamped_swiglu(vec gate, vec value) {
+    const vec limit = splat(7);
+    gate = blend(gate > limit, limit, gate);
+    value = blend(value > limit, limit, blend(value < -limit, -limit, value));
+    return gate / (1 + v_expf(-1.702f * gate)) * (value + 1);
+}
+
 /* out[width] = activation(gates) * values, for one row. */
 static void gated_task(const void *arg, int64_t row, int thread) {
     const Gated *job = arg;
@@ -63,7 +71,9 @@ static void gated_task(const void *arg, int64_t row, int thread) {
     const float *gates = job->gates + row * job->gate_stride, *values = job->values + row * job->value_stride;
     for (int64_t i = 0; i < n; i += LANES) {
         const vec gate = job->broadcast_gate ? splat(*gates) : load_partial(gates + i, n - i, 0);
-        const vec product = activate(job->activation, gate) * load_partial(values + i, n - i, 0);
+        const vec value = load_partial(values + i, n - i, 0);
+        const bool is_clamped = job->activation == CLAMPED_SWIGLU;
+        const vec product = is_clamped ? clamped_swiglu(gate, value) : activate(job->activation, gate) * value;
         store_partial(job->out + row * n + i, n - i, product);
     }
 }

@@ -80,16 +80,17 @@ def place(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
+    ROTARY_ROWS: tl.constexpr,
     VALUE_NORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Norm and rotate one head of one token. A query goes to `queries`, and a key or a value to its page."""
     token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     source, live = qkv + (token * tl.num_programs(1) + head) * DIM, dims < DIM
-    rotary += token * 2 * HALF
+    rotary += token * ROTARY_ROWS * HALF
     position, page = tl.load(tokens + token * TOKEN_WORDS), tl.load(tokens + token * TOKEN_WORDS + 1)
     if head < HEADS:
-        query = _apply_rope(source, q_norm, rotary, eps, DIM, HALF, BLOCK)
+        query = _apply_rope(source, q_norm, rotary + (ROTARY_ROWS - 2) * HALF, eps, DIM, HALF, BLOCK)
         tl.store(queries + (token * HEADS + head) * DIM + dims, query, live)
     elif position >= 0:
         slot = position % PAGE
@@ -189,6 +190,7 @@ def attend(
 def merge(
     partial,
     statistics,
+    sinks,
     tokens,
     out,
     DIM: tl.constexpr,
@@ -204,4 +206,6 @@ def merge(
     mixed = tl.load(partial + places[:, None] * DIM + dims, used[:, None] & (dims < DIM), 0)
     weights = tl.exp(tops - tl.max(tops))
     total = tl.where(position < 0, 1, tl.sum(totals * weights))
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + tl.program_id(1)) - tl.max(tops))
     tl.store(out + query * DIM + dims, tl.sum(mixed * weights[:, None], 0) / total, dims < DIM)

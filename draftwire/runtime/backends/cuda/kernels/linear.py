@@ -6,8 +6,16 @@ import triton.language as tl
 from draftwire.runtime.weights import layouts
 
 PANEL, BLOCK = tl.constexpr(layouts.PANEL), tl.constexpr(layouts.BLOCK)
-_IQ4 = bytes(value + 128 for value in layouts.IQ4_VALUES)
-IQ4_LOW, IQ4_HIGH = (tl.constexpr(int.from_bytes(half, "little", signed=True)) for half in (_IQ4[:8], _IQ4[8:]))
+
+
+def _table_words(values: tuple[int, ...]) -> list[tl.constexpr]:
+    """Pack a table of 16 weights, each plus 128, into two words."""
+    table = bytes(value + 128 for value in values)
+    return [tl.constexpr(int.from_bytes(half, "little", signed=True)) for half in (table[:8], table[8:])]
+
+
+IQ4_LOW, IQ4_HIGH = _table_words(layouts.IQ4_VALUES)
+FP4_LOW, FP4_HIGH = _table_words(layouts.FP4_VALUES)
 
 
 @triton.jit
@@ -44,7 +52,8 @@ def _codes(data, rows, first, inputs, live, LAYOUT: tl.constexpr, DEPTH: tl.cons
         words >>= (2 * MORE * word % 8)[None, :]
         codes |= (words[:, :, None] >> 8 * byte + MORE * nibble & 2 * MORE - 1) << 4
     if LAYOUT.table:
-        codes = (tl.where(codes < 8, IQ4_LOW, IQ4_HIGH) >> (codes & 7) * 8).to(tl.int32) & 255
+        table = tl.where(codes < 8, FP4_LOW, FP4_HIGH) if LAYOUT.fp4 else tl.where(codes < 8, IQ4_LOW, IQ4_HIGH)
+        codes = (table >> (codes & 7) * 8).to(tl.int32) & 255
     return codes
 
 
@@ -64,6 +73,9 @@ def _weights(data, rows, first, outputs, inputs, LAYOUT: tl.constexpr, DEPTH: tl
         group = at % LAYOUT.span // LAYOUT.group
         if LAYOUT.wide:
             step = _field(data, rows, at, inputs, group, live, 0, tl.float32, LAYOUT)
+        elif LAYOUT.fp4:
+            exponent = _field(data, rows, at, inputs, 0, live, 0, tl.int8, LAYOUT) & 255
+            step = (exponent << 23).to(tl.float32, bitcast=True) * 0.5
         else:
             step = _field(data, rows, at, inputs, 0, live, 0, tl.float16, LAYOUT).to(tl.float32)
         if LAYOUT.nested:
@@ -113,6 +125,7 @@ def linear(
         targets = tl.load(members + tile + tl.arange(0, TOKENS))
         live, sources = targets >= 0, targets // sharing
         data += (tile // room).to(tl.int64) * expert_stride
+        bias += tile // room * width
     OPERAND: tl.constexpr = data.dtype.element_ty if LAYOUT is None else tl.bfloat16
     rows = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     x += sources[None, :].to(tl.int64) * inputs

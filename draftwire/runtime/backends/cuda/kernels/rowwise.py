@@ -6,6 +6,7 @@ import triton.language as tl
 from draftwire.sources.blocks import Activation
 
 SILU, GELU = tl.constexpr(int(Activation.SILU)), tl.constexpr(int(Activation.GELU))
+CLAMPED_SWIGLU = tl.constexpr(int(Activation.CLAMPED_SWIGLU))
 
 
 @triton.jit
@@ -34,13 +35,18 @@ def gated(x, values, out, width, x_stride, x_step, values_stride, ACTIVATION: tl
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = columns < width
     gate = tl.load(x + token * x_stride + columns * x_step, live, 0)
-    if ACTIVATION == SILU:
+    value = tl.load(values + token * values_stride + columns, live, 0)
+    if ACTIVATION == CLAMPED_SWIGLU:
+        gate = tl.where(gate > 7, 7.0, gate)
+        gate *= tl.sigmoid(1.702 * gate)
+        value = tl.where(value > 7, 7.0, tl.where(value < -7, -7.0, value)) + 1
+    elif ACTIVATION == SILU:
         gate *= tl.sigmoid(gate)
     elif ACTIVATION == GELU:
         gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     else:
         gate = tl.sigmoid(gate)
-    tl.store(out + token * width + columns, gate * tl.load(values + token * values_stride + columns, live, 0), live)
+    tl.store(out + token * width + columns, gate * value, live)
 
 
 @triton.jit

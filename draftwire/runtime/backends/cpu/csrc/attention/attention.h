@@ -33,9 +33,9 @@ typedef struct {
 } AttentionContext;
 
 /* Apply the optional RMS norm, and then NeoX-style RoPE, to one head x[head_dim] in place. */
-static void norm_and_rope(const Attention *job, float *x, const float *norm_weight, int64_t token) {
+static void norm_and_rope(const Attention *job, float *x, const float *norm_weight, int64_t token, int64_t rotary_row) {
     int64_t half = job->rotary_pairs;
-    const float *cosines = job->batch->rotary + token * 2 * half, *sines = cosines + half;
+    const float *cosines = job->batch->rotary + (token * job->rotary_rows + rotary_row) * half, *sines = cosines + half;
     if (norm_weight) rms_norm(x, norm_weight, x, job->head_dim, job->eps);
     for (int64_t i = 0; i < half; i++) { /* rotate the pair (i, half + i) */
         float a = x[i], b = x[half + i];
@@ -62,14 +62,14 @@ static void prepare_task(const void *arg, int64_t index, int thread) {
         const int64_t token = span->first + q / ctx->gqa_ratio, at = query_index(ctx, span, head, q);
         float *query = memset(ctx->queries + at * width, 0, width * sizeof(float));
         memcpy(query, qkv_head(job, token, head * ctx->gqa_ratio + q % ctx->gqa_ratio), dim * sizeof(float));
-        norm_and_rope(job, query, job->q_norm, token);
+        norm_and_rope(job, query, job->q_norm, token, job->rotary_rows - 2);
         if (is_integer(job->format))
             ctx->query_scales[at] = quantize_head(I16, query, width, ctx->query_codes + at * width);
     }
     for (int64_t i = 0; job->stores_kv && i < span->count; i++) {
         const int64_t token = span->first + i, position = span->position + i;
         float *key = qkv_head(job, token, job->heads + head), *value = key + job->kv_heads * dim;
-        norm_and_rope(job, key, job->k_norm, token);
+        norm_and_rope(job, key, job->k_norm, token, 0);
         if (job->value_norm) rms_norm(value, NULL, value, dim, job->eps);
         store_head(job, kv_in_page(job, span, position, head, KEYS), KEYS, position % PAGE_TOKENS, key);
         store_head(job, kv_in_page(job, span, position, head, VALUES), VALUES, position % PAGE_TOKENS, value);
@@ -150,6 +150,7 @@ static void tile_task(const void *arg, int64_t index, int thread) {
         const int64_t token = tile->span->first + (tile->first + q) / ctx->gqa_ratio;
         const int64_t query_head = head * ctx->gqa_ratio + (tile->first + q) % ctx->gqa_ratio;
         float *out = job->out + (token * job->heads + query_head) * job->head_dim;
+        if (job->sinks) merged[TOTAL] += expf(job->sinks[query_head] - merged[MAXIMUM]);
         for (int64_t d = 0; d < job->head_dim; d++) out[d] = merged[PARTIAL_HEADER + d] / merged[TOTAL];
     }
 }

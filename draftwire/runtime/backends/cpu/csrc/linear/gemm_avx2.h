@@ -10,6 +10,7 @@
 typedef struct {
     uvec qs[8][2];             /* [quad, vector] */
     vec d[2][2], offset[2][2]; /* [sub-block, vector] */
+    uvec table;
 } UnpackedPanel;
 
 /* sums[rows, PANEL] += x[rows] @ one block. The first rows of a tile unpack it from `packed` as they go. */
@@ -24,7 +25,7 @@ INLINE void multiply_block(const int kind, const bool minimums, const int rows, 
         UNROLL for (int q = g * quads; q < (g + 1) * quads; q++) { /* dots += weights . activations */
             uvec w[2];
             UNROLL for (int v = 0; v < 2; v++) {
-                w[v] = unpacks ? unpack(kind, packed + 4 * LANES * v, q, (uvec){0}) : panel->qs[q][v];
+                w[v] = unpacks ? unpack(kind, packed + 4 * LANES * v, q, panel->table) : panel->qs[q][v];
                 if (unpacks) panel->qs[q][v] = w[v];
             }
             EACH_SUM {
@@ -59,7 +60,9 @@ INLINE void multiply_block(const int kind, const bool minimums, const int rows, 
 INLINE void gemm_avx2_impl(const int kind, const bool minimums, const int first_rows, const GemmArgs *args,
                            int64_t rows) {
     const Layout layout = *args->layout;
-    const int words = 4 + kind, sub_blocks = kind == BITS_6 ? 2 : 1, blocks_in_chunk = layout.nested ? 8 : 1;
+    const uvec table = table_of(kind, &layout);
+    const int words = kind == FP4 ? 4 : 4 + kind;
+    const int sub_blocks = kind == BITS_6 ? 2 : 1, blocks_in_chunk = layout.nested ? 8 : 1;
     const int64_t panel_bytes = args->panel_bytes;
     const float zero_point_shift = zero_point_of(kind, &layout) - layout.centre;
     float *const sums = memset(args->sums, 0, rows * GROUP * sizeof(float));
@@ -75,9 +78,10 @@ INLINE void gemm_avx2_impl(const int kind, const bool minimums, const int first_
                 const char *packed = steps + layout.codes_at + block * words * 4 * PANEL;
                 UNROLL for (int line = 0; line <= words; line++) PREFETCH(next + p * panel_bytes + 64 * line);
                 UnpackedPanel panel;
+                if (kind == FP4) panel.table = table;
                 UNROLL for (int g = 0; g < sub_blocks; g++) UNROLL for (int v = 0; v < 2; v++) {
                     const char *scale = scales + g * PANEL + v * LANES;
-                    vec d = load_f16(steps + 2 * LANES * v);
+                    vec d = kind == FP4 ? load_fp4_steps(steps + LANES * v) : load_f16(steps + 2 * LANES * v);
                     vec offset = minimums ? load_f16(steps + layout.minimums_at + 2 * LANES * v) : splat(0);
                     if (layout.nested) d *= load_int8(scale);
                     if (layout.nested && minimums) offset *= load_int8(scale + 8 * sub_blocks * PANEL);
@@ -98,7 +102,8 @@ INLINE void gemm_avx2_impl(const int kind, const bool minimums, const int first_
     F(kind, minimums, 1) F(kind, minimums, 2) F(kind, minimums, 3) F(kind, minimums, 4)
 #define EACH_AVX2_GEMM(F) \
     EACH_AVX2_GEMM_OF(F, BITS_4, 0) EACH_AVX2_GEMM_OF(F, BITS_5, 0) EACH_AVX2_GEMM_OF(F, BITS_6, 0) \
-    EACH_AVX2_GEMM_OF(F, BITS_4, 1) EACH_AVX2_GEMM_OF(F, BITS_5, 1) EACH_AVX2_GEMM_OF(F, BITS_6, 1)
+    EACH_AVX2_GEMM_OF(F, BITS_4, 1) EACH_AVX2_GEMM_OF(F, BITS_5, 1) EACH_AVX2_GEMM_OF(F, BITS_6, 1) \
+    EACH_AVX2_GEMM_OF(F, FP4, 0)
 #define DEFINE_AVX2_GEMM(kind, minimums, first_rows)                                              \
     static void gemm_avx2_##kind##_##minimums##_##first_rows(const GemmArgs *args, int64_t rows) { \
         gemm_avx2_impl(kind, minimums, first_rows, args, rows);                                    \

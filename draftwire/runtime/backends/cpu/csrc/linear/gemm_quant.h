@@ -13,16 +13,33 @@
 #define PREFILL_TILE_ROWS 8 /* a taller tile saves a short pass one unpacking of the weights, but slows a long one */
 
 /* The kinds of micro-kernel, by how they unpack the weights. */
-enum { BITS_4, BITS_5, BITS_6, BITS_8, BITS_8_WIDE, TABLE_4, KINDS };
+enum { BITS_4, BITS_5, BITS_6, FP4, BITS_8, BITS_8_WIDE, TABLE_4, KINDS };
 
 INLINE int kind_of(const Layout *layout) {
-    if (layout->table) return TABLE_4;
+    if (layout->table) return layout->fp4 ? FP4 : TABLE_4;
     return layout->bits == 8 ? (layout->wide ? BITS_8_WIDE : BITS_8) : BITS_4 + (layout->bits - 4);
 }
 
 /* Return what the kernel subtracts from each quantised weight. It keeps a sub-block's INT16_SUMS within 16 bits. */
 INLINE int zero_point_of(int kind, const Layout *layout) {
-    return kind == BITS_4 ? layout->centre : kind == BITS_5 ? 16 : kind == BITS_6 ? 32 : Q8_ZERO_POINT;
+    if (kind == BITS_5 || kind == FP4) return 16;
+    return kind == BITS_4 ? layout->centre : kind == BITS_6 ? 32 : Q8_ZERO_POINT;
+}
+
+/* Return the table that turns a code into its quantised weight, once for every 16 bytes of a vector. */
+INLINE uvec table_of(int kind, const Layout *layout) {
+    uvec table = {0};
+    for (int i = 0; (kind == TABLE_4 || kind == FP4) && i < 4 * LANES; i++)
+        ((uint8_t *)&table)[i] = layout->table[i % 16] + zero_point_of(kind, layout);
+    return table;
+}
+
+/* Load LANES of MXFP4's steps, where the byte e stands for 2^(e - 128). */
+INLINE vec load_fp4_steps(const char *bytes) {
+    typedef uint8_t exponents __attribute__((vector_size(LANES)));
+    exponents e;
+    memcpy(&e, bytes, LANES);
+    return (vec)(__builtin_convertvector(e, uvec) << 23) * 0.5f;
 }
 
 /* Quantise x[inputs] to blocks of int8, which are written `stride` blocks apart. */
@@ -63,23 +80,22 @@ INLINE uvec unpack(const int kind, const char *words, const int quad, uvec table
     uvec qs = WORD(quad / 2) >> quad % 2 * 4 & 0x0f0f0f0f;
     if (kind == BITS_5) qs |= TO_BIT_4(WORD(4), quad) & 0x10101010;
     if (kind == BITS_6) qs |= TO_BIT_4(WORD(4 + quad / 4), quad % 4 * 2) & 0x30303030;
-    return kind == TABLE_4 ? look_up(table, qs) : qs;
+    return kind == TABLE_4 || kind == FP4 ? look_up(table, qs) : qs;
 }
 
 /* Compute sums[rows, vectors * LANES] for the outputs from `first` on. `kind` and `rows` are compile-time constants. */
 INLINE void gemm_quant_impl(const int kind, const int rows, const GemmArgs *args, int64_t first) {
     const Layout layout = *args->layout;
     const int vectors = VECTORS(rows), panels = vectors * LANES / PANEL;
-    const int words = kind == TABLE_4 ? 4 : kind >= BITS_8 ? 8 : 4 + kind, centre = zero_point_of(kind, &layout);
+    const int words = kind == TABLE_4 || kind == FP4 ? 4 : kind >= BITS_8 ? 8 : 4 + kind;
+    const int centre = zero_point_of(kind, &layout);
     const int sub_blocks = kind == BITS_6 || kind == BITS_8_WIDE ? 2 : 1, quads = 8 / sub_blocks;
     const bool is_8_bit = kind >= BITS_8;
-    const bool nested = kind == BITS_6 || (kind != BITS_8 && kind != BITS_8_WIDE && layout.nested);
+    const bool nested = kind == BITS_6 || (kind != BITS_8 && kind != BITS_8_WIDE && kind != FP4 && layout.nested);
     /* An offset multiplies the activations' sum. It is the minimum, plus d * (our zero point - the layout's). */
-    const bool minimums = !is_8_bit && layout.minimums;
+    const bool minimums = !is_8_bit && kind != FP4 && layout.minimums;
     const float zero_point_shift = centre - layout.centre;
-    uvec table = {0};
-    if (kind == TABLE_4)
-        for (int i = 0; i < 4 * LANES; i++) ((uint8_t *)&table)[i] = layout.table[i % 16] + Q8_ZERO_POINT;
+    const uvec table = table_of(kind, &layout);
 
 #define AT(v, size) ((v) * LANES / PANEL * panel_bytes + (v) * LANES % PANEL * (size))
     vec sums[QUANT_TILE_ROWS][4];
@@ -122,7 +138,9 @@ INLINE void gemm_quant_impl(const int kind, const int rows, const GemmArgs *args
                     }
                 }
                 UNROLL for (int v = 0; v < vectors; v++) { /* sums += dots * d * x.d + offset * x.sums */
-                    vec d = kind == BITS_8_WIDE ? load(chunk + 4 * PANEL * g + AT(v, 4)) : load_f16(chunk + AT(v, 2));
+                    vec d;
+                    if (kind == FP4) d = load_fp4_steps(chunk + AT(v, 1));
+                    else d = kind == BITS_8_WIDE ? load(chunk + 4 * PANEL * g + AT(v, 4)) : load_f16(chunk + AT(v, 2));
                     if (nested) d *= load_int8(scales + AT(v, 1));
                     vec offset = minimums ? load_f16(chunk + layout.minimums_at + AT(v, 2)) : splat(0);
                     if (minimums && nested) offset *= load_int8(scales + (8 * sub_blocks * PANEL) + AT(v, 1));
@@ -143,7 +161,7 @@ INLINE void gemm_quant_impl(const int kind, const int rows, const GemmArgs *args
 
 #if LANES == 8 && INT16_SUMS
 #include "gemm_avx2.h"
-#define HAS_TALL_TILES(kind) ((kind) <= BITS_6)
+#define HAS_TALL_TILES(kind) ((kind) <= FP4)
 #else
 #define HAS_TALL_TILES(kind) false
 #define gemm_avx2(args, rows) (void)0
@@ -154,7 +172,7 @@ INLINE void gemm_quant_impl(const int kind, const int rows, const GemmArgs *args
     F(kind, 1) F(kind, 2) F(kind, 3) F(kind, 4) F(kind, 5) F(kind, 6) \
     F(kind, 7) F(kind, 8) F(kind, 9) F(kind, 10) F(kind, 11) F(kind, 12)
 #define EACH_GEMM(F) \
-    EACH_GEMM_OF(F, BITS_4) EACH_GEMM_OF(F, BITS_5) EACH_GEMM_OF(F, BITS_6) \
+    EACH_GEMM_OF(F, BITS_4) EACH_GEMM_OF(F, BITS_5) EACH_GEMM_OF(F, BITS_6) EACH_GEMM_OF(F, FP4) \
     EACH_GEMM_OF(F, BITS_8) EACH_GEMM_OF(F, BITS_8_WIDE) EACH_GEMM_OF(F, TABLE_4)
 #define DEFINE_GEMM(kind, rows)                                                                              \
     static void gemm_##kind##_##rows(const GemmArgs *args) {                                                 \

@@ -54,10 +54,11 @@ static void write_tile(const LinearContext *ctx, Tile tile, int64_t column, floa
     const Linear *job = ctx->job;
     const int64_t width = min64(GROUP, job->weight->outputs - column);
     for (int64_t r = 0; r < tile.rows; r++) {
-        int64_t at = ctx->order[tile.first + r] * job->stride + column;
+        const int64_t row = ctx->order[tile.first + r], at = row * job->stride + column;
+        const int64_t bias_at = (job->expert_ids ? job->expert_ids[row] * job->stride : 0) + column;
         for (int64_t i = 0; i < width; i += LANES) {
             vec y = load(&sums[r][i]);
-            if (job->bias) y += load_partial(job->bias + column + i, width - i, 0);
+            if (job->bias) y += load_partial(job->bias + bias_at + i, width - i, 0);
             if (job->residual) y += load_partial(job->residual + at + i, width - i, 0);
             store_partial(job->out + at + i, width - i, y);
         }

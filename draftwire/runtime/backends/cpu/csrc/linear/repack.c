@@ -21,9 +21,10 @@ INLINE void unpack_bits(uint8_t *restrict to, const uint8_t *restrict from, int 
 
 INLINE uint16_t read_u16(const uint8_t *p) { return p[0] | p[1] << 8; }
 
-/* Unpack a block of 32 weights: Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 or IQ4_NL. */
+/* Unpack a block of 32 weights: Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL or MXFP4. */
 INLINE void unpack_block(const int format, const uint8_t *block, UnpackedBlock *y) {
-    y->d = read_u16(block), block += 2;
+    if (format == MXFP4) y->d = *block++;
+    else y->d = read_u16(block), block += 2;
     if (format == Q4_1 || format == Q5_1) y->dmin = read_u16(block), block += 2;
     if (format == Q8_0) {
         for (int i = 0; i < BLOCK; i++) y->qs[i] = block[i] ^ 0x80;
@@ -138,6 +139,7 @@ INLINE void pack_qs(const int bits, const uint8_t *qs, uint32_t *words) {
 /* Write one output's scales, mins and quantised values into its lane of a panel's chunk. */
 INLINE void write_lane(const Layout layout, const UnpackedBlock *y, char *chunk, int lane) {
     if (layout.wide) ((float *)chunk)[lane] = y->wide_d[0], ((float *)chunk)[PANEL + lane] = y->wide_d[1];
+    else if (layout.fp4) chunk[lane] = y->d;
     else ((uint16_t *)chunk)[lane] = y->d;
     if (layout.minimums) ((uint16_t *)(chunk + layout.minimums_at))[lane] = y->dmin;
     for (int g = 0; layout.scales_at + g * PANEL < layout.minimum_scales_at; g++) {
@@ -183,8 +185,9 @@ INLINE void repack_blocks(const int format, const Repack *job, int64_t first, in
     for (int64_t at = 0; at < row_bytes; at += block_bytes, chunk += layout.chunk_bytes)
         for (int64_t row = 0; row < end - first; row++, ahead += block_bytes) {
             for (int64_t line = 0; line < block_bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-            if (format <= Q8_0 || format == IQ4_NL) unpack_block(format, rows + row * row_bytes + at, &unpacked);
-            else unpack_super_block(format, rows + row * row_bytes + at, &unpacked);
+            const uint8_t *block = rows + row * row_bytes + at;
+            if (format <= Q8_0 || format == IQ4_NL || format == MXFP4) unpack_block(format, block, &unpacked);
+            else unpack_super_block(format, block, &unpacked);
             write_lane(layout, &unpacked, chunk, first_lane + row);
         }
 }
@@ -235,7 +238,9 @@ static float dequantize_one(const Layout *layout, const char *chunk, int input, 
     int code = layout->bits == 8 ? BYTE(q) : BYTE(q / 2) >> q % 2 * 4 & 15;
     if (layout->bits == 5) code |= (BYTE(4) >> q & 1) << 4;
     if (layout->bits == 6) code |= (BYTE(4 + q / 4) >> q % 4 * 2 & 3) << 4;
-    float d = layout->wide ? float_at(F32, chunk, g) : float_at(F16, chunk, lane);
+    float d;
+    if (layout->fp4) d = ldexpf(1, (uint8_t)chunk[lane] - 128);
+    else d = layout->wide ? float_at(F32, chunk, g) : float_at(F16, chunk, lane);
     if (layout->nested) d *= (int8_t)chunk[layout->scales_at + g];
     const float value = d * (layout->table ? layout->table[code] : code - layout->centre);
     if (!layout->minimums) return value;

@@ -32,9 +32,14 @@ class DraftwireError(Exception):
     """A failure with a status code and a message that is fit to show to a user."""
 
     def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+        message = message.encode(errors="backslashreplace").decode()  # it may quote half of a surrogate pair
         super().__init__(message)
         self.message = message
         self.code = code
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle any subclass by its attributes, whatever its constructor takes."""
+        return type(self).__new__, (type(self), self.message), vars(self)
 
 
 class FieldError(DraftwireError):

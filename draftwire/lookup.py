@@ -5,6 +5,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from draftwire.provider import HistoryProvider
 
@@ -20,7 +23,20 @@ _MAX_MISMATCH_PROBABILITY = 0.98
 
 def _as_text(tokens: Sequence[int]) -> str:
     """Encode each token as one character, so that `str.find` can search them."""
-    return "".join([chr(token % sys.maxunicode) for token in tokens])
+    codes = np.asarray(tokens, np.int64) % sys.maxunicode
+    return codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+class Prediction(NamedTuple):
+    """A client's predicted output, indexed once for all of a request's choices."""
+
+    tokens: Sequence[int] = ()
+    text: str = ""  # one character for each token
+    num_tokens: int = 0  # with those beyond the context, which are not kept
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], max_context: int) -> "Prediction":
+        return cls(tokens[:max_context], _as_text(tokens[:max_context]), len(tokens))
 
 
 def prior_mismatch_probability(near: bool, match_length: int) -> float:
@@ -49,13 +65,13 @@ class PromptLookup:
     """Tracks an answer's position in a source text, and finds it again after an insertion or a deletion.
 
     With `num_known_tokens`, the source is the row's own token list, which grows with the answer. Without it, the source
-    is a prediction, which the answer is expected to match from its start.
+    is a prediction, which the answer is expected to match from its start. `text` is its `Prediction.text`.
     """
 
-    def __init__(self, source: Sequence[int], num_known_tokens: int | None = None) -> None:
+    def __init__(self, source: Sequence[int], num_known_tokens: int | None = None, text: str = "") -> None:
         self._source_grows = grows = num_known_tokens is not None
         self._source = source
-        self._text = _as_text(source[:num_known_tokens])
+        self._text = text or _as_text(source[:num_known_tokens])
         self._answer_tail = self._text[-_MATCH_LENGTHS[-1] :] if grows else ""
         self._cursor: int | None = None if grows else 0  # the index of the token that is expected next
         self.match_length = 0

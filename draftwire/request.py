@@ -75,7 +75,7 @@ def _join_text_parts(content: Any) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(f"only text parts are supported, not {str(kind)[:100]}")
+            raise ValueError(f"only text parts are supported, not {str(kind)[:100]!a}")
     return "\n".join(part["text"] for part in content)
 
 
@@ -115,6 +115,8 @@ class StrictModel(BaseModel):
             unknown = problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
             message = "not supported" if unknown else problem["msg"].removeprefix("Value error, ")
             raise FieldError(field, message) from None
+        except UnicodeEncodeError:  # from a validator whose message quotes it
+            raise FieldError("body", "holds half of a surrogate pair, which is not text") from None
 
 
 class Function(TypedDict):
@@ -163,7 +165,7 @@ def _unwrap_function(data: Any) -> Any:
     if not isinstance(data, Mapping):
         return data
     if (kind := data.get("type", "function")) != "function":
-        raise ValueError(f"only function tools are supported, not {str(kind)[:100]}")
+        raise ValueError(f"only function tools are supported, not {str(kind)[:100]!a}")
     return _without_unset(data.get("function", {**data, "type": None}))
 
 

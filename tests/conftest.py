@@ -1,4 +1,6 @@
 import os
+import threading
+from types import SimpleNamespace
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -11,6 +13,7 @@ from huggingface_hub import constants
 
 pytest.register_assert_rewrite("support")
 
+from draftwire.runtime.weights.formats import StoredMatrix  # noqa: E402
 from draftwire.sources.files import ModelFiles  # noqa: E402
 from draftwire.sources.hub import repository  # noqa: E402
 from support.families import write_with_head  # noqa: E402
@@ -98,6 +101,16 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     repository.cache_clear()
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda seconds: None))
     yield served
     served.stop()
+    for thread in threading.enumerate():
+        if thread.name == "hub":  # an abandoned call that fails closes the connections that the next test would use
+            thread.join(30)
     repository.cache_clear()
+
+
+@pytest.fixture
+def nan_weights_load(monkeypatch):
+    """Lets a weight be NaN, which is the simplest way to have NaN arise in a pass."""
+    monkeypatch.setattr(StoredMatrix, "is_finite", lambda matrix: True)

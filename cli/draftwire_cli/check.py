@@ -81,8 +81,11 @@ def _describe(files: "ModelFiles", template: str | None, device: str, with_draft
     from draftwire.sources.locating import weight_bytes
     from draftwire_cli.services.fit import check_fit
     from draftwire_cli.services.memory import DeviceMemory
-    from draftwire_verifier.output.chat.turn import ChatFormat
-    from draftwire_verifier.output.text import TargetTokenizer
+    from draftwire_verifier.api import jobs
+    from draftwire_verifier.api.defaults import RequestDefaults
+    from draftwire_verifier.api.settings import ChatSettings
+    from draftwire_verifier.limits import Limits
+    from draftwire_verifier.output.text import TokenizerSpec
 
     native = implementation(files.config)
     if isinstance(native, str):
@@ -97,12 +100,9 @@ def _describe(files: "ModelFiles", template: str | None, device: str, with_draft
         tokens = min(_EXAMPLE_TOKENS, longest)
         memory += f", and {native.state_bytes(tokens) / 1e9:.2f} GB for a request of {tokens:,} tokens"
     yield f"memory: {memory}"
-    tokenizer = TargetTokenizer(files, template)
-    tokenizer.check_templates({})
-    if tokenizer.has_template:
-        traits = ChatFormat(tokenizer, {}).tool_traits
-        yield f"tool calls: the {traits.format.name} format, {traits.evidence}"
-    else:
-        yield "tool calls: none, since the model has no chat template"
+    server = jobs.model_server(TokenizerSpec.of(files, template), Limits(), RequestDefaults(files, ChatSettings()))
+    server.prepare()
+    server.close()
+    yield f"tool calls: {server.setup_result}"
     if device == "cpu":
         check_fit(files.name, DeviceMemory.measure(device), with_drafter)

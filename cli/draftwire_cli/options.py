@@ -27,7 +27,7 @@ TARGET_NAMES = "The target: ORG/REPO, ORG/REPO@REVISION, a folder, FILE.gguf, OR
 DRAFTER_NAMES = "A model, named as a target is, or ngram, ngram+MODEL, mtp+MODEL, module:Class or an entry point."
 
 SECURITY = "Security"
-HIDDEN_FLAGS = ("supervised", "report", "auto_drafter")  # which only `pair.py` gives
+HIDDEN_FLAGS = ("supervised", "report", "pair_drafter")  # which only `pair.py` gives
 
 
 class LogFormat(StrEnum):

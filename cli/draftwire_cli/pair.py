@@ -30,6 +30,9 @@ def reserve_address(preferred_port: int = 0) -> str:
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
+        if preferred_port and sys.platform == "linux":  # two reservations could share a port, but not this name
+            _reservations.append(name := socket.socket(socket.AF_UNIX))
+            name.bind(f"\0draftwire-port-{preferred_port}")
         reservation.bind(("127.0.0.1", preferred_port))
     except OSError:
         reservation.bind(("127.0.0.1", 0))
@@ -38,6 +41,25 @@ def reserve_address(preferred_port: int = 0) -> str:
     if sys.platform != "linux":  # other systems would refuse the server too
         reservation.close()
     return f"127.0.0.1:{port}"
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Return the signals that ask for a stop. Under nohup, SIGHUP is not one."""
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT] if is_nohup else [signal.SIGTERM, signal.SIGINT, signal.SIGHUP]
+
+
+def _exit_on_signal(number: int, frame: object) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a terminal that closes may send two
+    sys.exit(128 + number)
+
+
+def describe_end(service: str, status: int) -> str:
+    """Say how a service's process ended."""
+    if status >= 0:
+        return f"the {service} exited with status {status}"
+    hint = "; is there enough memory?" * (status == -signal.SIGKILL)
+    return f"the {service} was ended by {signal.Signals(-status).name}{hint}"
 
 
 def _arguments(name: str, value: object) -> list[str]:
@@ -69,7 +91,8 @@ class Processes:
         return child
 
     def __enter__(self) -> Self:
-        self._previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        numbers = [number for number in stop_signals() if number != signal.SIGINT]
+        self._handlers_before = {number: signal.signal(number, _exit_on_signal) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -78,7 +101,8 @@ class Processes:
         for child in self.children:
             with child:  # closes its pipes and waits
                 pass
-        signal.signal(signal.SIGTERM, self._previous)
+        for number, handler in self._handlers_before.items():
+            signal.signal(number, handler)
 
 
 class ServiceReport(NamedTuple):
@@ -92,8 +116,7 @@ class ServiceReport(NamedTuple):
         if "error" in self.fields:
             raise DraftwireError(self.fields["error"])
         if (status := self.fields.get("status", 0)) < 0:
-            hint = "; is there enough memory?" * (status == -signal.SIGKILL)
-            raise DraftwireError(f"the {self.service} was ended by {signal.Signals(-status).name}{hint}")
+            raise DraftwireError(describe_end(self.service, status))
         if "status" in self.fields:
             raise Exit(status or 1)  # it has said why
 
@@ -107,10 +130,10 @@ class Pair(Processes):
 
     def __init__(self, verifier: Flags, drafter: Flags | None, environment: Mapping[str, str]) -> None:
         super().__init__()
-        is_auto = drafter is not None and drafter["model"] == "auto"
-        self._flags = {"verifier": {**verifier, "auto_drafter": is_auto}} | (
-            {"drafter": {**drafter}} if drafter else {}
-        )
+        self._flags = {"verifier": {**verifier}}
+        if drafter:
+            self._flags["verifier"]["pair_drafter"] = drafter["model"]
+            self._flags["drafter"] = {**drafter}
         self._environment = environment
         self._reports: queue.Queue[ServiceReport] = queue.Queue()
         self.services: dict[str, subprocess.Popen[bytes]] = {}

@@ -42,9 +42,9 @@ def train_head(
 
     from draftwire.runtime.backends.devices import open_ops
     from draftwire_drafter.training.distil import TrainingOptions, distil
-    from draftwire_verifier.output.text import TargetTokenizer
+    from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
 
-    tokenizer = TargetTokenizer(files)
+    tokenizer = TargetTokenizer(TokenizerSpec.of(files))
     encoded = [
         tokenizer.encode_prompt(each) if isinstance(each, str) else tokenizer.encode_chat(each) for each in texts
     ]

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from draftwire.draft import Failure, Reply
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
-from draftwire.serving.host import Host, Service, as_status, decoded_messages
+from draftwire.serving.host import Host, Service
 from draftwire.serving.mailbox import Mailbox
+from draftwire.serving.methods import RawRequests, add_methods, as_status, first_request
 from draftwire.v1 import drafter_pb2 as pb
-from draftwire.v1 import drafter_pb2_grpc
-from draftwire.wire.common import Malformed, read_fields, write_drafter_info
+from draftwire.wire.common import Malformed, parse_message, read_fields, write_drafter_info
 from draftwire.wire.draft import read_command, write_replies
 from draftwire_drafter.groups import VerifierStream
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from draftwire_drafter.engine import DraftEngine
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["DrafterService"].full_name
+_TOKENIZER_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name
 
 _MAX_BACKLOG = 64  # messages in either direction; past it the stream is not read, and flow control does the rest
 _MAX_TOKENIZER_BYTES = 64 << 20  # twice Gemma's
@@ -51,28 +52,27 @@ class _Servicer:
         self._host = host
         self._learning = asyncio.Lock()  # one tokenizer at a time bounds the memory
 
-    async def Describe(self, request: pb.DescribeRequest, context: Any) -> pb.DescribeResponse:
+    async def Describe(self, requests: RawRequests, context: Any) -> None:
         async with as_status(context):
+            request = parse_message(pb.DescribeRequest, await first_request(requests))
             target = read_fields(TargetView, request.target) if request.HasField("target") else None
             engine = self._host.service().engine
             tokenizers = engine.tokenizers if request.can_send_tokenizer else None
-            if (
-                target and tokenizers and tokenizers.is_unknown(target.tokenizer_fingerprint)
-            ):  # an upload has longer than this call
-                return pb.DescribeResponse(needs_tokenizer=True)
-            info = await asyncio.to_thread(engine.describe, target)
-        return pb.DescribeResponse(info=write_drafter_info(info))
+            if target and tokenizers and tokenizers.is_unknown(target.tokenizer_fingerprint):
+                await context.write(pb.DescribeResponse(needs_tokenizer=True))  # an upload has longer than this call
+            else:
+                info = await asyncio.to_thread(engine.describe, target)
+                await context.write(pb.DescribeResponse(info=write_drafter_info(info)))
 
-    async def AddTokenizer(
-        self, requests: AsyncIterator[pb.AddTokenizerRequest], context: Any
-    ) -> pb.AddTokenizerResponse:
+    async def AddTokenizer(self, requests: RawRequests, context: Any) -> None:
         async with as_status(context), self._learning:
             if not (tokenizers := self._host.service().engine.tokenizers):
                 raise DraftwireError("only a draft model drafts for another tokenizer", Code.FAILED_PRECONDITION)
             fingerprint, data = "", bytearray()
             try:
                 async with asyncio.timeout(_UPLOAD_SECONDS):
-                    async for request in decoded_messages(requests):
+                    async for message in requests:
+                        request = parse_message(pb.AddTokenizerRequest, message)
                         fingerprint = fingerprint or request.tokenizer_fingerprint
                         data += request.data
                         require(len(data) <= _MAX_TOKENIZER_BYTES, "a tokenizer has at most 64 MiB")
@@ -80,12 +80,12 @@ class _Servicer:
                 raise DraftwireError("the tokenizer took too long to arrive", Code.DEADLINE_EXCEEDED) from None
             require(fingerprint, "the tokenizer has no fingerprint")
             await asyncio.to_thread(tokenizers.learn, fingerprint, bytes(data))
-        return pb.AddTokenizerResponse()
+        await context.write(pb.AddTokenizerResponse())
 
-    async def Draft(self, requests: AsyncIterator[pb.DraftRequest], context: Any) -> None:
+    async def Draft(self, messages: RawRequests, context: Any) -> None:
         async with as_status(context):
             drafter = self._host.service()
-            requests = decoded_messages(requests)
+            requests = (parse_message(pb.DraftRequest, message) async for message in messages)
             first = await anext(requests, None)
             if first is None:
                 return
@@ -125,10 +125,10 @@ async def _read(
 
 
 async def serve(host: Host[DrafterService], load: Callable[[], "DraftEngine"]) -> None:
-    servicer: Any = _Servicer(host)
+    servicer = _Servicer(host)
 
     def register(server: Any) -> None:
-        drafter_pb2_grpc.add_DrafterServiceServicer_to_server(servicer, server)
-        drafter_pb2_grpc.add_TokenizerServiceServicer_to_server(servicer, server)
+        add_methods(server, SERVICE_NAME, {"Describe": servicer.Describe, "Draft": servicer.Draft})
+        add_methods(server, _TOKENIZER_SERVICE_NAME, {"AddTokenizer": servicer.AddTokenizer})
 
     await host.run(SERVICE_NAME, register, lambda: DrafterService(load()))

@@ -38,7 +38,7 @@ def parse_json(text: str, source: str, first_line: int = 1) -> Any:
         result: dict[str, Any] = {}
         for key, value in pairs:
             if key in result:
-                raise DraftwireError(f"{source}:{first_line}: the key {key!r} appears twice in one object")
+                raise DraftwireError(f"{source}:{first_line}: the key {key[:100]!r} appears twice in one object")
             result[key] = value
         return result
 
@@ -60,3 +60,12 @@ def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
     found = {} if optional and not path.is_file() else read_json(path)
     require(isinstance(found, dict), f"{path} must hold a JSON object")
     return dict(found)
+
+
+def nesting_depth(value: object) -> int:
+    """Return how many objects and arrays lie one inside another in a JSON value."""
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
+    return depth

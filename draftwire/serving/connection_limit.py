@@ -68,6 +68,7 @@ class ConnectionLimiter(socket.socket):
                 await app(scope, receive, send)
                 return
             connection.move(connection.group)
+            is_unfinished = True
 
             async def received() -> Message:
                 message = await receive()
@@ -76,10 +77,14 @@ class ConnectionLimiter(socket.socket):
                 return message
 
             async def sent(message: Message) -> None:
+                nonlocal is_unfinished
                 await send(message)
                 if message["type"] == "http.response.body" and not message.get("more_body"):
-                    connection.move(self._idle)  # an answer that does not get this far closes its connection
+                    is_unfinished = False
+                    connection.move(self._idle)
 
             await app(scope, received, sent)
+            if is_unfinished:  # the answer was given up, and closing would wait for its reader
+                connection.disconnect()
 
         return watched

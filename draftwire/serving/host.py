@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 import logging
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import grpc
 from google.protobuf import descriptor_pool
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -29,6 +29,7 @@ from draftwire.serving.security import Security
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.1
+_LAST_WRITE_SECONDS = 2.0  # for the errors of requests that the drain did not finish
 
 
 class Service(ABC):
@@ -55,7 +56,6 @@ class Service(ABC):
         """Count a request that was refused for its token or its origin."""
 
 
-M = TypeVar("M")
 S = TypeVar("S", bound=Service)
 
 
@@ -67,23 +67,7 @@ class HostSettings:
     security: Security = field(default_factory=Security)
     drain_seconds: float = 30.0
     stall_seconds: float = 120.0
-
-
-@contextlib.asynccontextmanager
-async def as_status(context: Any) -> AsyncIterator[None]:
-    """End a gRPC call with the status of any `DraftwireError`."""
-    try:
-        yield
-    except DraftwireError as error:
-        await context.abort(grpc.StatusCode[error.code.name], error.message[:1000])  # metadata is limited to 8 KiB
-
-
-async def decoded_messages(messages: AsyncIterator[M]) -> AsyncIterator[M]:
-    try:
-        async for message in messages:
-            yield message
-    except DecodeError:
-        raise DraftwireError("a message is not valid protobuf") from None
+    max_message_bytes: int = 4 << 20
 
 
 class Host(Generic[S]):
@@ -93,6 +77,7 @@ class Host(Generic[S]):
         self.stopping = asyncio.Event()
         self._service: S | None = None
         self._refusal: str | None = "the model is still loading"
+        self._drain_deadline: float | None = None
         self._health = health.aio.HealthServicer()
 
     def service(self) -> S:
@@ -133,8 +118,8 @@ class Host(Generic[S]):
                     guarded = settings.security.guard(each, self._count_refusal, has_page=kind == "http")
                     listener = HttpListener(text, guarded, settings.security, max_connections(kind))
                     self.addresses[kind] = str(listener.address)
-                    stack.push_async_callback(listener.stop)
-            server, address = grpc_server(settings.listen, settings.security)
+                    stack.push_async_callback(self._stop_listener, listener)
+            server, address = grpc_server(settings.listen, settings.security, settings.max_message_bytes)
             self.addresses["grpc"] = str(address)
             register(server)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -152,6 +137,10 @@ class Host(Generic[S]):
                 self._on_serving()
                 await self._serve(name, service)
 
+    async def _stop_listener(self, listener: HttpListener) -> None:
+        """Stop an HTTP port. What is left of the drain goes to the ends of answers that are still in its buffers."""
+        await listener.stop(max(_LAST_WRITE_SECONDS, (self._drain_deadline or 0) - time.monotonic()))
+
     async def _load(self, load: Callable[[], S]) -> S | None:
         """Load the service on a thread, and return None if a signal comes first."""
         loading = asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1, "load"), load)
@@ -162,8 +151,7 @@ class Host(Generic[S]):
         return loading.result() if loading.done() else None
 
     async def _serve(self, name: str, service: S) -> None:
-        clock = asyncio.get_running_loop().time
-        deadline, suspect = None, False
+        suspect = False
         while True:
             # A stall must be seen twice: a process that was itself frozen looks stalled as it wakes.
             problem = service.problem(self.settings.stall_seconds)
@@ -172,11 +160,15 @@ class Host(Generic[S]):
                 service.abort(DraftwireError(problem, Code.UNAVAILABLE))
                 raise DraftwireError(problem, Code.INTERNAL)
             suspect = bool(problem)
-            if self.stopping.is_set() and deadline is None:
+            if self.stopping.is_set() and self._drain_deadline is None:
                 log.info("draining")
                 await self._set_health(name, "the server is shutting down")
-                deadline = clock() + self.settings.drain_seconds
-            if deadline is not None and not suspect and (not service.busy() or clock() >= deadline):
+                self._drain_deadline = time.monotonic() + self.settings.drain_seconds
+            if (
+                self._drain_deadline
+                and not suspect
+                and (not service.busy() or time.monotonic() >= self._drain_deadline)
+            ):
                 break
             await asyncio.sleep(_WATCH_SECONDS * (10 if suspect else 1))
         service.abort(DraftwireError("the server is shutting down", Code.UNAVAILABLE))

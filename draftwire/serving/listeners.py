@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import resource
 import socket
 from collections.abc import Iterator
@@ -49,10 +50,11 @@ def _bound_address(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
 
-def grpc_server(text: str, security: Security) -> tuple[grpc.aio.Server, Address]:
+def grpc_server(text: str, security: Security, max_message_bytes: int) -> tuple[grpc.aio.Server, Address]:
     with _bind(text) as probe:  # gRPC's own error does not say why it could not bind
         address = _bound_address(probe)
     options = [*_GRPC_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections("grpc"))]
+    options.append(("grpc.max_receive_message_length", max_message_bytes))
     server = grpc.aio.server(interceptors=[TokenInterceptor(security)] if security.token else [], options=options)
     wanted = str(address._replace(port=Address.parse(text).port))
     credentials = security.grpc_credentials()
@@ -75,7 +77,6 @@ class HttpListener(uvicorn.Server):
             proxy_headers=False,  # the limiter identifies a connection by its true peer
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=2,
             **security.uvicorn_options(),
         )
         super().__init__(config)
@@ -85,6 +86,7 @@ class HttpListener(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # the service handles signals
 
-    async def stop(self) -> None:
+    async def stop(self, seconds: float) -> None:
+        self.config.timeout_graceful_shutdown = math.ceil(seconds)
         self.should_exit = True
         await self._task

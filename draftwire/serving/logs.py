@@ -1,11 +1,15 @@
-"""Writes logs as text or JSON, one line for each record whatever it quotes."""
+"""Writes logs as text or JSON, one line for each record whatever it quotes. Logging never blocks."""
 
 import json
 import logging
+import queue
 import re
+import threading
 from datetime import UTC, datetime
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+_MAX_WAITING_LINES = 4096
+_FLUSH_SECONDS = 1.0
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -31,8 +35,48 @@ class _Formatter(logging.Formatter):
         return "\n".join(map(printable, lines))
 
 
+class _QueuedHandler(logging.Handler):
+    """Has a thread write lines to standard error. If nobody reads them, it drops those that no longer fit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.Queue[str] = queue.Queue(_MAX_WAITING_LINES)
+        self.num_dropped = 0
+
+    def start(self) -> None:
+        threading.Thread(target=self._write_lines, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.write(self.format(record))
+
+    def write(self, line: str) -> None:
+        try:
+            self._lines.put_nowait(line)
+        except queue.Full:
+            self.num_dropped += 1
+
+    def _write_lines(self) -> None:
+        while True:
+            line = self._lines.get()
+            try:  # not through sys.stderr, whose lock other threads would then wait for
+                with open(2, "w", errors="backslashreplace", closefd=False) as stream:
+                    stream.write(f"{line}\n")
+            except OSError:
+                self.num_dropped += 1
+            self._lines.task_done()
+
+    def flush(self) -> None:
+        """Wait a moment for the lines that are queued."""
+        with self._lines.all_tasks_done:
+            self._lines.all_tasks_done.wait_for(lambda: not self._lines.unfinished_tasks, _FLUSH_SECONDS)
+
+
+handler = _QueuedHandler()
+
+
 def configure_logs(service: str, log_format: str = "text", level: str = "info") -> None:
-    handler = logging.StreamHandler()
+    if handler.formatter is None:
+        handler.start()
     handler.setFormatter(_Formatter(service, log_format == "json"))
     logging.basicConfig(level=logging.ERROR, handlers=[handler], force=True)
     for package in ("draftwire", "draftwire_cli", "draftwire_drafter", "draftwire_verifier"):

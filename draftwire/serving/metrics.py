@@ -1,8 +1,12 @@
 """What the two services' metrics have in common."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from draftwire.serving import logs
 
 SECONDS = (
     *(50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0015, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.1, 0.15),
@@ -11,12 +15,19 @@ SECONDS = (
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
+class _LogCollector(Collector):
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        meaning = "Log lines that were lost, since nothing read standard error."
+        yield CounterMetricFamily("draftwire_log_lines_dropped", meaning, logs.handler.num_dropped)
+
+
 class Metrics:
     """One registry for each server. Every label value is ours, and every series exists from the start."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self.registry.register(_LogCollector())
 
     def counter(self, name: str, meaning: str, **labels: str) -> Counter:
         counter = Counter(f"draftwire_{name}", meaning, list(labels), registry=self.registry)

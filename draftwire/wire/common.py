@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf import json_format
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
 from draftwire import plan
@@ -17,6 +17,7 @@ from draftwire.errors import Code, DraftwireError, require
 from draftwire.sampling import Sampling
 from draftwire.v1 import common_pb2 as pb
 
+M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 PIECE_BYTES = 1 << 20  # well under gRPC's 4 MiB, since one oversized message kills its stream
@@ -125,3 +126,10 @@ class TensorReader:
             return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(form[1])
         stored = np.frombuffer(data, "<f4" if piece.dtype == pb.DATA_TYPE_FLOAT32 else "<f2")
         return stored.astype(np.float32, copy=False).reshape(form[1])
+
+
+def parse_message(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise DraftwireError("a message is not valid protobuf") from None

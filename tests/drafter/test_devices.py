@@ -64,7 +64,7 @@ def test_all_passes_of_a_draft_are_queued_before_any_is_read(servers, headed, re
 
 
 @pytest.mark.parametrize("fed", [False, True])
-def test_unusable_logits_end_a_draft(servers, tiny, tmp_path, request, fed):
+def test_unusable_logits_end_a_draft(nan_weights_load, servers, tiny, tmp_path, request, fed):
     if fed:
         request.getfixturevalue("ops")
     model = edited_copy(tiny, tmp_path / "nan", lambda tensors: tensors["model.embed_tokens.weight"][6].fill_(np.nan))

@@ -94,7 +94,7 @@ NATIVE = {
     "granite": ("granite", _GRANITE),
     "granite-moe": ("granitemoe", SETTINGS["granitemoe"]),
     "gpt-oss": ("gpt_oss", GPT_OSS),
-    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 9}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 9, "intermediate_size": 104}),
     "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL3_ROPE}),
     "phi3": ("phi3", {"sliding_window": 9, "original_max_position_embeddings": 512}),
     "phi4-mini": ("phi3", _PHI4_MINI),

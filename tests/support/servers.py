@@ -129,6 +129,7 @@ class SubprocessService(RunningService):
 
     def __init__(self, log, arguments, environment=None, launcher=()):
         self.log = log
+        self._service = "drafter" if arguments[0] == "drafter" else "verifier"
         with log.open("w") as file:
             variables = {f"DRAFTWIRE_{name}_LOG_FORMAT": "json" for name in ("DRAFTER", "VERIFIER")}
             self.process = subprocess.Popen(
@@ -143,7 +144,11 @@ class SubprocessService(RunningService):
 
         def serving_records():
             assert self.process.poll() is None, self.log.read_text()
-            return [record for record in self.log_records() if record["message"] == "serving"]
+            return [
+                record
+                for record in self.log_records()
+                if record["message"] == "serving" and record["service"] == self._service
+            ]
 
         super().__init__(eventually(serving_records, START_SECONDS)[0])
         return self
@@ -187,7 +192,8 @@ class Servers(contextlib.ExitStack):
         """
         config = self._verifier_config(model, drafter, **flags)
         security = security or Security()
-        host = HostSettings(ANY_PORT, ANY_PORT, ANY_PORT, security, config.drain_seconds, config.stall_seconds)
+        timeouts = config.drain_seconds, config.stall_seconds
+        host = HostSettings(ANY_PORT, ANY_PORT, ANY_PORT, security, *timeouts, config.limits.max_grpc_message_bytes)
         load = (lambda files, config: decoder) if decoder else load_target
         server = self.add(InProcessService(verifier_service.serve, lambda: build_verifier(config, load), host))
         if wait_for_drafter and server.service.info().plan.mode != "disabled":

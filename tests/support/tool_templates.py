@@ -1,17 +1,17 @@
 """Small chat templates, one for each way of writing calls, and a harness for a grammar and its parser."""
 
 import functools
-from types import SimpleNamespace
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from draftwire.generation import Completion
 from draftwire.request import Request
-from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
+from draftwire_verifier.engine.grammar import Grammar
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.chat.turn import ChatFormat
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
-from draftwire_verifier.output.text import TargetTokenizer
+from draftwire_verifier.output.parsing.content_grammar import content_grammar, prepare_schema
+from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
 
 _GEMMA_VALUE = (
     '{% macro v(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ "{" }}'
@@ -107,16 +107,9 @@ def byte_tokenizer(marker_tokens):
 class Harness:
     def __init__(self, source, backend, end="<|end|>"):
         self.source, self.end = source, backend.token_to_id(end)
-        files = SimpleNamespace(
-            tokenizer=backend,
-            vocab_size=backend.get_vocab_size(),
-            eos_token_ids=lambda: frozenset([self.end]),
-            chat_bos="",
-            token_aliases={},
-            chat_templates={"default": source},
-            special_tokens={"bos_token": "", "eos_token": end},
-        )
-        self.tokenizer = TargetTokenizer(files)
+        special = {"bos_token": "", "eos_token": end}
+        spec = TokenizerSpec(backend, backend.get_vocab_size(), frozenset([self.end]), {"default": source}, special)
+        self.tokenizer = TargetTokenizer(spec)
         self.chat = ChatFormat(self.tokenizer, {})
 
     def turn(self, limits=None, **fields):
@@ -125,7 +118,7 @@ class Harness:
 
     def grammar(self, turn):
         prepare = functools.partial(prepare_schema, Limits())
-        sources = turn.answer_format.grammars(grammar_source(self.request, Limits()), prepare)
+        sources = turn.answer_format.grammars(content_grammar(self.request, Limits()), prepare)
         return Grammar(self.tokenizer, sources[0])  # the second would hide a fault in the first
 
     def encode(self, text):

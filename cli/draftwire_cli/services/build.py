@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from draftwire.channels import Endpoint
 from draftwire.compute import Compute, Ranks
-from draftwire.errors import DraftwireError, require
+from draftwire.errors import Code, DraftwireError, require
 from draftwire.inputs.address import Address
 from draftwire.inputs.textfile import read_text
 from draftwire.link import Link, admission
@@ -136,7 +136,7 @@ def build_verifier(
     check_fit(config.model, memory, _drafts_here(plan), config.quantization, Ranks.from_environment().count)
     review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
     files = with_context_flags(review.admitted(), config)
-    if config.auto_drafter and not any(auto.choices(files)):
+    if config.pair_drafter and not _has_drafter(config.pair_drafter, files):
         config, plan = replace(config, drafter=None), Disabled()
     planning.warn_of_idle_lookahead(plan, config.lookahead)
     link = _remote_link(plan, files, config)
@@ -167,6 +167,18 @@ def build_verifier(
     mechanisms = admission.available(unsupported)
     settings = VerifierSettings(drafting, caches, files_digest, config.max_context, adapters, limits, chat, mechanisms)
     return Verifier(files, model, settings, link)
+
+
+def _has_drafter(name: str, target: ModelFiles) -> bool:
+    """Whether a pair needs its drafter's process. A name that is plainly wrong raises, while nothing is served yet."""
+    if name == "auto":
+        return any(auto.choices(target))
+    try:
+        ProviderSpec.find(name, target, headers_only=True)
+    except DraftwireError as error:
+        if error.code is not Code.UNAVAILABLE:
+            raise
+    return True
 
 
 def _drafts_here(plan: Plan) -> bool:

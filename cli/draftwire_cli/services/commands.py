@@ -49,7 +49,7 @@ def verifier(**flags: Any) -> None:
 
     def fetch_and_load(files: "ModelFiles", config: VerifierConfig) -> "Model":
         files.weight_files()
-        if config.auto_drafter and not config.drafter:
+        if config.pair_drafter == "auto" and not config.drafter:
             process.say(LOOKUP_NOTE)
         process.tell_parent(start_drafter=bool(config.drafter))
         return load_target(files, config)

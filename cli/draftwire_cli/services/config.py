@@ -126,5 +126,5 @@ class VerifierConfig(ServiceConfig):
     drafter_tls_ca: options.CA = None
     drafter_tls_cert: options.Cert = None
     drafter_tls_key: options.Key = None
-    auto_drafter: Annotated[bool, Option("--auto-drafter", hidden=True)] = False  # drop --drafter if `auto` has none
+    pair_drafter: Annotated[str | None, Option(hidden=True)] = None  # the model that the parent starts at --drafter
     limits: Limits = field(default_factory=Limits)  # for those that have no flag

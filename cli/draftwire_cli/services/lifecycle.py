@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import json
 import logging
@@ -15,19 +16,24 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from draftwire.errors import DraftwireError, first_line
 from draftwire.runtime.compute_queue import out_of_memory
+from draftwire.serving import logs
 from draftwire.serving.host import Host, HostSettings
 from draftwire.serving.logs import configure_logs, printable
 from draftwire.serving.security import Security
 from draftwire_cli import options
+from draftwire_cli.pair import stop_signals
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_PR_SET_PDEATHSIG = 1
+
 
 def _exit(status: int) -> NoReturn:
     """Exit at once, so that a hung engine or an unfinished download cannot keep the process alive."""
+    logs.handler.flush()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
@@ -45,6 +51,8 @@ class ServiceProcess:
     def __enter__(self) -> Self:
         configure_logs(self._name, self._config.log_format, self._config.log_level)
         if self._config.supervised:
+            if sys.platform == "linux":  # which ends even a process that has been stopped
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             threading.Thread(target=self._exit_with_parent, daemon=True).start()
             self._parent = os.dup(1) if self._config.report else None
             os.dup2(2, 1)  # whatever a provider prints is for the user
@@ -70,7 +78,7 @@ class ServiceProcess:
         elif self._config.log_format == "json":
             log.error(message)
         else:
-            print(f"error: {printable(message)}", file=sys.stderr)
+            logs.handler.write(f"error: {printable(message)}")
         _exit(1)
 
     def _exit_with_parent(self) -> None:
@@ -110,21 +118,23 @@ class ServiceProcess:
         if isinstance(config, DrafterConfig):
             return HostSettings(config.listen, metrics, None, Security(token, tls), 0, config.stall_seconds)
         http, security = options.optional_address(config.http_listen), Security(token, tls, config.cors_origin or ())
-        return HostSettings(config.listen, metrics, http, security, config.drain_seconds, config.stall_seconds)
+        timeouts = config.drain_seconds, config.stall_seconds
+        return HostSettings(config.listen, metrics, http, security, *timeouts, config.limits.max_grpc_message_bytes)
 
     def run(self, serve: Callable[[Host[Any], Callable[[], T]], Awaitable[None]], load: Callable[[], T]) -> None:
-        """Serve until a signal. The first SIGTERM or SIGINT drains, and a second ends the process."""
+        """Serve until a signal. The first drains, and a later SIGTERM or SIGINT ends the process."""
         settings = self._host_settings()
         host: Host[Any] = Host(
             settings, lambda: self.tell_parent(serving=host.addresses, tls=bool(settings.security.tls))
         )
 
         def on_signal(number: int) -> None:
-            if host.stopping.is_set():
+            log.info("received %s", signal.Signals(number).name)
+            if host.stopping.is_set() and number != signal.SIGHUP:  # a terminal that closes may send two
                 _exit(128 + number)
             host.stopping.set()
 
         loop = asyncio.new_event_loop()
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in stop_signals():
             loop.add_signal_handler(number, on_signal, number)
         loop.run_until_complete(serve(host, load))

@@ -6,7 +6,7 @@ import json
 import logging
 import random
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -165,6 +165,13 @@ def dtype_for(ops: Ops) -> Any:
     return torch.float32 if ops.device.type == "cpu" else "auto"
 
 
+def _without_head_layers(names: Iterable[str], config: Any) -> list[str]:
+    """Leave out the tensors of a prediction head, which DeepSeek and GLM store as layers after the model's own."""
+    count = getattr(config, "num_nextn_predict_layers", None) or getattr(config, "num_mtp_layers", None) or 0
+    prefixes = tuple(f"model.layers.{config.num_hidden_layers + index}." for index in range(count))
+    return [name for name in names if not name.startswith(prefixes)]
+
+
 def build_module(name: str, kind: Any, source: Any, **options: Any) -> Any:
     """Load a transformers module, and refuse a missing weight, which transformers would fill with random numbers."""
     transformers.logging.disable_progress_bar()
@@ -174,7 +181,7 @@ def build_module(name: str, kind: Any, source: Any, **options: Any) -> Any:
         raise DraftwireError(f"transformers cannot load {name!r}: {first_line(error)}", Code.DATA_LOSS) from None
     missing = min(report["missing_keys"], default=None)
     require(not missing, f"the checkpoint of {name!r} has no tensor {missing}", Code.DATA_LOSS)
-    refuse_unused(name, report["unexpected_keys"])
+    refuse_unused(name, _without_head_layers(report["unexpected_keys"], module.config.get_text_config()))
     return module
 
 

@@ -153,7 +153,7 @@ def test_many_rows_share_the_passes_of_an_embedded_head(servers, headed):
     alone = [verifier.client.generate(prompt, **HOT) for prompt in prompts]
     with ThreadPoolExecutor(8) as pool, engine_paused(verifier.service.engine):
         futures = [pool.submit(verifier.client.generate, prompt, **HOT) for prompt in prompts]
-        eventually(lambda: verifier.service.generations.admitted == 8)
+        eventually(lambda: len(verifier.service.generations.requests) == 8)
     together = [future.result() for future in futures]
     assert [(each.token_ids, each.speculation) for each in together] == [(a.token_ids, a.speculation) for a in alone]
     assert all(each.speculation.accepted for each in together)

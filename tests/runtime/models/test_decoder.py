@@ -80,7 +80,7 @@ def test_the_cache_rounds_as_torch_does(tiny, dtype):
     assert torch.equal(states[0].to(getattr(torch, dtype)), states[1])
 
 
-def test_a_rolled_back_nan_leaves_no_trace(tiny, tmp_path):
+def test_a_rolled_back_nan_leaves_no_trace(tiny, tmp_path, nan_weights_load):
     model = edited_copy(tiny, tmp_path / "m", lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(torch.nan))
     decoder = decoder_of(model)
     logits = decoder.extend([RowInput(cache := decoder.new_cache(), [5, 6, 9, 9], 4)])
@@ -122,10 +122,11 @@ def test_a_stored_lm_head_is_used_even_if_the_config_ties_it(tmp_path, stored, c
     assert (logits - reference_logits(model, TOKENS)).abs().max() < 1e-3
 
 
-def test_a_tensor_that_the_config_has_no_use_for_is_named(tiny, tmp_path, caplog):
+def test_a_tensor_that_the_config_has_no_use_for_is_named(tiny, tmp_path):
     names = "model.layers.0.self_attn.q_norm.weight", "model.layers.0.self_attn.rotary_emb.inv_freq", "mtp.fc.weight"
-    decoder_of(edited_copy(tiny, tmp_path / "m", lambda tensors: tensors.update({n: torch.ones(12) for n in names})))
-    assert f"the tensor {names[0]}, which" in caplog.text
+    model = edited_copy(tiny, tmp_path / "m", lambda tensors: tensors.update({n: torch.ones(12) for n in names}))
+    with pytest.raises(DraftwireError, match=f"the tensor {names[0]}, which"):
+        decoder_of(model)
 
 
 def test_a_truncated_weights_file_is_named(tiny, tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from draftwire_verifier.api.http import front
+from draftwire_verifier.api.http import answering
 from support.gate import GatedOps
 from support.models import decoder_of, write_model, write_tokenizer
 from support.tool_templates import template
@@ -38,8 +38,8 @@ def server(shared, model):
 def prompt_of(server, monkeypatch):
     """A function that posts a body, and returns the prompt that the model got for it."""
     intake = server.service.intake
-    prepare, prompts = intake._prepare, []
-    monkeypatch.setattr(intake, "_prepare", lambda request: prompts.append(prepare(request)) or prompts[-1])
+    choices, prompts = intake.choices, []
+    monkeypatch.setattr(intake, "choices", lambda prepared, *rest: prompts.extend(prepared) or choices(prepared, *rest))
 
     def read(path, **body):
         post(server, path, **{"max_output_tokens" if path == "responses" else "max_tokens": 1} | body)
@@ -272,7 +272,7 @@ def test_what_a_request_leaves_out_comes_from_the_flags_and_the_publisher(server
     ],
 )
 def test_a_stream_is_not_silent_during_its_prefill(servers, model, monkeypatch, path, body, sign_of_life):
-    monkeypatch.setattr(front, "_KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(answering, "_KEEP_ALIVE_SECONDS", 0.02)
     gate = GatedOps()
     verifier = servers.verifier(model, decoder=decoder_of(model, ops=gate))
     gate.allow(0)

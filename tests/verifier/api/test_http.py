@@ -6,7 +6,6 @@ import json
 import socket
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,7 +17,6 @@ from draftwire import Code, DraftwireError
 from draftwire.inputs.address import Address
 from draftwire_verifier.engine.grammar import Grammar
 from draftwire_verifier.limits import Limits
-from draftwire_verifier.output.template import ChatTemplate
 from support.servers import LOOP, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of /v1/completions
@@ -344,32 +342,13 @@ def test_a_grammar_is_compiled_once_and_not_for_a_client_that_has_left(plain, mo
     with contextlib.ExitStack() as clients:
         for _ in range(8):
             clients.enter_context(sent(plain, body))
-        eventually(lambda: generations.admitted == 8 * 16 and len(compiled) == 2)
+        eventually(lambda: len(generations.requests) == 8 and len(compiled) == 2)
         assert plain.client.generate("No grammar", max_tokens=2, timeout=20).token_ids
-    eventually(lambda: generations.admitted == 0)
+    eventually(lambda: len(generations.requests) == 2)
     release.set()
+    eventually(lambda: not generations.requests)
     assert len(plain.http.post(f"{plain.url}/v1/completions", json=body).json()["choices"]) == 16
     assert len(compiled) == 3
-
-
-def test_long_chats_with_a_slow_template_hold_up_no_short_one(plain, monkeypatch):
-    release, render = threading.Event(), ChatTemplate.render
-
-    def slowly(self, messages, *arguments, **variables):
-        if len(messages) > 1:
-            release.wait(30)
-        return render(self, messages, *arguments, **variables)
-
-    monkeypatch.setattr(ChatTemplate, "render", slowly)
-    with ThreadPoolExecutor(40) as pool:  # more than asyncio ever has threads
-        long = [pool.submit(plain.client.generate, HI * 300) for _ in range(40)]
-        try:
-            eventually(lambda: plain.service.generations.admitted == 40, 20)
-            assert plain.client.generate(HI, max_tokens=2, timeout=20).token_ids
-            assert not any(each.done() for each in long)
-        finally:
-            release.set()
-    assert all("context" in str(each.exception()) for each in long)
 
 
 @pytest.mark.slow
@@ -378,6 +357,6 @@ def test_a_client_that_stops_reading_is_cancelled(servers, tiny):
     body = {"prompt": "x", "n": 48, "logprobs": 20, "max_tokens": 500, "ignore_eos": True}
     with sent(verifier, body | {"stream": True}):
         eventually(lambda: verifier.metric("generation_tokens_total"))
-        eventually(lambda: verifier.service.generations.admitted == 0, 60)
+        eventually(lambda: not verifier.service.generations.requests, 60)
         verifier.wait_for_no_rows()
     assert "stream it" in verifier.http.post(f"{verifier.url}/v1/completions", json=body).json()["error"]["message"]

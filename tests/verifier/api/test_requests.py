@@ -11,7 +11,7 @@ import torch
 from draftwire import Code, Completion, DraftwireError
 from draftwire.runtime.models.model import RowInput
 from draftwire.sources.files import ModelFiles
-from draftwire_verifier.output.text import TargetTokenizer
+from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
 from support.models import EOS, VOCAB, reference_logits, write_model, write_tokenizer
 from support.scripted import oracle
 
@@ -31,7 +31,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny):
-    return TargetTokenizer(ModelFiles.open(tiny))
+    return TargetTokenizer(TokenizerSpec.of(ModelFiles.open(tiny)))
 
 
 @pytest.fixture

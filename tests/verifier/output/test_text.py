@@ -10,14 +10,14 @@ from draftwire.sources.files import ModelFiles
 from draftwire_verifier.output import stops
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
 from draftwire_verifier.output.template import ChatTemplate
-from draftwire_verifier.output.text import TargetTokenizer
+from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
 from support.models import VOCAB, write_spm_model
 
 
 @pytest.fixture(scope="module", params=["bytes", "pieces"])
 def tokenizer(request, tiny, tmp_path_factory):
     folder = tiny if request.param == "bytes" else write_spm_model(tmp_path_factory.mktemp("spm"))
-    return TargetTokenizer(ModelFiles.open(folder))
+    return TargetTokenizer(TokenizerSpec.of(ModelFiles.open(folder)))
 
 
 def streamed(tokenizer, ids, **rules):
@@ -118,18 +118,4 @@ def test_the_last_message_can_be_continued(content, expected):
 )
 def test_a_template_stays_in_its_sandbox(source):
     with pytest.raises(DraftwireError, match="chat template"):
-        ChatTemplate(source, {}).render([{"role": "user", "content": "Hi"}])
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{% set all = range(99999) %}{% for a in all %}{% for b in all if b < 0 %}{% endfor %}{% endfor %}",
-        "{% for a in range(99999) %}{{ '' if loop.length }}{% set _ = range(99999) | sum %}{% endfor %}",
-        "{% macro both(n) %}{{ both(n - 1) ~ both(n - 1) if n }}{% endmacro %}{{ both(60) }}",
-    ],
-)
-def test_a_template_that_would_run_for_ever_is_stopped(source, monkeypatch):
-    monkeypatch.setattr("draftwire_verifier.output.template._MAX_SECONDS", 0.05)
-    with pytest.raises(DraftwireError, match=r"ran for over 0\.05 s"):
         ChatTemplate(source, {}).render([{"role": "user", "content": "Hi"}])

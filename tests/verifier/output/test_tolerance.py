@@ -6,8 +6,10 @@ import random
 
 import pytest
 
-from draftwire_verifier.engine.grammar import Grammar, prepare_schema
+from draftwire_verifier.engine.grammar import Grammar
 from draftwire_verifier.limits import Limits
+from draftwire_verifier.output.parsing.content_grammar import prepare_schema
+from draftwire_verifier.output.parsing.lark import GrammarSource
 from support.tool_calls import ARGUMENTS, CALLS, SCHEMA, TOOLS, calls_of, either_vocabulary, every_format, harness
 from support.tool_templates import Harness, byte_tokenizer, template
 
@@ -105,14 +107,14 @@ def test_a_grammar_that_does_not_compile_gives_way_to_one_without_the_schemas():
     model = harness("hermes")
     turn = model.turn(tools=TOOLS, tool_choice="required")
     _, without_schemas = turn.answer_format.grammars(None, functools.partial(prepare_schema, Limits()))
-    grammar = Grammar(model.tokenizer, "start: missing", without_schemas)
+    grammar = Grammar(model.tokenizer, GrammarSource("start: missing"), without_schemas)
     tokens = model.encode(write(model, [("plan", {"other": 1})]))
     assert grammar.continuation(tokens)[0] == len(tokens)
 
 
 def test_a_grammar_that_fails_in_the_middle_of_an_answer_gives_way_there():
     model = harness("hermes")
-    grammar = Grammar(model.tokenizer, 'start: "ab" "c"', 'start: "ab" "d" /[0-9]/')
+    grammar = Grammar(model.tokenizer, GrammarSource('start: "ab" "c"'), GrammarSource('start: "ab" "d" /[0-9]/'))
     for token in model.encode("abd"):  # llguidance is left in an error, as when its lexer runs out of states
         grammar.advance(token)
     assert grammar.allowed().sum() == 10

@@ -246,7 +246,7 @@ def test_two_swapped_tokens_are_refused_as_ids_and_drafted_through_text(servers,
     assert answer.speculation.drafted > 0
 
 
-def test_nan_fails_its_own_request_alone(servers, plain, tiny, drafter, tmp_path):
+def test_nan_fails_its_own_request_alone(servers, plain, tiny, drafter, tmp_path, nan_weights_load):
     reference = plain.client.generate(PROMPT, **LONG)
     poison = next(token for token in range(60, VOCAB) if token not in reference.token_ids)
     model = edited_copy(

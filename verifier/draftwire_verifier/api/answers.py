@@ -7,9 +7,22 @@ from collections.abc import AsyncIterator, Sequence
 from draftwire.errors import Code, DraftwireError
 from draftwire.generation import Completion, PromptProgress
 from draftwire.serving.mailbox import Mailbox
+from draftwire_verifier.api.held_bytes import Hold
 from draftwire_verifier.api.intake import Choice
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import RowOutput
+
+_HOLD_STEP_BYTES = 256 << 10
+
+
+@contextlib.asynccontextmanager
+async def write_deadline(limits: Limits) -> AsyncIterator[None]:
+    """Put a deadline on a write to the client, which must not keep its slot and its buffer for ever."""
+    try:
+        async with asyncio.timeout(limits.max_unread_seconds):
+            yield
+    except TimeoutError:
+        raise _not_reading_error() from None
 
 
 def _not_reading_error() -> DraftwireError:
@@ -23,12 +36,14 @@ def _nbytes(item: RowOutput | PromptProgress) -> int:
 class AnswerStream:
     """The pieces of one or more answers, each with the index of its choice, in the order that they were made."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, hold: Hold) -> None:
         self.mailbox: Mailbox[tuple[int, RowOutput | PromptProgress]] = Mailbox()
         self.choices: Sequence[Choice] = ()
         self.finished: list[Completion] = []  # the last piece of each that has ended
         self.error: DraftwireError | None = None
-        self._limits = limits
+        self._limits, self._hold = limits, hold
+        self._loop = asyncio.get_running_loop()
+        self._held_bytes = 0  # the most that has been unread, in whole steps
         self._begun: set[int] = set()
         self._written = self._read = 0  # bytes; each has one writer
 
@@ -38,6 +53,9 @@ class AnswerStream:
             return
         if not isinstance(item, DraftwireError):
             self._written += _nbytes(item)
+            while self._written - self._read > self._held_bytes + _HOLD_STEP_BYTES:
+                self._held_bytes += _HOLD_STEP_BYTES
+                self._loop.call_soon_threadsafe(self._hold.grow, _HOLD_STEP_BYTES)
             if self._written - self._read <= self._limits.max_unread_bytes:
                 self.mailbox.put((index, item))
                 return
@@ -50,15 +68,6 @@ class AnswerStream:
         """End all the rows. This runs on the compute thread."""
         for choice in self.choices:
             choice.row.done = True
-
-    @contextlib.asynccontextmanager
-    async def writing(self) -> AsyncIterator[None]:
-        """Put a deadline on a write to the client, which must not keep its slot and its buffer for ever."""
-        try:
-            async with asyncio.timeout(self._limits.max_unread_seconds):
-                yield
-        except TimeoutError:
-            raise _not_reading_error() from None
 
     @property
     def is_finished(self) -> bool:

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from draftwire.errors import DraftwireError, require
 from draftwire.request import GENERATION_CONFIG_FIELDS, Request
-from draftwire.sources.files import ModelFiles
-from draftwire_verifier.api.settings import ChatSettings
+
+if TYPE_CHECKING:
+    from draftwire.sources.files import ModelFiles
+    from draftwire_verifier.api.settings import ChatSettings
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,8 @@ def _published_sampling(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RequestDefaults:
-    def __init__(self, files: ModelFiles, chat: ChatSettings) -> None:
+    def __init__(self, files: "ModelFiles", chat: "ChatSettings") -> None:
+        self.template_kwargs = chat.template_kwargs
         config, modelfile = files.generation_config, files.modelfile
         is_wanted = chat.generation_config is not False
         published = _published_sampling(config) if is_wanted else {}

@@ -5,18 +5,16 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from draftwire.errors import Code, require
 from draftwire.generation import Speculation
-from draftwire.request import Request
-from draftwire.sampling import new_seed
 from draftwire.serving.mailbox import Mailbox
 from draftwire_verifier.api.answers import AnswerStream
-from draftwire_verifier.api.intake import Choice, PreparedRequest, RequestProcessor
+from draftwire_verifier.api.held_bytes import Hold
+from draftwire_verifier.api.intake import Choice, RequestProcessor
+from draftwire_verifier.api.preparing import PreparedRequest
+from draftwire_verifier.api.queue_places import QueuePlaces
 from draftwire_verifier.api.request_log import RequestLog
-from draftwire_verifier.engine.grammar import Grammar
 from draftwire_verifier.engine.loop import Engine
 from draftwire_verifier.metrics import VerifierMetrics
 
@@ -27,51 +25,35 @@ class GenerationRunner:
     ) -> None:
         self.intake, self.engine, self.metrics, self.mailboxes = intake, engine, metrics, mailboxes
         self.limits = intake.limits
-        self.admitted = 0
-        # Threads of their own, so that a request with no grammar never waits for one.
-        self._compilers = ThreadPoolExecutor(2, "grammar")
+        # Further choices have places of their own, so that requests with a large `n` cannot shut out those with none.
+        capacity = self.limits.max_rows + self.limits.max_waiting_requests
+        self.requests, self._further_choices = QueuePlaces("requests", capacity), QueuePlaces("choices", capacity - 1)
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, requests: Sequence[Request], record: RequestLog, n: int = 1, *, aligned: bool = False
+        self, prepared: Sequence[PreparedRequest], record: RequestLog, hold: Hold, n: int = 1, *, aligned: bool = False
     ) -> AsyncIterator[AnswerStream]:
-        """Admit `n` choices of every request, or none. Leaving the block cancels those that are unfinished."""
-        answers, count, outcome = AnswerStream(self.limits), n * len(requests), "refused"
-        self.admitted += count
+        """Admit `n` choices of every prompt, or none. Leaving the block cancels those that are unfinished."""
+        answers, count, outcome = AnswerStream(self.limits, hold), n * len(prepared), "refused"
         self.mailboxes.add(answers.mailbox)
         try:
-            room = self.admitted <= self.limits.max_rows + self.limits.max_waiting_requests
-            require(room, "too many requests are waiting; try again later", Code.RESOURCE_EXHAUSTED)
-            answers.choices = await self._admit(requests, n, aligned)
-            for index, (row, _) in enumerate(answers.choices):
-                row.arrived, row.client, row.deliver = record.arrived, record.id, functools.partial(answers.put, index)
-            self.engine.queue.post(lambda: self._start(answers.choices))
-            outcome = "cancelled"
-            yield answers
+            with self.requests.take(record.caller, 1), self._further_choices.take(record.caller, count - 1):
+                hold.grow(sum(each.nbytes(n) for each in prepared))
+                await asyncio.sleep(0)  # where it ends, if there is no room for those bytes
+                answers.choices = await self.intake.choices(prepared, n, aligned)
+                for index, (row, _) in enumerate(answers.choices):
+                    row.arrived, row.client = record.arrived, record.id
+                    row.deliver = functools.partial(answers.put, index)
+                self.engine.queue.post(lambda: self._start(answers.choices))
+                outcome = "cancelled"
+                yield answers
         except asyncio.CancelledError:
-            outcome = "cancelled"
+            outcome = "refused" if hold.error else "cancelled"
             raise
         finally:
-            self.admitted -= count
             self.mailboxes.discard(answers.mailbox)
             self.engine.queue.post(answers.cancel)
             self._record_outcome(answers, count, "error" if answers.error else outcome, record)
-
-    async def _admit(self, requests: Sequence[Request], n: int, aligned: bool) -> list[Choice]:
-        """Prepare the rows in separate steps, so that a client that leaves costs only the step that has begun."""
-        grammars: dict[tuple[str, ...], Grammar | None] = {(): None}
-        choices = []
-        for request in requests:
-            prepared = await self.intake.prepare(request)
-            if (sources := prepared.grammar_sources) not in grammars:
-                compiled = self._compilers.submit(Grammar, self.intake.tokenizer, *sources)
-                grammars[sources] = await asyncio.wrap_future(compiled)
-            choices += await asyncio.to_thread(self._choices, prepared, n, grammars[sources], aligned)
-        return choices
-
-    def _choices(self, prepared: PreparedRequest, n: int, grammar: Grammar | None, aligned: bool) -> list[Choice]:
-        seed = new_seed() if prepared.request.seed is None else prepared.request.seed
-        return [self.intake.choice(prepared, (seed + i) % 2**64, grammar, aligned) for i in range(n)]
 
     def _start(self, choices: Sequence[Choice]) -> None:
         for row, _ in choices:

@@ -5,21 +5,37 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from draftwire.errors import DraftwireError
-from draftwire.request import Request
-from draftwire.serving.host import Host, as_status
+from draftwire.errors import Code, DraftwireError
+from draftwire.serving.host import Host
+from draftwire.serving.methods import Method, RawRequests, as_status, first_request
 from draftwire.v1 import verifier_pb2 as pb
-from draftwire.wire.generate import read_request, write_completion, write_info
+from draftwire.wire.common import parse_message
+from draftwire.wire.generate import write_completion, write_info
+from draftwire_verifier.api import jobs
+from draftwire_verifier.api.answers import write_deadline
 from draftwire_verifier.api.grpc_verify import VerifyCall
+from draftwire_verifier.api.held_bytes import Hold
 from draftwire_verifier.api.request_log import ID_HEADER, RequestLog, log_request
+from draftwire_verifier.limits import Limits
 
 if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
+
+_SLOW_UPLOAD_SECONDS = 0.25
 
 
 class Servicer:
     def __init__(self, host: "Host[Verifier]") -> None:
         self._host = host
+
+    def methods(self) -> dict[str, Method]:
+        return {
+            "GetInfo": self._get_info,
+            "Generate": self._generate,
+            "Verify": self._verify,
+            "Tokenize": self._tokenize,
+            "Detokenize": self._detokenize,
+        }
 
     @contextlib.asynccontextmanager
     async def _call(self, method: str, context: Any) -> AsyncIterator[tuple["Verifier", RequestLog]]:
@@ -33,38 +49,60 @@ class Servicer:
                     record.fields["status"] = error.code.name
                     raise
 
-    async def GetInfo(self, request: pb.GetInfoRequest, context: Any) -> pb.GetInfoResponse:
+    async def _get_info(self, requests: RawRequests, context: Any) -> None:
         async with as_status(context):
-            info = self._host.service().info()
-        return write_info(info)
+            verifier = self._host.service()
+            async with verifier.held.hold() as hold:
+                parse_message(pb.GetInfoRequest, await _read(requests, hold, verifier.limits))
+            await context.write(write_info(verifier.info()))
 
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
-        async with self._call("Generate", context) as (verifier, record):
+    async def _generate(self, requests: RawRequests, context: Any) -> None:
+        async with self._call("Generate", context) as (verifier, record), verifier.held.hold() as hold:
             try:
-                read = await _read(verifier, request)
+                data = await _read(requests, hold, verifier.limits)
+                prepared = await verifier.intake.in_worker(len(data), record.caller, jobs.prepare_grpc, data)
             except DraftwireError:
                 verifier.metrics.requests["refused"].inc()
                 raise
-            async with verifier.generations.generate([read], record) as answers:
+            async with verifier.generations.generate(prepared, record, hold) as answers:
                 async for _, piece in answers:
-                    async with answers.writing():
+                    async with write_deadline(verifier.limits):
                         await context.write(write_completion(piece))
 
-    async def Verify(self, requests: AsyncIterator[pb.VerifyRequest], context: Any) -> None:
+    async def _verify(self, requests: RawRequests, context: Any) -> None:
         async with self._call("Verify", context) as (verifier, _):
             await VerifyCall(verifier).run(requests, context)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with self._call("Tokenize", context) as (verifier, _):
-            ids = await verifier.intake.tokenize(await _read(verifier, request.request))
-        return pb.TokenizeResponse(token_ids=ids)
+    async def _tokenize(self, requests: RawRequests, context: Any) -> None:
+        async with self._call("Tokenize", context) as (verifier, record), verifier.held.hold() as hold:
+            data = await _read(requests, hold, verifier.limits)
+            ids = await verifier.intake.in_worker(len(data), record.caller, jobs.tokenize_grpc, data)
+            await _write(context, pb.TokenizeResponse(token_ids=ids), hold, verifier.limits)
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> pb.DetokenizeResponse:
-        async with self._call("Detokenize", context) as (verifier, _):
-            text = await asyncio.to_thread(verifier.intake.detokenize, request.token_ids, request.skip_special_tokens)
-        return pb.DetokenizeResponse(text=text)
+    async def _detokenize(self, requests: RawRequests, context: Any) -> None:
+        async with self._call("Detokenize", context) as (verifier, record), verifier.held.hold() as hold:
+            data = await _read(requests, hold, verifier.limits)
+            text = await verifier.intake.in_worker(len(data), record.caller, jobs.detokenize_grpc, data)
+            await _write(context, pb.DetokenizeResponse(text=text), hold, verifier.limits)
 
 
-async def _read(verifier: "Verifier", request: pb.GenerateRequest) -> Request:
-    read = await asyncio.to_thread(read_request, request, verifier.limits.max_messages, verifier.limits.max_tools)
-    return verifier.intake.defaults.for_grpc(read)
+async def _read(requests: RawRequests, hold: Hold, limits: Limits) -> bytes:
+    """Read a call's one request. gRPC does not say how much has come, so a slow one counts as the largest."""
+    bytes_before = hold.nbytes
+    timer = asyncio.get_running_loop().call_later(_SLOW_UPLOAD_SECONDS, hold.grow, limits.max_grpc_message_bytes)
+    try:
+        async with asyncio.timeout(limits.max_upload_seconds):
+            data = await first_request(requests)
+    except TimeoutError:
+        message = f"the request did not arrive in {limits.max_upload_seconds} s"
+        raise DraftwireError(message, Code.DEADLINE_EXCEEDED) from None
+    finally:
+        timer.cancel()
+    hold.grow(bytes_before + len(data) - hold.nbytes)
+    return data
+
+
+async def _write(context: Any, reply: pb.TokenizeResponse | pb.DetokenizeResponse, hold: Hold, limits: Limits) -> None:
+    hold.grow(2 * reply.ByteSize())  # the message and its bytes
+    async with write_deadline(limits):
+        await context.write(reply)

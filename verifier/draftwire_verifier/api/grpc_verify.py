@@ -2,15 +2,14 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from draftwire.errors import Code, DraftwireError
-from draftwire.serving.host import decoded_messages
+from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.mailbox import Mailbox
+from draftwire.serving.methods import RawRequests
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.verify import Command, Open, Readback, Reply, Step
-from draftwire.wire.common import Malformed
+from draftwire.wire.common import Malformed, parse_message
 from draftwire.wire.verify import read_command, write_reply
 from draftwire_verifier.engine.pending import PendingCommand
 
@@ -34,7 +33,7 @@ class VerifyCall:
         self._reply_bytes = self._unanswered = 0  # bytes, and commands
         self._reply_written = asyncio.Event()
 
-    async def run(self, requests: AsyncIterator[pb.VerifyRequest], context: Any) -> None:
+    async def run(self, requests: RawRequests, context: Any) -> None:
         verifier, reading = self._verifier, True
         verifier.mailboxes.add(self._mailbox)
         verifier.verify_calls += 1
@@ -64,10 +63,13 @@ class VerifyCall:
         self._verifier.verify_bytes += size
         self._unanswered += commands
 
-    async def _read(self, requests: AsyncIterator[pb.VerifyRequest]) -> None:
+    async def _read(self, requests: RawRequests) -> None:
         limit = self._verifier.limits.max_logits_bytes
         try:
-            async for request in decoded_messages(requests):
+            async for data in requests:
+                most = self._verifier.limits.max_verify_message_bytes
+                require(len(data) <= most, f"a Verify message has at most {most} bytes", Code.RESOURCE_EXHAUSTED)
+                request = parse_message(pb.VerifyRequest, data)
                 batch: list[PendingCommand] = []
                 for count, command in enumerate(map(read_command, request.commands), start=1):
                     while self._reply_bytes > limit or self._unanswered >= _MAX_UNANSWERED:

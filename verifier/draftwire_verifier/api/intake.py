@@ -1,42 +1,39 @@
-"""Checks a request against this server, cheapest checks first, and builds its rows. It runs off the compute thread."""
+"""Has a worker prepare each request, and builds the request's rows. Nothing here runs on the compute thread."""
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from draftwire.errors import Code, ContextError, DraftwireError, require
-from draftwire.inputs.tokens import check_token_ids
-from draftwire.request import Request
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
+from draftwire.sampling import new_seed
+from draftwire.sources.files import ModelFiles
+from draftwire_verifier.api import jobs
 from draftwire_verifier.api.defaults import RequestDefaults
-from draftwire_verifier.api.prompts import Prompt, PromptBuilder, text_bytes
+from draftwire_verifier.api.preparing import TOOLS, PreparedRequest, PrepareSettings, check_adapter, check_salt
 from draftwire_verifier.api.settings import ChatSettings
 from draftwire_verifier.engine.generation import Generation
-from draftwire_verifier.engine.grammar import Grammar, grammar_source, prepare_schema
+from draftwire_verifier.engine.grammar import Grammar
 from draftwire_verifier.engine.processors import LogitsProcessors, ThinkingBudget
 from draftwire_verifier.limits import Limits
-from draftwire_verifier.output.answer import OutputProcessor, PromptEcho, RowOutput
+from draftwire_verifier.output.answer import OutputProcessor, RowOutput
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
-from draftwire_verifier.output.text import TargetTokenizer
+from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
+from draftwire_verifier.workers.child import WorkerContext
+from draftwire_verifier.workers.handle import WorkerEndedError
+from draftwire_verifier.workers.pool import Lane, WorkerPool
 
+P = ParamSpec("P")
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
-_LONG_CHAT = 256  # messages; some templates take time as the square of their number
-
-
-class PreparedRequest(NamedTuple):
-    """What the choices of a request share, so that it is computed once."""
-
-    request: Request
-    prompt: Prompt
-    grammar_sources: tuple[str, ...]  # each is looser than the one before
-    prediction: Sequence[int]
-    echo: PromptEcho | None
-    turn_ends: Sequence[int]
-    starts_text: bool  # the answer begins a turn, so SentencePiece's leading space is dropped
+_CHEAP_SECONDS = 0.05  # to compile a grammar, and to copy it for each choice
+_INLINE_SECONDS = 0.001  # less than a thread would cost
+_COPIED_BYTES_PER_SECOND = 1e9
+_RESUMED_TOKEN_SECONDS = 2e-5
 
 
 class Choice(NamedTuple):
@@ -48,70 +45,73 @@ class RequestProcessor:
     def __init__(
         self,
         model: Model,
-        tokenizer: TargetTokenizer,
+        files: ModelFiles,
         adapters: Mapping[str, LoraAdapter],
         max_context: int,
         limits: Limits,
         chat: ChatSettings,
     ) -> None:
-        self.model, self.tokenizer, self.adapters = model, tokenizer, adapters
+        self.model, self.adapters = model, adapters
         self.max_context, self.limits, self.chat = max_context, limits, chat
-        self._prompts = PromptBuilder(tokenizer, limits, chat.template_kwargs)
-        self._long_chats = ThreadPoolExecutor(2, "long-chat")
-        self.defaults = RequestDefaults(tokenizer.files, chat)
+        self.defaults = RequestDefaults(files, chat)
+        spec = TokenizerSpec.of(files, chat.template)
+        server = jobs.model_server(spec, limits, self.defaults)
+        with ThreadPoolExecutor(1, "worker") as thread:  # a worker builds its tokenizer while this process does
+            workers = thread.submit(WorkerPool, server)
+            self.tokenizer = TargetTokenizer(spec)
+        self._workers = workers.result()
+        log.info("tool calls use %s", server.setup_result)
+        self._settings = PrepareSettings(max_context, not model.footprint.croppable, tuple(adapters))
+        self._cheap_lane, self._costly_lane = Lane(2), Lane(1)
 
     def adapter(self, name: str) -> LoraAdapter | None:
-        require(not name or name in self.adapters, f"there is no adapter named {name[:100]!r}", Code.NOT_FOUND)
+        check_adapter(name, self._settings.adapters)
         return self.adapters.get(name)
 
     def check_salt(self, salt: str) -> None:
-        limit = self.limits.max_salt_bytes
-        require(text_bytes("cache_salt", salt) <= limit, f"cache_salt is over {limit} bytes")
+        check_salt(salt, self.limits)
 
-    async def _on_thread(self, work: Callable[[Request], T], request: Request) -> T:
-        """Run work on a thread. Long chats have their own, so that no other request waits for their template."""
-        threads = self._long_chats if len(request.messages or ()) > _LONG_CHAT else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work, request)
-
-    async def tokenize(self, request: Request) -> list[int]:
-        return await self._on_thread(self._tokenize, request)
-
-    def _tokenize(self, request: Request) -> list[int]:
-        limit = max(self.limits.max_tokenize_tokens, self.max_context)
+    async def in_worker(
+        self,
+        size: int,
+        caller: Hashable,
+        job: Callable[Concatenate[WorkerContext, PrepareSettings, P], T],
+        *arguments: P.args,
+        **options: P.kwargs,
+    ) -> T:
+        """Run a job of `jobs` on an input of `size` bytes. A tool that is not strict never causes a refusal."""
         try:
-            return self._prompts.read(self.defaults.with_messages(request), limit + 1).tokens
-        except ContextError:
-            raise DraftwireError(f"the prompt has over {limit} tokens") from None
+            return await self._workers.run(size, caller, job, self._settings, *arguments, **options)
+        except WorkerEndedError as error:
+            if not error.message.startswith(TOOLS):
+                raise
+        settings = self._settings._replace(strict_schemas_only=True)
+        return await self._workers.run(size, caller, job, settings, *arguments, **options)
 
-    def detokenize(self, token_ids: Sequence[int], skip_special: bool) -> str:
-        limit = self.limits.max_prompt_bytes
-        check_token_ids("token_ids", token_ids, self.tokenizer.vocab_size)
-        require(sum(map(len, map(self.tokenizer.token_bytes, token_ids))) <= limit, f"the text is over {limit} bytes")
-        return self.tokenizer.decode(token_ids, skip_special=skip_special)
+    async def choices(self, prepared: Sequence[PreparedRequest], n: int, aligned: bool) -> list[Choice]:
+        """Build `n` rows for each prompt. A grammar cannot leave its worker, so it is compiled again here."""
+        checked, num_resumed = prepared[0].grammar, len(prepared[0].request.resume_token_ids)
+        copy_seconds = n * sum(each.nbytes(1) for each in prepared) / _COPIED_BYTES_PER_SECOND
+        seconds = copy_seconds + (checked.seconds if checked else 0) + num_resumed * _RESUMED_TOKEN_SECONDS
+        if seconds < _INLINE_SECONDS and not checked:
+            return self._choices(prepared, n, aligned)
+        async with (self._cheap_lane if seconds < _CHEAP_SECONDS else self._costly_lane).enter(seconds):
+            building = asyncio.create_task(asyncio.to_thread(self._choices, prepared, n, aligned))
+            try:
+                return await asyncio.shield(building)
+            finally:  # a client that leaves must not free the lane while its thread still works
+                await asyncio.wait([building])
 
-    async def prepare(self, request: Request) -> PreparedRequest:
-        return await self._on_thread(self._prepare, request)
+    def _choices(self, prepared: Sequence[PreparedRequest], n: int, aligned: bool) -> list[Choice]:
+        request, checked = prepared[0].request, prepared[0].grammar
+        grammar = Grammar(self.tokenizer, *checked.sources) if checked else None
+        seed = new_seed() if request.seed is None else request.seed
+        return [self._choice(each, (seed + i) % 2**64, grammar, aligned) for each in prepared for i in range(n)]
 
-    def _prepare(self, request: Request) -> PreparedRequest:
-        request = self.defaults.with_messages(request)
-        self._check(request)
-        source = grammar_source(request, self.limits)
-        prompt = self._prompts.read(request, self.max_context)
-        chat = request.text is None and request.token_ids is None and self.tokenizer.has_template
-        starts_text = chat and not (source or request.continue_final_message or request.echo)
-        sources: tuple[str, ...] = (source,) if source else ()
-        if prompt.turn:
-            sources = prompt.turn.answer_format.grammars(source, functools.partial(prepare_schema, self.limits))
-        clash = sources and (request.min_tokens or request.ignore_eos)
-        require(not clash, "a grammar decides where the answer ends, so it cannot go with min_tokens or ignore_eos")
-        slices = self.tokenizer.encode_slices(request.prediction)
-        prediction = [token for ids in slices for token in ids if token < self.tokenizer.vocab_size]
-        echoed = request.echo or request.prompt_logprobs is not None
-        echo = PromptEcho.from_tokens(self.tokenizer, prompt.tokens, request.text) if echoed else None
-        turn_ends = () if self.model.footprint.croppable else self._prompts.turn_ends(request, prompt, self.max_context)
-        return PreparedRequest(request, prompt, sources, prediction, echo, turn_ends, starts_text)
+    def close(self) -> None:
+        self._workers.close()
 
-    def choice(self, prepared: PreparedRequest, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
+    def _choice(self, prepared: PreparedRequest, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
         tokenizer, prompt = self.tokenizer, prepared.prompt
         request = prepared.request.model_copy(update={"seed": seed})
         model_ends = () if request.ignore_eos else (*tokenizer.eos_token_ids, *prompt.end_tokens)
@@ -153,22 +153,3 @@ class RequestProcessor:
         parser = turn.parser(seed=0)
         assert parser
         return ThinkingBudget(limit, closer, self.tokenizer, parser)
-
-    def _check(self, request: Request) -> None:
-        limits = self.limits
-        for field in ("logprobs", "prompt_logprobs"):
-            limit = limits.max_logprobs
-            require((getattr(request, field) or 0) <= limit, f"{field} must be between 0 and {limit}")
-        require(len(request.stop) <= limits.max_stop_strings, f"stop holds over {limits.max_stop_strings} strings")
-        limit = limits.max_stop_bytes
-        require(all(text_bytes("stop", stop) <= limit for stop in request.stop), f"a stop string is over {limit} bytes")
-        limit = limits.max_stop_token_ids
-        require(len(request.stop_token_ids) <= limit, f"stop_token_ids holds over {limit} ids")
-        limit = limits.max_prediction_bytes
-        require(text_bytes("prediction", request.prediction) <= limit, f"prediction is over {limit} bytes")
-        for field in ("stop_token_ids", "logit_bias", "resume_token_ids"):
-            check_token_ids(field, getattr(request, field), self.tokenizer.vocab_size)
-        replayable = request.seed is not None or not request.temperature or not request.resume_token_ids
-        require(replayable, "resume_token_ids needs the seed of the answer that it resumes")
-        self.check_salt(request.cache_salt)
-        self.adapter(request.adapter)

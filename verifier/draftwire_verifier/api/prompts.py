@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +12,6 @@ from draftwire.request import Request
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.chat.turn import ChatFormat, ChatTurn
 from draftwire_verifier.output.text import TargetTokenizer
-
-log = logging.getLogger(__name__)
 
 # The tokens before the prefix, the suffix and the middle, as Qwen and CodeGemma, StarCoder, DeepSeek, GLM and
 # Code Llama spell them; then those with which such models end a middle.
@@ -65,9 +62,14 @@ class PromptBuilder:
         self._check_variables(template_kwargs)
         tokenizer.check_templates(template_kwargs)
         self._format = ChatFormat(tokenizer, template_kwargs)
-        if tokenizer.has_template:
-            traits = self._format.tool_traits
-            log.info("tool calls use the %s format, %s", traits.format.name, traits.evidence)
+
+    @property
+    def tool_format(self) -> str:
+        """Describes the format of tool calls, and why it was chosen."""
+        if not self._tokenizer.has_template:
+            return "no format, since the model has no chat template"
+        traits = self._format.tool_traits
+        return f"the {traits.format.name} format, {traits.evidence}"
 
     def read(self, request: Request, context: int) -> Prompt:
         """Return a request's prompt, which must leave room in the context for an answer."""
@@ -127,7 +129,7 @@ class PromptBuilder:
         self._check_variables(request.chat_template_kwargs)
         turn = self._format.turn(request, self._limits)
         text_bytes("the prompt", turn.prompt)
-        bos = self._tokenizer.files.special_tokens.get("bos_token")
+        bos = self._tokenizer.spec.special_tokens.get("bos_token")
         special = bool(request.add_special_tokens) and not (bos and turn.prompt.startswith(bos))
         return Prompt(self._tokenizer.encode(turn.prompt, special=special, context=context, chat=True), turn)
 

@@ -15,6 +15,7 @@ ID_HEADER = "x-request-id"
 @dataclass
 class RequestLog:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    caller: str = ""
     arrived: float = field(default_factory=time.perf_counter)
     fields: dict[str, object] = field(default_factory=dict)
 

@@ -1,10 +1,11 @@
 """Serves the verifier's gRPC and HTTP fronts."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from draftwire.serving.host import Host
-from draftwire.v1 import verifier_pb2, verifier_pb2_grpc
+from draftwire.serving.methods import add_methods
+from draftwire.v1 import verifier_pb2
 from draftwire_verifier.api.grpc_front import Servicer
 from draftwire_verifier.api.http.front import create_app
 
@@ -16,10 +17,5 @@ SERVICE_NAME = verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"].full_
 
 async def serve(host: "Host[Verifier]", load: Callable[[], "Verifier"]) -> None:
     """Bind the ports, and then load the verifier. Nothing here imports torch, so a port in use is reported at once."""
-    servicer: Any = Servicer(host)
-    await host.run(
-        SERVICE_NAME,
-        lambda server: verifier_pb2_grpc.add_VerifierServiceServicer_to_server(servicer, server),
-        load,
-        create_app(host),
-    )
+    methods = Servicer(host).methods()
+    await host.run(SERVICE_NAME, lambda server: add_methods(server, SERVICE_NAME, methods), load, create_app(host))

@@ -1,6 +1,8 @@
 """Builds a loaded verifier from its parts. The gRPC and HTTP fronts use it from the event loop."""
 
 import asyncio
+import functools
+import hashlib
 import logging
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -18,7 +20,9 @@ from draftwire.runtime.prefix.store import PrefixStore
 from draftwire.serving.host import Service
 from draftwire.serving.mailbox import Mailbox
 from draftwire.sources.files import ModelFiles
+from draftwire_verifier.api.dialects.parsing import ModelNames
 from draftwire_verifier.api.generations import GenerationRunner
+from draftwire_verifier.api.held_bytes import HeldBytes
 from draftwire_verifier.api.intake import RequestProcessor
 from draftwire_verifier.api.settings import VerifierSettings
 from draftwire_verifier.engine.loop import Engine
@@ -28,7 +32,6 @@ from draftwire_verifier.engine.scheduler import Scheduler
 from draftwire_verifier.engine.verify_stream import VerifyStreams
 from draftwire_verifier.engine.warm_up import warm_up
 from draftwire_verifier.metrics import VerifierMetrics
-from draftwire_verifier.output.text import TargetTokenizer
 from draftwire_verifier.speculation.drafters import Drafters
 from draftwire_verifier.speculation.drafting import Drafting
 from draftwire_verifier.speculation.settings import resolve_lookahead
@@ -59,6 +62,7 @@ class Verifier(Service):
         max_depth = speculation.max_tokens_from_any_source
         self.metrics = metrics = VerifierMetrics(files.name, max_depth)
         self.mailboxes: set[Mailbox[Any]] = set()
+        self.held = HeldBytes(self.limits.max_held_bytes)
         self.verify_calls = self.verify_bytes = 0  # that are open, and of the replies that they are owed
         self.verify_turn = asyncio.Lock()
 
@@ -73,8 +77,10 @@ class Verifier(Service):
             if not isinstance(model, Decoder):
                 raise DraftwireError("LoRA adapters need a target that runs natively", Code.UNIMPLEMENTED)
             adapters[name] = load_adapter(name, source, model.config, model.ops)
-        tokenizer = TargetTokenizer(files, settings.chat.template)
-        self.intake = RequestProcessor(model, tokenizer, adapters, context, settings.limits, settings.chat)
+        self.intake = RequestProcessor(model, files, adapters, context, settings.limits, settings.chat)
+        served = settings.chat.served_names
+        listed = [name for name in served if "*" not in name] or [self.target.model]
+        self.names = ModelNames([*listed, *adapters], [*served, self.target.model])
         self._store = PrefixStore(settings.caches, _state_source(model, settings), metrics)
         prefixes, limits = PrefixCache(self._store, model.footprint, metrics), settings.limits
         scheduler = Scheduler(model.footprint, settings.caches.kv_bytes, max_depth, limits.max_rows, prefixes, metrics)
@@ -89,6 +95,7 @@ class Verifier(Service):
             "Rows that are open, waiting ones too.",
             lambda: sum(not row.done for row in {*scheduler.rows, *streams.rows}),
         )
+        metrics.watch("held_bytes", "Memory of uploads, prompts and unread answers.", lambda: self.held.nbytes)
         metrics.watch("verify_streams", "Verify streams that are open.", lambda: self.verify_calls)
         metrics.watch("rows_waiting", "Rows that wait for a place in the batch.", lambda: scheduler.waiting)
         metrics.watch("kv_bytes", "The state of open rows.", lambda: sum(row.cache.nbytes for row in scheduler.rows))
@@ -122,6 +129,13 @@ class Verifier(Service):
             limits=asdict(self.limits),
         )
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """OpenAI's `system_fingerprint`: equal where the same request and seed give the same answer."""
+        info, chat = self.info(), self.intake.chat
+        facts = (info.version, info.target, info.backend, info.kv_dtype, chat.template, chat.template_kwargs)
+        return "fp_" + hashlib.sha256(repr((*facts, self.intake.defaults.http_sampling)).encode()).hexdigest()[:12]
+
     def refused(self, status: int = 401) -> None:
         self.metrics.http_refusals[status].inc()
 
@@ -129,7 +143,7 @@ class Verifier(Service):
         return self._model.ops.problem() or self.engine.queue.problem(stall_seconds)
 
     def busy(self) -> bool:
-        return self.generations.admitted > 0 or bool(self.engine.streams.rows)
+        return bool(self.held.holds) or self.engine.streams.is_in_use()
 
     def abort(self, error: DraftwireError) -> None:
         for mailbox in self.mailboxes:
@@ -139,5 +153,6 @@ class Verifier(Service):
         self.engine.queue.post(self._model.ops.close)
         self.engine.queue.stop()
         self._store.close()
+        self.intake.close()
         if self._link:
             self._link.close()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.generation import FinishReason, PromptProgress, Speculation, Timings, Usage
+from draftwire.lookup import Prediction
 from draftwire.request import Request
 from draftwire.runtime.backends.ops import SampleRequest
 from draftwire.runtime.cache.native import PROMPT_END_ROLLBACK
@@ -38,7 +39,7 @@ class Generation(Row):
         end_tokens: Sequence[int],
         suppressed_tokens: Sequence[int],
         stopped_by: Callable[[int, bool], bool] | None,
-        prediction: Sequence[int],
+        prediction: Prediction,
     ) -> None:
         """Create a row. `stopped_by(token, is_last)` gets each token, and returns whether a stop string is complete."""
         super().__init__(list(prompt), model.new_cache(), request.cache_salt, adapter)
@@ -76,6 +77,10 @@ class Generation(Row):
     @property
     def min_rollback_length(self) -> int:
         return super().min_rollback_length - (0 if self.generated else PROMPT_END_ROLLBACK)
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.processors.grammar is not None and self.processors.grammar.budget.is_spent
 
     def report_progress(self, seconds_left: float) -> None:
         """Tell the client how much of the prompt has been read."""

@@ -1,58 +1,52 @@
-"""Grammars for structured output, on llguidance."""
+"""Follows a grammar token by token on llguidance, at a bounded cost to the engine's thread."""
 
+import contextlib
 import copy
 import json
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from draftwire.errors import DraftwireError, require
-from draftwire.inputs.textfile import parse_json
-from draftwire.request import Request
-from draftwire_verifier.limits import Limits
+from draftwire_verifier.output.parsing.lark import GrammarSource
 from draftwire_verifier.output.text import TargetTokenizer
 
-# Free whitespace lets a small model pad an answer for ever; this much still allows indentation.
-_WHITESPACE = {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}"}
-_LENIENT = {"lenient": True, "coerce_one_of": True}
+# llguidance would find all the text that a grammar forces in one call, which can take minutes. We look only so far.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_FORCED_BYTES = 48
+_MAX_FORCED_CANDIDATES = 64  # where more tokens than this are allowed, the text is taken to be free
+_MAX_FORCED_DRAFT_TOKENS = 16
+_ROUND_SECONDS = 0.1
+_MAX_STEP_SECONDS = 0.5
+_USAGE_DECAY = 0.9  # for each round
 
 
-def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
-    return depth
+class GrammarBudget:
+    """The CPU time that the grammars of all rows may take in one part of a round: its drafts, or its tokens."""
+
+    def __init__(self) -> None:
+        self.spent_seconds = 0.0
+        self.num_refills = 0
+
+    def refill(self) -> None:
+        self.spent_seconds = 0.0
+        self.num_refills += 1
+
+    @property
+    def is_spent(self) -> bool:
+        return self.spent_seconds > _ROUND_SECONDS
 
 
-def prepare_schema(limits: Limits, schema: object, strict: bool) -> dict[str, Any]:
-    """Add llguidance's options. Unless `strict`, it skips keywords that it cannot enforce and reads oneOf as anyOf."""
-    if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
-        raise DraftwireError("json_schema must be a JSON object, and so must any x-guidance in it")
-    require(_depth(schema) <= limits.max_schema_depth, f"json_schema is nested over {limits.max_schema_depth} deep")
-    return schema | {"x-guidance": _WHITESPACE | ({} if strict else _LENIENT) | options}
+@dataclass
+class _Usage:
+    """The recent CPU time of a request's grammar, which its choices share."""
 
-
-def grammar_source(request: Request, limits: Limits) -> str | None:
-    texts = (request.json_schema or "", request.regex or "", *(request.choice or ()))
-    size = sum(len(text.encode(errors="replace")) + 1 for text in texts)
-    require(size <= limits.max_grammar_bytes, f"the grammar is over {limits.max_grammar_bytes} bytes")
-    try:
-        if request.regex is not None:
-            return LLMatcher.grammar_from_regex(request.regex)
-        if request.choice is not None:
-            require(request.choice, "choice needs at least one string")
-            choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in request.choice)
-            return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
-        if request.json_schema is None and not request.json_object:
-            return None
-        schema = {"type": "object"} if request.json_schema is None else parse_json(request.json_schema, "json_schema")
-        return LLMatcher.grammar_from_json_schema(prepare_schema(limits, schema, request.strict))
-    except ValueError as error:
-        raise _unusable(str(error)) from None
+    seconds: float = 0.0
+    num_refills: int = 0
 
 
 def _unusable(reason: str) -> DraftwireError:
@@ -66,18 +60,25 @@ class Grammar:
     """One row's position in a grammar. It sees only committed tokens, so it never has to roll back.
 
     Where llguidance fails on one source, at the start or in the middle of an answer, the next, looser one takes over.
+    Where the grammar forces text, only the token that the tokenizer would choose for it is allowed.
     """
 
-    def __init__(self, tokenizer: TargetTokenizer, source: str, *looser: str) -> None:
-        self._tokenizer, self._looser = tokenizer, looser
+    def __init__(self, tokenizer: TargetTokenizer, *sources: GrammarSource) -> None:
+        self._vocab_size, self._ll = tokenizer.vocab_size, tokenizer.grammar_tokenizer
+        self._matcher, *self._looser = map(self._compile, sources)
         self._tokens: list[int] = []
-        self._matcher = self._compile(source)
-        self.allowed()  # an empty language shows only here
+        self._forced, self._forced_is_whole = b"", False  # what is known of the text that must come next
+        self._usage = _Usage()
+        self.budget = GrammarBudget()
+        self._next_mask()  # an empty language shows only here
 
-    def _compile(self, source: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
+    def _compile(self, source: GrammarSource) -> LLMatcher:
+        grammars = [{"lark_grammar": _NO_FORCING + source.start}]
+        if source.content:
+            grammars.append({"lark_grammar": source.content, "name": "content"})
         try:
-            return LLMatcher(self._tokenizer.grammar_tokenizer, source, log_level=0, limits=limits)
+            limits = LLParserLimits(verbose_errors=False)
+            return LLMatcher(self._ll, json.dumps({"grammars": grammars}), log_level=0, limits=limits)
         except ValueError as error:
             raise _unusable(str(error)) from None
 
@@ -87,26 +88,95 @@ class Grammar:
         other._matcher, other._tokens = self._matcher.deep_copy(), [*self._tokens]
         return other
 
-    def allowed(self) -> NDArray[np.bool_]:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            self._loosen()
-            return self.allowed()
-        return np.unpackbits(mask, count=self._tokenizer.vocab_size, bitorder="little").view(np.bool_)
+    @property
+    def recent_seconds(self) -> float:
+        return self._usage.seconds * _USAGE_DECAY ** (self.budget.num_refills - self._usage.num_refills)
 
-    def advance(self, token: int) -> None:
-        self._tokens.append(token)
-        self._matcher.consume_token(token)
+    @contextlib.contextmanager
+    def _charged(self, may_fail: bool = True) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        seconds = time.thread_time() - started
+        self.budget.spent_seconds += seconds
+        self._usage.seconds, self._usage.num_refills = self.recent_seconds + seconds, self.budget.num_refills
+        is_allowed = seconds <= _MAX_STEP_SECONDS or not may_fail
+        require(is_allowed, f"the grammar is too costly: one token took it over {_MAX_STEP_SECONDS:g} s")
+
+    def allowed(self) -> NDArray[np.bool_]:
+        with self._charged():
+            mask = self._next_mask()
+            if not self._forced or (len(self._forced) < _FORCED_BYTES and not self._forced_is_whole):
+                self._forced = self._find_forced_text(self._matcher, mask)
+                self._forced_is_whole = len(self._forced) < 2 * _FORCED_BYTES
+            if tokens := self._tokenize(self._forced[:_FORCED_BYTES], self._tokens):
+                return np.arange(len(mask)) == tokens[0] if mask[tokens[0]] else mask
+            return mask
+
+    def _next_mask(self) -> NDArray[np.bool_]:
+        mask = self._mask(self._matcher)
         while self._matcher.is_error():
             self._loosen()
+            mask = self._mask(self._matcher)
+        return mask
+
+    def _mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def _find_forced_text(self, start: LLMatcher, mask: NDArray[np.bool_]) -> bytes:
+        """Return the text that must come next, by stepping a copy of the matcher while only one byte can follow."""
+        text, matcher = b"", start
+        while len(text) < 2 * _FORCED_BYTES and 0 < np.count_nonzero(mask) <= _MAX_FORCED_CANDIDATES:
+            tokens = np.flatnonzero(mask).tolist()
+            spellings = {self._ll.decode_bytes([token]): token for token in tokens}
+            shortest = min(spellings, key=len)
+            is_forced = len(shortest) == 1 and all(spelling.startswith(shortest) for spelling in spellings)
+            if not is_forced or any(map(self._ll.is_special_token, tokens)) or matcher.is_accepting():
+                break
+            matcher = start.deep_copy() if matcher is start else matcher
+            matcher.consume_token(spellings[shortest])
+            text += shortest
+            mask = self._mask(matcher)
+        return text
+
+    def _tokenize(self, text: bytes, before: Sequence[int]) -> list[int]:
+        """Return the tokens of forced text, without those at its end that could merge with what follows."""
+        return self._ll.tokenize_partial(text, list(before[-1:]))[0] if text else []
+
+    def advance(self, token: int) -> None:
+        with self._charged():
+            self._tokens.append(token)
+            spelling = self._ll.decode_bytes([token])
+            self._forced = self._forced[len(spelling) :] if self._forced.startswith(spelling) else b""
+            self._matcher.consume_token(token)
+            while self._matcher.is_error():
+                self._loosen()
 
     def _loosen(self) -> None:
         if not self._looser:
             raise _unusable(self._matcher.get_error())
-        self._matcher, self._looser = self._compile(self._looser[0]), self._looser[1:]
+        self._matcher, self._looser = self._looser[0].deep_copy(), self._looser[1:]
+        self._forced = b""
         self._matcher.consume_tokens(self._tokens)
 
     def continuation(self, draft: Sequence[int]) -> tuple[int, list[int]]:
-        # On a copy: working out the forced bytes changes the matcher, and drafts must not change masks.
-        matcher = self._matcher.deep_copy()
-        return matcher.try_consume_tokens(list(draft)), matcher.compute_ff_tokens()
+        """Return how much of a draft is allowed, and the tokens that are likely to be forced after that much."""
+        if self.budget.is_spent:
+            return 0, []
+        with self._charged(may_fail=False):
+            matcher = self._matcher.deep_copy()  # drafts must not change the masks
+            num_allowed = matcher.try_consume_tokens(list(draft))
+            before = [*self._tokens[-1:], *draft[:num_allowed]]
+            forced: list[int] = []
+            while len(forced) < _MAX_FORCED_DRAFT_TOKENS and (tokens := self._forced_tokens(matcher, before + forced)):
+                forced += tokens
+                matcher.consume_tokens(tokens)
+            return num_allowed, forced
+
+    def _forced_tokens(self, matcher: LLMatcher, before: Sequence[int]) -> list[int]:
+        mask = self._mask(matcher)
+        if matcher.is_stopped() or matcher.is_accepting():
+            return []
+        if np.count_nonzero(mask) == 1:
+            return [int(mask.argmax())]
+        return self._tokenize(self._find_forced_text(matcher, mask), before)

@@ -11,6 +11,7 @@ from draftwire.runtime.compute_queue import ComputeQueue, out_of_memory
 from draftwire.runtime.models.model import Model
 from draftwire_verifier.engine.feeding import FedStepRunner
 from draftwire_verifier.engine.generation import Generation
+from draftwire_verifier.engine.grammar import GrammarBudget
 from draftwire_verifier.engine.round import CommittedRound, commit, out_of_memory_error, publish, verify
 from draftwire_verifier.engine.row import Row
 from draftwire_verifier.engine.scheduler import CHUNK_TOKENS, ScheduledRow, Scheduler
@@ -46,12 +47,16 @@ class Engine:
         scheduler.prefixes.post = self.queue.post
         self._fed_steps = FedStepRunner(model)
         self._unpublished: list[CommittedRound] = []
+        self._grammar_budget = GrammarBudget()
 
     def start(self, row: Generation) -> None:
+        if row.processors.grammar:
+            row.processors.grammar.budget = self._grammar_budget
         self.drafting.add(row, row.request.max_draft_tokens, time.perf_counter())
         self.scheduler.add(row)
 
     def _step(self) -> float | None:
+        self._grammar_budget.refill()
         self.streams.work()
         self.scheduler.retire(self.drafting.release)
         running = self.scheduler.running()
@@ -113,6 +118,7 @@ class Engine:
         metrics.verify_seconds.observe(result.ended - result.started)
         metrics.pass_rows.observe(len(batch))
         prefilling = [work for work in batch if work.row not in drafts]
+        self._grammar_budget.refill()
         rounds = commit(batch, drafts, result, self.drafting)
         self._unpublished = [each for each in rounds if each.row.decoding and not each.row.finish_reason]
         publish([each for each in rounds if not each.row.decoding or each.row.finish_reason], metrics)

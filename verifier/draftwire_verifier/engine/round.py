@@ -12,6 +12,7 @@ from draftwire.verify import Readback
 from draftwire_verifier.engine.feeding import FedStepRunner
 from draftwire_verifier.engine.generation import Generation
 from draftwire_verifier.engine.readback import ReadbackRequest, ReadbackResult, read_back
+from draftwire_verifier.engine.row import Row
 from draftwire_verifier.engine.scheduler import ScheduledRow
 from draftwire_verifier.engine.verify_stream import VerifyRow
 from draftwire_verifier.metrics import RoundRecord, VerifierMetrics
@@ -64,19 +65,28 @@ def verify(
 def commit(
     batch: Sequence[ScheduledRow], drafts: Mapping[object, list[int]], done: PassResult, drafting: Drafting
 ) -> list[CommittedRound]:
+    """Commit each row's tokens. Once the grammars' budget is spent, a row with a grammar waits for the next round."""
     committed = []
-    for (row, _, logits, scored), (scores, result) in zip(batch, done.results, strict=True):
+    cheapest_first = sorted(zip(batch, done.results, strict=True), key=lambda each: _grammar_seconds(each[0].row))
+    for (row, _, logits, scored), (scores, result) in cheapest_first:
         try:
             if isinstance(row, VerifyRow) and logits:
                 row.answer(result)  # its client does the agreeing, and commits in a later command
             if isinstance(row, Generation) and not isinstance(scores, list):
                 row.score(row.cache.length - logits - scored, scores)
-            if isinstance(row, Generation) and logits:
+            if isinstance(row, Generation) and logits and row.is_over_budget:
+                row.cache.truncate(len(row.tokens) - 1)
+            elif isinstance(row, Generation) and logits:
                 committed.append(_agree(row, drafts.get(row, []), result, drafting, done))
         except (DraftwireError, MemoryError) as error:
             row.cache.truncate(0)  # it may hold NaN, which the prefix store must not pass on
             row.fail(error if isinstance(error, DraftwireError) else out_of_memory_error())
     return committed
+
+
+def _grammar_seconds(row: Row) -> float:
+    grammar = row.processors.grammar if isinstance(row, Generation) else None
+    return grammar.recent_seconds if grammar else 0.0
 
 
 def _agree(
@@ -87,7 +97,7 @@ def _agree(
     for token, was_drafted in agree(draft, row.picks(result)):
         row.commit(token, was_drafted)
         accepted += was_drafted
-        if row.finish_reason:
+        if row.finish_reason or row.is_over_budget:
             break
 
     # Commit the cache: rejected drafts are cut off. The newest token is fed in the next round.

@@ -19,6 +19,7 @@ from draftwire_verifier.engine.row import Row
 from draftwire_verifier.limits import Limits
 
 _COMMAND_SECONDS = 0.02  # of a step, for all streams' commands; the rest wait for the next
+_IN_USE_SECONDS = 2.0  # a client that is stepping its rows sends its next command sooner
 
 
 class TenantChecks(Protocol):
@@ -129,6 +130,11 @@ class VerifyStreams:
 
     def open(self, expired: Callable[[Reply], None]) -> VerifyStream:
         return VerifyStream(expired)
+
+    def is_in_use(self) -> bool:
+        """Whether a row is running a step, or has just had a command. Any thread may call this."""
+        since = time.monotonic() - _IN_USE_SECONDS
+        return any(row.num_logits or used > since for row, used in self.rows.copy().items())
 
     def submit(self, stream: VerifyStream, commands: Sequence[PendingCommand]) -> None:
         stream.pending += commands

@@ -67,6 +67,8 @@ class ControlTokens:
         """Return the tokenizer's JSON, with tags such as Gemma's `<b>` as ordinary tokens, which count as text."""
         tags = {each.content for each in self._added if not each.special and re.fullmatch("<[!-~]+>", each.content)}
         words = tags - self._known_markers
+        if not words:
+            return str(self._backend.to_str())
         stored = json.loads(self._backend.to_str())
         if isinstance(stored["model"]["vocab"], dict):
             stored["model"]["vocab"] |= {each["content"]: each["id"] for each in stored["added_tokens"]}

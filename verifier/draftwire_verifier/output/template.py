@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,7 +11,6 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from draftwire.errors import DraftwireError, first_line, require
@@ -20,8 +18,6 @@ from draftwire.errors import DraftwireError, first_line, require
 Messages = Sequence[Mapping[str, Any]]
 
 _MAX_CHARS = 16 << 20
-_MAX_SECONDS = 30.0  # of its own thread's CPU, so that a busy machine changes nothing
-_DEADLINE = "the deadline"  # a variable that no template can name
 _CONTINUE_MARK = "\U0010fffdcut "  # marks where a message is continued; its space shows whether the template trims
 _PROBE_TOOL = {
     "type": "function",
@@ -47,27 +43,15 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-@jinja2.pass_context
-def _check_deadline(context: Context, _: None) -> None:
-    if time.thread_time() > context[_DEADLINE]:
-        raise TimeoutError(f"it ran for over {_MAX_SECONDS:g} s")
-
-
-def _add_deadline_checks(template: nodes.Template) -> nodes.Template:
-    """Insert a check of the clock into every loop and macro, since Jinja's sandbox has no time limit."""
-    for node in list(template.find_all(nodes.Stmt)):
-        if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
-            check = nodes.Filter(nodes.Const(None), _DEADLINE, [], [], None, None, environment=node.environment)
-            node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
-    return template
-
-
 def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)  # Jinja's own escapes HTML
 
 
 class ChatTemplate:
-    """A chat template. It is untrusted code, so it runs in Jinja's sandbox and sees only plain data."""
+    """A chat template. It is untrusted code, so it runs in Jinja's sandbox and sees only plain data.
+
+    The sandbox bounds neither time nor memory, so a server renders it only in a worker process.
+    """
 
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self._source, self._special_tokens = source, special_tokens
@@ -78,24 +62,27 @@ class ChatTemplate:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
         )
-        sandbox.filters |= {"tojson": _tojson, _DEADLINE: _check_deadline}
+        sandbox.filters |= {"tojson": _tojson}
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            return sandbox.from_string(_add_deadline_checks(sandbox.parse(self._source)))
+            return sandbox.from_string(self._source)
         except jinja2.TemplateSyntaxError as error:
             raise DraftwireError(f"line {error.lineno} of the chat template: {first_line(error)}") from None
 
-    def check(self, variables: Mapping[str, Any], with_tools: bool) -> None:
-        """Raise unless the template shows the user's message in a plain chat."""
+    def check(self, variables: Mapping[str, Any]) -> None:
+        """Raise unless the template shows the user's message in some simple chat."""
         is_name = "{" not in self._source
         require(not is_name, f"the chat template is only the name or text {self._source.strip()[:80]!r}")
         question = {"role": "user", "content": "draftwire_question"}
-        variables = {**variables, "tools": [_PROBE_TOOL] if with_tools else None}
-        try:
-            text = self._run([question], **variables)
-        except TemplateRefusedError:
-            text = self._run([{"role": "system", "content": "system"}, question], **variables)
-        require(question["content"] in text, "the chat template leaves out the user's message")
+        system = {"role": "system", "content": "system"}
+        errors = []
+        for chat, tools in (([question], None), ([system, question], None), ([question], [_PROBE_TOOL])):
+            try:
+                if question["content"] in self._run(chat, **{**variables, "tools": tools}):
+                    return
+            except TemplateRefusedError as error:
+                errors.append(error)
+        raise errors[0] if errors else DraftwireError("the chat template leaves out the user's message")
 
     def render(self, messages: Messages, continue_final_message: bool = False, **variables: Any) -> str:
         messages = self.place_system(messages, bool(variables.get("tools")))
@@ -116,15 +103,15 @@ class ChatTemplate:
         ]
         defaults = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
         template, parts, size = self.compiled, [], 0
-        variables[_DEADLINE] = time.thread_time() + _MAX_SECONDS
         try:
             for part in template.generate(defaults | variables, messages=messages):
                 parts.append(part)
                 if (size := size + len(part)) > _MAX_CHARS:
-                    raise MemoryError(f"it made over {_MAX_CHARS} characters")
+                    raise DraftwireError(f"the chat template made over {_MAX_CHARS} characters")
+        except (DraftwireError, MemoryError):
+            raise
         except Exception as error:  # a template may raise anything
-            kind = DraftwireError if isinstance(error, TimeoutError | MemoryError) else TemplateRefusedError
-            raise kind(f"the chat template refused these messages: {first_line(error)}") from None
+            raise TemplateRefusedError(f"the chat template refused these messages: {first_line(error)}") from None
         return "".join(parts)
 
     def place_system(self, messages: Messages, tools: bool) -> Messages:

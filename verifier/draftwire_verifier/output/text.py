@@ -4,15 +4,17 @@ import contextlib
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llguidance
 from tokenizers import Tokenizer
 
 from draftwire.errors import Code, ContextError, DraftwireError, require
-from draftwire.sources.files import ModelFiles
 from draftwire_verifier.output.control_tokens import ESCAPE, ControlTokens, restore_escapes
 from draftwire_verifier.output.template import ChatTemplate, Messages
+
+if TYPE_CHECKING:
+    from draftwire.sources.files import ModelFiles
 
 _SLICE_CHARS = 1 << 15
 _OVERLAP_CHARS = 1 << 10  # farther than a cut in a text changes its tokens
@@ -30,23 +32,49 @@ def _without_tokens_from(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
     return Tokenizer.from_str(json.dumps(stored))
 
 
+class TokenizerSpec(NamedTuple):
+    """All that a `TargetTokenizer` is made from. It can be sent to a worker process."""
+
+    backend: Tokenizer
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    templates: Mapping[str, str]
+    special_tokens: Mapping[str, str]
+    chat_bos: str = ""
+    aliases: Mapping[int, int] | None = None
+
+    @classmethod
+    def of(cls, files: "ModelFiles", template: str | None = None) -> "TokenizerSpec":
+        """Describe a model's tokenizer. `template` replaces its chat templates."""
+        return cls(
+            _without_tokens_from(files.tokenizer, files.vocab_size),
+            files.vocab_size,
+            files.eos_token_ids(),
+            files.chat_templates if template is None else {"default": template},
+            files.special_tokens,
+            files.chat_bos,
+            dict(files.token_aliases),
+        )
+
+
 class TargetTokenizer:
     """The target's tokenizer and chat template. Any thread may use it."""
 
-    def __init__(self, files: ModelFiles, template: str | None = None) -> None:
-        self.files, self.backend = files, _without_tokens_from(files.tokenizer, files.vocab_size)
-        self.vocab_size, self.eos_token_ids = files.vocab_size, files.eos_token_ids()
+    def __init__(self, spec: TokenizerSpec, *, fast_masks: bool = True) -> None:
+        """Build it. Without `fast_masks`, the first grammar takes less time and memory, and each mask more time."""
+        self.spec, self.backend = spec, spec.backend
+        self.vocab_size, self.eos_token_ids = spec.vocab_size, spec.eos_token_ids
         added = self.backend.get_added_tokens_decoder()
         self.added_token_ids = frozenset(added)
         self.special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
+        self._templates = {name: ChatTemplate(source, spec.special_tokens) for name, source in spec.templates.items()}
+        self.has_template = "default" in self._templates
+        self._chat_bos, self._aliases, self._fast_masks = spec.chat_bos, spec.aliases or {}, fast_masks
+        self.control = ControlTokens(self.backend, self.vocab_size, spec.templates.values())
         self._ll: llguidance.LLTokenizer | None = None
         with contextlib.suppress(ValueError):  # llguidance takes only byte-level and byte-fallback tokenizers
-            self._ll = llguidance.LLTokenizer(self.backend.to_str(), self.vocab_size, 0, slices=[])
-        sources = files.chat_templates if template is None else {"default": template}
-        self._templates = {name: ChatTemplate(source, files.special_tokens) for name, source in sources.items()}
-        self.has_template = "default" in self._templates
-        self._chat_bos, self._aliases = files.chat_bos, files.token_aliases
-        self.control = ControlTokens(self.backend, self.vocab_size, sources.values())
+            ends = sorted(self.eos_token_ids) or 0
+            self._ll = llguidance.LLTokenizer(self.control.json_for_grammars(), self.vocab_size, ends, slices=[])
 
     def encode(self, text: str, *, special: bool = True, context: int | None = None, chat: bool = False) -> list[int]:
         """Encode a text, which may hold `ESCAPE` if it is a `chat`. One that exceeds `context` takes little memory."""
@@ -79,12 +107,12 @@ class TargetTokenizer:
 
     def check_templates(self, variables: Mapping[str, Any]) -> None:
         """Refuse a chat template that would fail every request, or leave out what the user says."""
-        for name in ("default", "tool_use"):
-            try:
-                if name in self._templates:
-                    self._templates[name].check(variables, with_tools=name == "tool_use")
-            except DraftwireError as error:
-                raise DraftwireError(f"{error.message}; give a sound Jinja template with --chat-template") from None
+        try:
+            if self.has_template:
+                self._templates["default"].check(variables)
+                self.template(tools=True).compiled  # noqa: B018 (which raises for a syntax error)
+        except DraftwireError as error:
+            raise DraftwireError(f"{error.message}; give a sound Jinja template with --chat-template") from None
 
     def encode_chat(self, messages: Messages) -> list[int]:
         return self.encode(self.render_chat(messages), special=False)
@@ -117,4 +145,4 @@ class TargetTokenizer:
     def grammar_tokenizer(self) -> llguidance.LLTokenizer:
         if self._ll is None or not self.eos_token_ids:
             raise DraftwireError("this model's tokenizer cannot follow a grammar", Code.UNIMPLEMENTED)
-        return llguidance.LLTokenizer(self.control.json_for_grammars(), self.vocab_size, sorted(self.eos_token_ids))
+        return self._ll.with_slices(self._ll.general_slices()) if self._fast_masks else self._ll

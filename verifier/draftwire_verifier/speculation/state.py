@@ -6,7 +6,7 @@ from typing import Protocol
 
 from draftwire.generation import Speculation, Timings, Usage
 from draftwire.link.pool import Binding
-from draftwire.lookup import PromptLookup
+from draftwire.lookup import Prediction, PromptLookup
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.sampling import Sampling
@@ -32,7 +32,7 @@ class Draftable(Protocol):
     sampling: Sampling
     prompt_length: int
     max_length: int
-    prediction: Sequence[int]
+    prediction: Prediction
     speculation: Speculation
     timings: Timings
     usage: Usage
@@ -76,8 +76,8 @@ class DraftState:
         """The lookups by source. They are made on first use, so that a waiting row holds no copy of its prompt."""
         row = self.row
         lookups: dict[str, PromptLookup | HistoryLookup] = {}
-        if row.prediction:
-            lookups["prediction"] = PromptLookup(row.prediction)
+        if row.prediction.tokens:
+            lookups["prediction"] = PromptLookup(row.prediction.tokens, text=row.prediction.text)
             lookups["prediction"].advance(row.tokens[row.prompt_length : self._lookup_length])  # of a resumed answer
         if self._looks_up_prompt:
             lookups["prompt"] = PromptLookup(row.tokens, self._lookup_length)
@@ -160,6 +160,6 @@ class DraftState:
             lookup.advance(row.tokens[self._lookup_length :])
         if isinstance(prediction := self._lookups.get("prediction"), PromptLookup):
             row.usage.accepted_prediction_tokens = len(prediction.matched_positions)
-            row.usage.rejected_prediction_tokens = len(row.prediction) - row.usage.accepted_prediction_tokens
+            row.usage.rejected_prediction_tokens = row.prediction.num_tokens - row.usage.accepted_prediction_tokens
         self.verifying, self._model_free = [], None
         self.last_pass_ended, self._lookup_length = now, len(row.tokens)

@@ -31,18 +31,15 @@ _TEMPLATE_CHARS = 64  # more than a template puts between a reasoning marker and
 class ChatTurn:
     prompt: str  # with `ESCAPE` in the control tokens that users spelled
     answer_format: AnswerFormat
+    call_id_key: bytes  # a digest of the prompt
     sampled: bool
-
-    @functools.cached_property
-    def _digest(self) -> bytes:
-        return hashlib.sha256(self.prompt.encode()).digest()
 
     def parser(self, seed: int) -> Parser | None:
         """Return a parser for the answer, or None if all of it is content."""
         if not self.answer_format.tools and not self.answer_format.reasoning:
             return None
         kind = harmony.HarmonyParser if isinstance(self.answer_format, harmony.HarmonyFormat) else Parser
-        return kind(self.answer_format, self._digest + b"%d" % (seed if self.sampled else 0))
+        return kind(self.answer_format, self.call_id_key + b"%d" % (seed if self.sampled else 0))
 
 
 class ChatFormat:
@@ -85,7 +82,9 @@ class ChatFormat:
             max_calls=limits.max_tool_calls if request.parallel_tool_calls else 1,
             constrained=request.json_object or (request.json_schema, request.regex, request.choice) != (None,) * 3,
         )
-        return ChatTurn(prompt, answer_format, request.temperature > 0)
+        return ChatTurn(
+            prompt, answer_format, hashlib.sha256(prompt.encode(errors="replace")).digest(), request.temperature > 0
+        )
 
     def _as_text(self, value: object, request: Request) -> Any:
         """Return a copy of users' data in which half a character is U+FFFD, and no text is a control token."""

@@ -1,14 +1,13 @@
 """What one answer may contain, and the grammar that enforces it."""
 
-import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from draftwire.errors import DraftwireError, FieldError
 from draftwire_verifier.output.parsing.arguments.schemas import Schema, ToolSchema
 from draftwire_verifier.output.parsing.formats import ReasoningFormat, ToolCallFormat
-from draftwire_verifier.output.parsing.lark import TEXT, LarkBuilder
+from draftwire_verifier.output.parsing.lark import TEXT, GrammarSource, LarkBuilder
 from draftwire_verifier.output.parsing.markers import ANY, GAP, Markers, Parts, Pattern, escape
 
 PrepareSchema = Callable[[Schema, bool], Schema]
@@ -31,24 +30,26 @@ class AnswerFormat:
     max_calls: int
     constrained: bool  # the content has a grammar of its own, so the answer is that or calls
 
-    def grammars(self, content: str | None, prepare: PrepareSchema) -> tuple[str, ...]:
+    def with_strict_schemas_only(self) -> Self:
+        return replace(self, tools={name: tool if tool.strict else _ANY_ARGUMENTS for name, tool in self.tools.items()})
+
+    def grammars(self, content: str | None, prepare: PrepareSchema) -> tuple[GrammarSource, ...]:
         """Return the answer's grammars, of which the first that works applies. `content` is the content's own.
 
         The second enforces only the strict tools' schemas, so that no other schema can cause a refusal.
         """
         if not self.tools and not (content and self.reasoning):
-            return (content,) if content else ()
-        strict_only = {name: tool if tool.strict else _ANY_ARGUMENTS for name, tool in self.tools.items()}
+            return (GrammarSource(content),) if content else ()
+        strict_only = self.with_strict_schemas_only().tools
         choices = [self.tools] if strict_only == self.tools else [self.tools, strict_only]
         return tuple(self._grammar(tools, content, prepare) for tools in choices)
 
-    def _grammar(self, tools: Mapping[str, ToolSchema], content: str | None, prepare: PrepareSchema) -> str:
+    def _grammar(self, tools: Mapping[str, ToolSchema], content: str | None, prepare: PrepareSchema) -> GrammarSource:
         lark = LarkBuilder(self.markers)
-        grammars = [{"lark_grammar": lark.source(self._start_rule(lark, tools, prepare))}]
+        start = lark.source(self._start_rule(lark, tools, prepare))
         if content and not self.required:
-            own = json.loads(content)["grammars"][0] if content.startswith("{") else {"lark_grammar": content}
-            grammars.append(own | {"name": "content"})
-        return json.dumps({"grammars": grammars})
+            return GrammarSource(start, content)
+        return GrammarSource(start)
 
     def _start_rule(self, lark: LarkBuilder, tools: Mapping[str, ToolSchema], prepare: PrepareSchema) -> str:
         calls = self._calls(lark, tools, prepare) if tools else ""

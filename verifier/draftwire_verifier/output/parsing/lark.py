@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from draftwire_verifier.output.parsing.markers import ANY, Markers, Parts
 
@@ -11,6 +11,13 @@ from draftwire_verifier.output.parsing.markers import ANY, Markers, Parts
 _SPACING = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
 TEXT = f"/{ANY}/"
 MAX_COUNTED_ITEMS = 64  # the bits of a rule's parameter
+
+
+class GrammarSource(NamedTuple):
+    """A grammar as Lark text. `start` may refer to a second one as `@content`."""
+
+    start: str
+    content: str = ""
 
 
 class LarkBuilder:

@@ -22,6 +22,9 @@ class Pattern(str):
         pattern.expression = expression
         return pattern
 
+    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
+        return str(self), self.expression
+
 
 Parts = tuple[str, ...]
 """Markers, patterns and literal text, one after another."""

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from draftwire.errors import FieldError
 from draftwire.request import Count, Items, JsonText, Request, StrictModel, Text, with_notes_for_media
-from draftwire_verifier.api.http.dialect import CommonBody, as_parts
+from draftwire_verifier.api.dialects.dialect import CommonBody, as_parts
 
 _SIGNATURE_PREFIX = "draftwire:"
 # Claude Code's first line is for Anthropic's accounts. It changes between requests, so no prefix after it is reused.

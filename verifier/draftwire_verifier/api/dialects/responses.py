@@ -7,10 +7,10 @@ from typing import Any
 
 from draftwire.errors import DraftwireError, FieldError
 from draftwire.generation import Completion
-from draftwire_verifier.api.http.blocks import ContentBlock, ContentBlocks
-from draftwire_verifier.api.http.dialect import Dialect, ResponseInfo, sse, status_of
-from draftwire_verifier.api.http.responses_body import ResponsesBody
-from draftwire_verifier.api.http.responses_tools import SEARCH
+from draftwire_verifier.api.dialects.blocks import ContentBlock, ContentBlocks
+from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo, sse, status_of
+from draftwire_verifier.api.dialects.responses_body import ResponsesBody
+from draftwire_verifier.api.dialects.responses_tools import SEARCH
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}

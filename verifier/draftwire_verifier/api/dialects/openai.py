@@ -10,8 +10,8 @@ from pydantic import ConfigDict, Field
 from draftwire.errors import DraftwireError, FieldError
 from draftwire.generation import Completion, Logprob, PositionLogprobs, Speculation, ToolCall
 from draftwire.request import Count, Items, JsonText, Request, StrictModel
-from draftwire_verifier.api.http.aliases import with_our_names
-from draftwire_verifier.api.http.dialect import Dialect, ResponseInfo, sse, with_format_description
+from draftwire_verifier.api.dialects.aliases import with_our_names
+from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo, sse, with_format_description
 
 # Fields of `Request` that have another form here, or none.
 _NOT_BY_NAME = {

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from draftwire.errors import FieldError
 from draftwire.request import Items, JsonText, Request, StrictModel, with_notes_for_media
-from draftwire_verifier.api.http.dialect import CommonBody, as_parts, with_format_description
-from draftwire_verifier.api.http.responses_tools import SEARCH, Definitions, ToolSet, function_name
+from draftwire_verifier.api.dialects.dialect import CommonBody, as_parts, with_format_description
+from draftwire_verifier.api.dialects.responses_tools import SEARCH, Definitions, ToolSet, function_name
 
 
 class _ContentPart(StrictModel):

@@ -7,9 +7,9 @@ from typing import Any
 from draftwire.errors import ContextError, DraftwireError
 from draftwire.generation import Completion, Usage
 from draftwire.request import Request
-from draftwire_verifier.api.http.anthropic_body import MessagesBody, signature_of
-from draftwire_verifier.api.http.blocks import ContentBlock, ContentBlocks
-from draftwire_verifier.api.http.dialect import Dialect, ResponseInfo, sse, status_of
+from draftwire_verifier.api.dialects.anthropic_body import MessagesBody, signature_of
+from draftwire_verifier.api.dialects.blocks import ContentBlock, ContentBlocks
+from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo, sse, status_of
 
 _ERRORS = {404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error"}
 _DELTAS = {"call": ("input_json_delta", "partial_json"), "text": ("text_delta", "text")}

@@ -82,9 +82,9 @@ def sse(data: object, event: str | None = None) -> str:
 
 
 class Dialect(ABC):
-    """One HTTP request in one API. It is made on a worker thread, and `whole` runs on one too.
+    """One HTTP request in one API. A worker process makes it from the body, and sends it to the verifier.
 
-    The front has read `model` from the body. It sets the requests' adapter, and any seed or sampling that is unset.
+    The worker has read `model` from the body. It sets the requests' adapter, and any seed or sampling that is unset.
     """
 
     PATH: ClassVar[str]

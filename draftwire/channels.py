@@ -39,6 +39,17 @@ def read_secret(path: "str | os.PathLike[str]") -> bytes:
         raise DraftwireError(f"cannot read {path}: {error.strerror}", Code.NOT_FOUND) from None
 
 
+def _system_roots() -> bytes | None:
+    """Return the CAs that OpenSSL trusts, which SSL_CERT_FILE and SSL_CERT_DIR can name. None means grpcio's own."""
+    if "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH" in os.environ:
+        return None
+    paths = ssl.get_default_verify_paths()
+    files = [os.environ.get("SSL_CERT_FILE") or paths.cafile]
+    if paths.capath:
+        files += [str(file) for file in Path(paths.capath).glob("*.[0-9]") if os.access(file, os.R_OK)]
+    return b"\n".join(read_secret(file) for file in files if file) or None
+
+
 def check_token(token: str) -> None:
     require(token and all("!" <= char <= "~" for char in token), "a token must be printable ASCII with no spaces")
 
@@ -89,7 +100,8 @@ class Endpoint:
         target, options = f"dns:///{Address.parse(self.address)}", [*_OPTIONS, *self.options]
         if self.tls is None:
             return module.insecure_channel(target, options)
-        return module.secure_channel(target, grpc.ssl_channel_credentials(*self.tls.read()), options)
+        ca, key, cert = self.tls.read()
+        return module.secure_channel(target, grpc.ssl_channel_credentials(ca or _system_roots(), key, cert), options)
 
     def channel(self) -> grpc.Channel:
         channel: grpc.Channel = self._open(grpc)

@@ -39,6 +39,7 @@ class Open:
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     cache_salt: str = ""
     adapter: str = ""
+    request_id: str = ""
 
 
 @dataclass(frozen=True)

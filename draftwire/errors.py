@@ -29,13 +29,14 @@ class Code(IntEnum):
 
 
 class DraftwireError(Exception):
-    """A failure with a status code and a message that is fit to show to a user."""
+    """A failure with a status code, a message that is fit to show to a user, and perhaps the field at fault."""
 
-    def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+    def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT, *, field: str = "") -> None:
         message = message.encode(errors="backslashreplace").decode()  # it may quote half of a surrogate pair
         super().__init__(message)
         self.message = message
         self.code = code
+        self.field = field
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle any subclass by its attributes, whatever its constructor takes."""
@@ -43,11 +44,10 @@ class DraftwireError(Exception):
 
 
 class FieldError(DraftwireError):
-    """An error that names the field at fault."""
+    """An error whose message starts with the field at fault."""
 
     def __init__(self, field: str, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
-        super().__init__(f"{field}: {message}", code)
-        self.field = field
+        super().__init__(f"{field}: {message}", code, field=field)
 
 
 class ContextError(DraftwireError):
@@ -56,14 +56,15 @@ class ContextError(DraftwireError):
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(
             f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
-            f"{tokens} tokens. Please reduce the length of the messages."
+            f"{tokens} tokens. Please reduce the length of the messages.",
+            field="messages",
         )
         self.tokens, self.limit = tokens, limit
 
 
-def require(condition: object, message: str, code: Code = Code.INVALID_ARGUMENT) -> None:
+def require(condition: object, message: str, code: Code = Code.INVALID_ARGUMENT, *, field: str = "") -> None:
     if not condition:
-        raise DraftwireError(message, code)
+        raise DraftwireError(message, code, field=field)
 
 
 def first_line(error: BaseException) -> str:

@@ -86,6 +86,9 @@ class Timings:
     draft_seconds: float = 0.0
     handoff_seconds: float = 0.0
     verify_seconds: float = 0.0
+    queue_seconds: float = 0.0
+    cached_tokens: int = 0
+    handoff_rounds: int = 0
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,7 @@ class Completion:
     prompt_logprobs: list[PositionLogprobs] = field(default_factory=list)
     stop_reason: str = ""
     prompt_progress: PromptProgress | None = None
+    fingerprint: str = ""
 
     @staticmethod
     def join(pieces: Sequence["Completion"]) -> "Completion":
@@ -134,6 +138,7 @@ class Completion:
             accepted_chars=0,
             accepted_reasoning_chars=0,
             seed=pieces[0].seed,
+            fingerprint=pieces[0].fingerprint,
         )
 
     @property

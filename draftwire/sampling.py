@@ -18,12 +18,12 @@ class Sampling:
     seed: int = 0
 
     def check(self) -> None:
-        require(math.isfinite(self.temperature), "temperature must be a finite number")
-        require(0 <= self.temperature <= 1e6, "temperature must be between 0 and 1000000")
-        require(0 <= self.top_k < 2**32, "top_k must be between 0 and 2^32 - 1")
-        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
-        require(0 <= self.min_p <= 1, "min_p must be between 0 and 1")
-        require(0 <= self.seed < 2**64, "seed must be between 0 and 2^64 - 1")
+        require(math.isfinite(self.temperature), "temperature must be a finite number", field="temperature")
+        require(0 <= self.temperature <= 1e6, "temperature must be between 0 and 1000000", field="temperature")
+        require(0 <= self.top_k < 2**32, "top_k must be between 0 and 2^32 - 1", field="top_k")
+        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1", field="top_p")
+        require(0 <= self.min_p <= 1, "min_p must be between 0 and 1", field="min_p")
+        require(0 <= self.seed < 2**64, "seed must be between 0 and 2^64 - 1", field="seed")
 
 
 def new_seed() -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -64,6 +65,9 @@ class Connection:
         # A deployment's tokens, certificates and ports are not meant for this pair.
         ignored = "DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"
         environment = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+        token = secrets.token_hex(32)  # so that no other user of the machine can call the pair
+        for name in ("DRAFTER", "VERIFIER", "VERIFIER_DRAFTER") if draft_model else ("VERIFIER",):
+            environment[f"DRAFTWIRE_{name}_TOKEN"] = token
         model, link = self.model or options.TARGET, reserve_address() if draft_model else None
         both = {"tokenizer": self.tokenizer, "device": self.device, "threads": self.threads}
         both |= {"metrics_listen": "off", "log_level": "error"}
@@ -85,19 +89,19 @@ class Connection:
                     terminal.note(printable(report.fields["note"]))
                 if "serving" in report.fields:
                     addresses[report.service] = report.fields["serving"]["grpc"]
-            with Client(addresses["verifier"]) as client:
+            with Client(addresses["verifier"], token=token) as client:
                 if link and "drafter" in addresses:
-                    _await_handshake(client, link)
+                    _await_handshake(client, link, token)
                 yield client
 
 
-def _await_handshake(client: "Client", drafter: str) -> None:
+def _await_handshake(client: "Client", drafter: str, token: str) -> None:
     """Wait for the handshake, or raise why it fails. The verifier only retries, so the checks are repeated here."""
     from draftwire import DrafterClient
     from draftwire.link.admission import mismatches
 
     info, deadline = client.info(), time.monotonic() + _HANDSHAKE_SECONDS
-    with DrafterClient(drafter) as asked:
+    with DrafterClient(drafter, token=token) as asked:
         described = asked.describe(info.target)
     problems = list(mismatches(described, info.target))
     if described.target_tap_layers and "Observation" not in info.mechanisms:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from draftwire.serving.logs import configure_logs, printable
 from draftwire_cli import options
 from draftwire_cli.pair import Pair, reserve_address
 from draftwire_cli.services.config import VerifierConfig
+from draftwire_cli.services.variables import PAIR_TOKEN, check_variables
 from draftwire_cli.supervisor import Supervisor, reachable, say
 
 _SHARED_FLAGS = ("tokenizer", "device", "threads", "checkpoint_dir", "checkpoint_budget", "log_format", "log_level")
@@ -41,7 +43,9 @@ def serve(
         drafter |= {"model": draft_model, "target": model}
         flags["drafter"] = reachable(listen)
     configure_logs("serve", flags["log_format"] or os.environ.get("DRAFTWIRE_VERIFIER_LOG_FORMAT", "text"))
-    with Pair(flags | {"model": model}, drafter, os.environ) as pair:
+    check_variables(os.environ, ["drafter"])  # whose failure would not stop the server
+    environment = os.environ | _drafter_keys(flags)
+    with Pair(flags | {"model": model}, drafter, environment) as pair:
         say(f"Starting {printable(model)}")
         try:
             Supervisor(pair).run()
@@ -51,6 +55,22 @@ def serve(
             _stop(pair.services["drafter"], _STOP_SECONDS)
         status = pair.services["verifier"].returncode
     sys.exit(128 - status if status < 0 else status)
+
+
+def _drafter_keys(flags: dict[str, Any]) -> dict[str, str]:
+    """Return the variables that keep a drafter for its verifier, if only the verifier has keys.
+
+    The drafter's metrics then take the verifier's keys.
+    """
+    given = {name.removeprefix("DRAFTWIRE_"): value for name, value in os.environ.items() if value}
+    keys = {"TOKEN": given.get("VERIFIER_TOKEN"), "TOKEN_FILE": flags["token_file"] or given.get("VERIFIER_TOKEN_FILE")}
+    if not any(keys.values()) or flags["plan"] or given.keys() & {"DRAFTER_TOKEN", "DRAFTER_TOKEN_FILE"}:
+        return {}
+    token = secrets.token_hex(32)
+    if keys["TOKEN_FILE"] and not os.path.isfile(keys["TOKEN_FILE"]):  # only one process can read a pipe
+        keys = {"TOKEN": token}
+    variables = {f"DRAFTWIRE_DRAFTER_{name}": str(value) for name, value in keys.items() if value}
+    return variables | {PAIR_TOKEN: token, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN": token}
 
 
 def _stop(child: "subprocess.Popen[bytes]", seconds: float | None) -> None:

@@ -72,7 +72,8 @@ def summary(answer: "Completion", sampled: bool) -> str:
         parts.append(f"{(tokens - 1) / timings.decode_seconds:.1f} tokens/s")
     if counts.rounds:
         parts.append(f"accepted length {counts.accepted_length:.2f} ({counts.accepted} of {counts.drafted} drafts)")
-        parts.append(f"handoff {1000 * timings.handoff_seconds / counts.rounds:.2f} ms a round")
     else:
         parts.append("no drafts verified")
+    if timings.handoff_rounds:
+        parts.append(f"handoff {1000 * timings.handoff_seconds / timings.handoff_rounds:.2f} ms a round")
     return " | ".join([*parts, f"seed {answer.seed}"] if sampled else parts)

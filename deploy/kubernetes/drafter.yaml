@@ -20,7 +20,6 @@ spec:
     spec:
       terminationGracePeriodSeconds: 20 # it has nothing to drain: verifiers move its rows to another
       automountServiceAccountToken: false
-      enableServiceLinks: false # its variables would start with DRAFTWIRE_DRAFTER_ too
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:
         - name: drafter

@@ -18,9 +18,8 @@ spec:
         prometheus.io/port: "9464"
         prometheus.io/path: /metrics
     spec:
-      terminationGracePeriodSeconds: 45 # longer than preStop and the drain together
+      terminationGracePeriodSeconds: 45 # longer than the drain and its delay
       automountServiceAccountToken: false
-      enableServiceLinks: false # its variables would start with DRAFTWIRE_VERIFIER_ too
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
       containers:
         - name: verifier
@@ -32,6 +31,8 @@ spec:
             - {name: DRAFTWIRE_VERIFIER_LISTEN, value: "0.0.0.0:50051"}
             - {name: DRAFTWIRE_VERIFIER_HTTP_LISTEN, value: "0.0.0.0:8000"}
             - {name: DRAFTWIRE_VERIFIER_METRICS_LISTEN, value: "0.0.0.0:9464"}
+            - {name: DRAFTWIRE_VERIFIER_HEALTH_LISTEN, value: "0.0.0.0:50053"} # probes do not speak TLS
+            - {name: DRAFTWIRE_VERIFIER_DRAIN_DELAY, value: "5"} # until the Service has stopped sending requests
             - {name: DRAFTWIRE_VERIFIER_DRAIN_SECONDS, value: "30"}
             - {name: DRAFTWIRE_VERIFIER_LOG_FORMAT, value: "json"}
           ports:
@@ -39,20 +40,17 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9464}
           startupProbe: # the first start downloads the model
-            grpc: {port: 50051}
+            grpc: {port: 50053}
             periodSeconds: 5
             failureThreshold: 240
           readinessProbe:
-            grpc: {port: 50051}
+            grpc: {port: 50053}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe: # for a frozen process; one whose engine dies or hangs exits by itself
-            grpc: {port: 50051}
+            grpc: {port: 50053}
             timeoutSeconds: 5
             failureThreshold: 6
-          lifecycle:
-            preStop: # it takes requests until the Service has stopped sending them
-              exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: "4", memory: 12Gi}
             limits: {cpu: "4", memory: 12Gi} # the count of threads follows the CPU limit

@@ -44,6 +44,32 @@ groups:
         annotations:
           summary: "The engine on {{ $labels.instance }} has been in one step for over 30 s."
 
+      - alert: DraftwireRequestsFailing
+        expr: sum by (instance) (increase(draftwire_caller_requests_total{outcome="error"}[10m])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Requests on {{ $labels.instance }} end in internal errors. Its log has their ids."
+
+      - alert: DraftwireRequestsRefused
+        expr: |
+          sum by (instance, caller) (rate(draftwire_caller_requests_total{outcome=~"refused|invalid"}[5m]))
+            / sum by (instance, caller) (rate(draftwire_caller_requests_total[5m])) > 0.2
+          and sum by (instance, caller) (increase(draftwire_caller_requests_total[5m])) > 10
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} refuses over a fifth of the requests of {{ or $labels.caller \"callers with no name\" }}. Its log has the codes."
+
+      - alert: DraftwireQueueLong
+        expr: draftwire_rows_waiting > 16
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Over 16 rows have been waiting on {{ $labels.instance }} for ten minutes. It needs more memory or another replica."
+
       # A verifier is known by Compose's job, by its pod's labels, or by a series that only verifiers have.
       - alert: DraftwireVerifierDown
         expr: |

@@ -10,7 +10,7 @@ import torch
 from draftwire.compute import Compute
 from draftwire.draft import Advance, Close, Command, DrafterInfo, Failure, Open, Path, Ready, Reply, Taps
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.fairness import round_robin
+from draftwire.fairness import round_robin, scoped_salt
 from draftwire.inputs.tokens import MAX_DRAFT_TOKENS, check_token_ids, common_prefix
 from draftwire.link.admission import mismatches
 from draftwire.provider import Checkpoint, Draft, DraftLimit, Provider, TargetView
@@ -19,6 +19,7 @@ from draftwire.runtime.models.decoder import Decoder
 from draftwire.runtime.prefix.disk_read import DiskRead, StateSource
 from draftwire.runtime.prefix.settings import CacheSettings
 from draftwire.runtime.prefix.store import PrefixStore, key_of
+from draftwire.serving.request_log import as_request_id
 from draftwire_drafter.groups import DrafterRow, RowGroups, VerifierStream
 from draftwire_drafter.metrics import DrafterMetrics
 from draftwire_drafter.providers.draft_model import DraftModelProvider
@@ -31,6 +32,11 @@ MAX_ROWS_PER_STREAM = 1024
 MAX_GROUP_ROWS = 64
 _MAX_ROW_TOKENS = 2**32 - 1  # positions have 32 bits on the wire
 _MAX_BRANCHES = 64  # in one group; they lie outside the KV budget
+
+
+def _log_row(request_id: str, **fields: object) -> None:
+    if request_id:
+        log.info("row", extra={"fields": {"id": request_id, **fields}})
 
 
 class DraftEngine:
@@ -93,9 +99,11 @@ class DraftEngine:
             require(not problems, problems, Code.FAILED_PRECONDITION)
         return info
 
-    def connect(self, target: TargetView, deliver: Callable[[Sequence[Reply]], None]) -> VerifierStream:
+    def connect(
+        self, target: TargetView, deliver: Callable[[Sequence[Reply]], None], caller: str = ""
+    ) -> VerifierStream:
         """Open a stream, or raise if the provider cannot draft for this target."""
-        return VerifierStream(target, deliver, len(self.describe(target).target_tap_layers))
+        return VerifierStream(target, deliver, len(self.describe(target).target_tap_layers), caller)
 
     def submit(self, stream: VerifierStream, commands: Sequence[Command | Failure]) -> None:
         """Queue a message's commands. A `Failure` stands for a command that could not be read."""
@@ -132,7 +140,8 @@ class DraftEngine:
         try:
             action(*arguments)
         except Exception:
-            log.exception("the provider failed")
+            ids = [row.request_id for stream in self._streams for row in stream.rows.values() if row.request_id]
+            log.exception("the provider failed", extra={"fields": {"ids": ids[:MAX_GROUP_ROWS]}})
             for stream in self._streams:
                 stream.outbox += [
                     Failure(row, DraftwireError("the provider failed", Code.INTERNAL)) for row in stream.rows
@@ -162,13 +171,15 @@ class DraftEngine:
                 case Close():
                     self._close(row)
         except DraftwireError as error:
+            if isinstance(command, Open):
+                _log_row(as_request_id(command.request_id), code=error.code.name.lower())
             self._refuse(stream, command.row, error)
 
     def _refuse(self, stream: VerifierStream, row: int, error: DraftwireError) -> None:
         self.metrics.refusals.inc()
         stream.outbox.append(Failure(row, error))
         if row in stream.rows and error.code is not Code.ALREADY_EXISTS:
-            self._close(stream.rows[row])
+            self._close(stream.rows[row], code=error.code.name.lower())
 
     def _bytes(self, rows: int, tokens: int) -> int:
         return rows * self._provider.bytes_per_row + tokens * self._provider.bytes_per_token
@@ -199,8 +210,9 @@ class DraftEngine:
         target = stream.target
         translated = self._provider.tokenizer_fingerprint not in ("", target.tokenizer_fingerprint)
         target_key = (target.identity, command.adapter) if stream.taps else (target.tokenizer_fingerprint,) * translated
-        key = key_of(command.cache_salt, *target_key)
+        key = key_of(scoped_salt(stream.caller, command.cache_salt), *target_key)
         row = stream.rows[command.row] = DrafterRow(stream, command.row, list(command.token_ids), command.sampling, key)
+        row.request_id = as_request_id(command.request_id)
         self._rows += 1
         self._window.slide(row)
         # A tapped row always reads its last token: a cropped checkpoint lacks the output that drafts start from.
@@ -281,7 +293,8 @@ class DraftEngine:
         if row.request and whole and row in self._groups.drafting and not self._groups.commit(row):
             self._groups.add(row, self._groups.remove(row))
 
-    def _close(self, row: DrafterRow) -> None:
+    def _close(self, row: DrafterRow, **outcome: str) -> None:
+        _log_row(row.request_id, tokens=row.length, **outcome)
         del row.stream.rows[row.id]
         self._rows -= 1
         self._tokens -= len(row.tokens)

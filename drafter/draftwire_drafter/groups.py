@@ -35,6 +35,7 @@ class VerifierStream:
     target: TargetView
     deliver: Callable[[Sequence[Reply]], None]
     taps: int = 0  # layers
+    caller: str = ""
     rows: "dict[int, DrafterRow]" = field(default_factory=dict)
     outbox: list[Reply] = field(default_factory=list)
     submitted: int = 0  # messages
@@ -49,6 +50,7 @@ class DrafterRow:
     tokens: list[int]  # committed, without those that its window skips
     sampling: Sampling
     key: str  # of its checkpoints
+    request_id: str = ""
     constraints: Constraints = field(default_factory=Constraints)
     num_given_tokens: int = 0  # how many of the tokens the provider has
     guessed: Sequence[int] = ()  # the provider's last draft, which follows the given tokens

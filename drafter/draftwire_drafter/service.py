@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from draftwire.draft import Failure, Reply
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
+from draftwire.serving.grpc_guard import admit
 from draftwire.serving.host import Host, Service
 from draftwire.serving.mailbox import Mailbox
 from draftwire.serving.methods import RawRequests, add_methods, as_status, first_request
+from draftwire.serving.request_log import RequestLog
 from draftwire.v1 import drafter_pb2 as pb
 from draftwire.wire.common import Malformed, parse_message, read_fields, write_drafter_info
 from draftwire.wire.draft import read_command, write_replies
@@ -84,6 +86,8 @@ class _Servicer:
 
     async def Draft(self, messages: RawRequests, context: Any) -> None:
         async with as_status(context):
+            record = RequestLog("Draft")
+            admit(self._host.settings.security, context.invocation_metadata(), record)
             drafter = self._host.service()
             requests = (parse_message(pb.DraftRequest, message) async for message in messages)
             first = await anext(requests, None)
@@ -91,7 +95,8 @@ class _Servicer:
                 return
             require(first.HasField("target"), "the first message must name the target", Code.FAILED_PRECONDITION)
             mailbox: Mailbox[Sequence[Reply]] = Mailbox()
-            stream = await asyncio.to_thread(drafter.engine.connect, read_fields(TargetView, first.target), mailbox.put)
+            target = read_fields(TargetView, first.target)
+            stream = await asyncio.to_thread(drafter.engine.connect, target, mailbox.put, record.caller)
             drafter.streams.add(mailbox)
             reader = asyncio.create_task(_read(drafter.engine, stream, first, requests, mailbox))
             try:

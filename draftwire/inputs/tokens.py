@@ -10,7 +10,8 @@ MAX_DRAFT_TOKENS = 32
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
         stray = min(ids) if min(ids) < 0 else max(ids)
-        raise DraftwireError(f"{field} holds the id {stray}, but the vocabulary has ids 0 to {vocab_size - 1}")
+        message = f"{field} holds the id {stray}, but the vocabulary has ids 0 to {vocab_size - 1}"
+        raise DraftwireError(message, field=field)
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -5,10 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from draftwire.channels import Endpoint, keepalive
 from draftwire.draft import DrafterInfo
 from draftwire.errors import Code, DraftwireError, require
+from draftwire.inputs.textfile import read_text
 from draftwire.link import Connected, Disconnected, Event, Link, Replied, Session
 from draftwire.link.admission import mismatches
 from draftwire.link.discovery import replicas
@@ -40,7 +42,10 @@ class RemoteLink(Link):
         endpoints: Sequence[Endpoint],
         expected_model: str | None = None,
         tokenizer: Callable[[], str] | None = None,
+        token_file: Path | None = None,
     ) -> None:
+        """Create a link. Each handshake reads the `token_file` and the certificates again."""
+        self.token_file = token_file
         self._endpoints = [replace(endpoint, options=_KEEPALIVE) for endpoint in endpoints]
         self.expected_model, self.tokenizer = expected_model, tokenizer
         self._closed = threading.Event()
@@ -96,6 +101,8 @@ class _Replica(threading.Thread):
         endpoint, reported = self._endpoint, None
         while not self._stopped.is_set():
             try:
+                if file := self._link.token_file:
+                    endpoint = replace(endpoint, token=read_text(file).strip())
                 with endpoint.channel() as channel:  # a new channel has no reconnection back-off to wait for
                     stub = DrafterServiceStub(channel)
                     info = handshake(endpoint, stub, self._target, _HANDSHAKE_SECONDS, self._link.tokenizer)

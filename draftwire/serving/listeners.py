@@ -5,7 +5,7 @@ import contextlib
 import math
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grpc
 import uvicorn
@@ -15,7 +15,7 @@ from draftwire.channels import keepalive
 from draftwire.errors import Code, DraftwireError
 from draftwire.inputs.address import Address
 from draftwire.serving.connection_limit import ConnectionLimiter
-from draftwire.serving.security import Security, TokenInterceptor
+from draftwire.serving.security import Security
 
 _MAX_FILES = 1 << 15
 _GRPC_OPTIONS = (
@@ -38,7 +38,7 @@ def _bind(text: str) -> socket.socket:
     address = Address.parse(text)
     try:
         family, _, _, _, where = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))  # IPv4 first
-        listener = socket.create_server(where, family=family, backlog=2048)
+        listener = socket.create_server(where, family=family, backlog=2048, dualstack_ipv6=where[0] == "::")
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0].lower()
         raise DraftwireError(f"cannot listen on {address}: {reason}", Code.UNAVAILABLE) from None
@@ -50,14 +50,18 @@ def _bound_address(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
 
-def grpc_server(text: str, security: Security, max_message_bytes: int) -> tuple[grpc.aio.Server, Address]:
+def grpc_server(
+    text: str,
+    max_message_bytes: int,
+    credentials: grpc.ServerCredentials | None = None,
+    guards: Sequence[grpc.aio.ServerInterceptor] = (),
+) -> tuple[grpc.aio.Server, Address]:
     with _bind(text) as probe:  # gRPC's own error does not say why it could not bind
         address = _bound_address(probe)
     options = [*_GRPC_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections("grpc"))]
     options.append(("grpc.max_receive_message_length", max_message_bytes))
-    server = grpc.aio.server(interceptors=[TokenInterceptor(security)] if security.token else [], options=options)
+    server = grpc.aio.server(interceptors=guards, options=options)
     wanted = str(address._replace(port=Address.parse(text).port))
-    credentials = security.grpc_credentials()
     try:
         port = server.add_secure_port(wanted, credentials) if credentials else server.add_insecure_port(wanted)
     except RuntimeError:
@@ -77,8 +81,9 @@ class HttpListener(uvicorn.Server):
             proxy_headers=False,  # the limiter identifies a connection by its true peer
             lifespan="off",
             ws="none",
-            **security.uvicorn_options(),
         )
+        config.load()
+        config.ssl = security.ssl_context()
         super().__init__(config)
         self._task = asyncio.create_task(self.serve([limiter]))
 

@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from draftwire.errors import Code, DraftwireError, first_line, require
+from draftwire.inputs.file_version import FileVersion, file_version
 from draftwire.inputs.textfile import read_json_object
 from draftwire.provider import TargetView
 from draftwire.sources import head_kinds, locating, ollama
-from draftwire.sources.file_version import FileVersion, file_version
 from draftwire.sources.gguf.header import read_header
 from draftwire.sources.gguf.tokenizer import GgufTokenizer
 from draftwire.sources.gguf_model import open_gguf

@@ -31,6 +31,11 @@ def _local_path(name: str) -> Path | None:
     return Path(path) if os.path.exists(path := os.path.expanduser(name)) else None
 
 
+def listed_name(name: str) -> str:
+    """Return the name that clients see. A file has its own, without the folders that it lies in."""
+    return path.name if (path := _local_path(name)) and path.is_file() else name
+
+
 def _parse_hub_gguf(name: str) -> tuple[str, str] | None:
     """Split a name into its repository and quantisation, or return None if it has not that form."""
     found = None if _local_path(name) or name.startswith(ollama.PREFIX) else _HUB_GGUF.fullmatch(name)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from draftwire.v1 import common_pb2 as draftwire_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftwire/v1/drafter.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"S\n\x0f\x44\x65scribeRequest\x12$\n\x06target\x18\x01 \x01(\x0b\x32\x14.draftwire.v1.Target\x12\x1a\n\x12\x63\x61n_send_tokenizer\x18\x02 \x01(\x08\"T\n\x10\x44\x65scribeResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.DrafterInfo\x12\x17\n\x0fneeds_tokenizer\x18\x02 \x01(\x08\"B\n\x13\x41\x64\x64TokenizerRequest\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x16\n\x14\x41\x64\x64TokenizerResponse\"b\n\x0c\x44raftRequest\x12$\n\x06target\x18\x01 \x01(\x0b\x32\x14.draftwire.v1.Target\x12,\n\x08\x63ommands\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.DraftCommand\"\xdb\x01\n\x0c\x44raftCommand\x12\x0b\n\x03row\x18\x01 \x01(\x04\x12*\n\x04open\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.OpenDraftRowH\x00\x12\x30\n\x07\x61\x64vance\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.AdvanceDraftRowH\x00\x12,\n\x05\x63lose\x18\x04 \x01(\x0b\x32\x1b.draftwire.v1.CloseDraftRowH\x00\x12\'\n\x04taps\x18\x05 \x01(\x0b\x32\x17.draftwire.v1.TapStatesH\x00\x42\t\n\x07\x63ommand\"p\n\x0cOpenDraftRow\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\"\x9c\x01\n\x0f\x41\x64vanceDraftRow\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\x16\n\x0emin_confidence\x18\x04 \x01(\x02\x12\x11\n\tlookahead\x18\x05 \x01(\x08\x12\x18\n\x10\x66orced_token_ids\x18\x06 \x03(\r\x12\x10\n\x08\x62ranches\x18\x07 \x01(\r\"\x0f\n\rCloseDraftRow\"C\n\tTapStates\x12\x10\n\x08position\x18\x01 \x01(\r\x12$\n\x06states\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.Tensor\":\n\rDraftResponse\x12)\n\x07replies\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.DraftReply\"\xa3\x01\n\nDraftReply\x12\x0b\n\x03row\x18\x01 \x01(\x04\x12,\n\x05ready\x18\x02 \x01(\x0b\x32\x1b.draftwire.v1.DraftRowReadyH\x00\x12(\n\x05\x64raft\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.DraftPathH\x00\x12\'\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x16.draftwire.v1.RowErrorH\x00\x42\x07\n\x05reply\"&\n\rDraftRowReady\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"\x81\x01\n\tDraftPath\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x03 \x03(\x02\x12\r\n\x05\x61head\x18\x04 \x01(\x08\x12+\n\x07timings\x18\x05 \x01(\x0b\x32\x1a.draftwire.v1.DraftTimings\">\n\x0c\x44raftTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\x32\xa1\x01\n\x0e\x44rafterService\x12I\n\x08\x44\x65scribe\x12\x1d.draftwire.v1.DescribeRequest\x1a\x1e.draftwire.v1.DescribeResponse\x12\x44\n\x05\x44raft\x12\x1a.draftwire.v1.DraftRequest\x1a\x1b.draftwire.v1.DraftResponse(\x01\x30\x01\x32k\n\x10TokenizerService\x12W\n\x0c\x41\x64\x64Tokenizer\x12!.draftwire.v1.AddTokenizerRequest\x1a\".draftwire.v1.AddTokenizerResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64raftwire/v1/drafter.proto\x12\x0c\x64raftwire.v1\x1a\x19\x64raftwire/v1/common.proto\"S\n\x0f\x44\x65scribeRequest\x12$\n\x06target\x18\x01 \x01(\x0b\x32\x14.draftwire.v1.Target\x12\x1a\n\x12\x63\x61n_send_tokenizer\x18\x02 \x01(\x08\"T\n\x10\x44\x65scribeResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.DrafterInfo\x12\x17\n\x0fneeds_tokenizer\x18\x02 \x01(\x08\"B\n\x13\x41\x64\x64TokenizerRequest\x12\x1d\n\x15tokenizer_fingerprint\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x16\n\x14\x41\x64\x64TokenizerResponse\"b\n\x0c\x44raftRequest\x12$\n\x06target\x18\x01 \x01(\x0b\x32\x14.draftwire.v1.Target\x12,\n\x08\x63ommands\x18\x02 \x03(\x0b\x32\x1a.draftwire.v1.DraftCommand\"\xdb\x01\n\x0c\x44raftCommand\x12\x0b\n\x03row\x18\x01 \x01(\x04\x12*\n\x04open\x18\x02 \x01(\x0b\x32\x1a.draftwire.v1.OpenDraftRowH\x00\x12\x30\n\x07\x61\x64vance\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.AdvanceDraftRowH\x00\x12,\n\x05\x63lose\x18\x04 \x01(\x0b\x32\x1b.draftwire.v1.CloseDraftRowH\x00\x12\'\n\x04taps\x18\x05 \x01(\x0b\x32\x17.draftwire.v1.TapStatesH\x00\x42\t\n\x07\x63ommand\"\x84\x01\n\x0cOpenDraftRow\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.draftwire.v1.Sampling\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"\x9c\x01\n\x0f\x41\x64vanceDraftRow\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\x16\n\x0emin_confidence\x18\x04 \x01(\x02\x12\x11\n\tlookahead\x18\x05 \x01(\x08\x12\x18\n\x10\x66orced_token_ids\x18\x06 \x03(\r\x12\x10\n\x08\x62ranches\x18\x07 \x01(\r\"\x0f\n\rCloseDraftRow\"C\n\tTapStates\x12\x10\n\x08position\x18\x01 \x01(\r\x12$\n\x06states\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.Tensor\":\n\rDraftResponse\x12)\n\x07replies\x18\x01 \x03(\x0b\x32\x18.draftwire.v1.DraftReply\"\xa3\x01\n\nDraftReply\x12\x0b\n\x03row\x18\x01 \x01(\x04\x12,\n\x05ready\x18\x02 \x01(\x0b\x32\x1b.draftwire.v1.DraftRowReadyH\x00\x12(\n\x05\x64raft\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.DraftPathH\x00\x12\'\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x16.draftwire.v1.RowErrorH\x00\x42\x07\n\x05reply\"&\n\rDraftRowReady\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"\x81\x01\n\tDraftPath\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x03 \x03(\x02\x12\r\n\x05\x61head\x18\x04 \x01(\x08\x12+\n\x07timings\x18\x05 \x01(\x0b\x32\x1a.draftwire.v1.DraftTimings\">\n\x0c\x44raftTimings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x02 \x01(\x01\x32\xa1\x01\n\x0e\x44rafterService\x12I\n\x08\x44\x65scribe\x12\x1d.draftwire.v1.DescribeRequest\x1a\x1e.draftwire.v1.DescribeResponse\x12\x44\n\x05\x44raft\x12\x1a.draftwire.v1.DraftRequest\x1a\x1b.draftwire.v1.DraftResponse(\x01\x30\x01\x32k\n\x10TokenizerService\x12W\n\x0c\x41\x64\x64Tokenizer\x12!.draftwire.v1.AddTokenizerRequest\x1a\".draftwire.v1.AddTokenizerResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,26 +44,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAFTREQUEST']._serialized_end=432
   _globals['_DRAFTCOMMAND']._serialized_start=435
   _globals['_DRAFTCOMMAND']._serialized_end=654
-  _globals['_OPENDRAFTROW']._serialized_start=656
-  _globals['_OPENDRAFTROW']._serialized_end=768
-  _globals['_ADVANCEDRAFTROW']._serialized_start=771
-  _globals['_ADVANCEDRAFTROW']._serialized_end=927
-  _globals['_CLOSEDRAFTROW']._serialized_start=929
-  _globals['_CLOSEDRAFTROW']._serialized_end=944
-  _globals['_TAPSTATES']._serialized_start=946
-  _globals['_TAPSTATES']._serialized_end=1013
-  _globals['_DRAFTRESPONSE']._serialized_start=1015
-  _globals['_DRAFTRESPONSE']._serialized_end=1073
-  _globals['_DRAFTREPLY']._serialized_start=1076
-  _globals['_DRAFTREPLY']._serialized_end=1239
-  _globals['_DRAFTROWREADY']._serialized_start=1241
-  _globals['_DRAFTROWREADY']._serialized_end=1279
-  _globals['_DRAFTPATH']._serialized_start=1282
-  _globals['_DRAFTPATH']._serialized_end=1411
-  _globals['_DRAFTTIMINGS']._serialized_start=1413
-  _globals['_DRAFTTIMINGS']._serialized_end=1475
-  _globals['_DRAFTERSERVICE']._serialized_start=1478
-  _globals['_DRAFTERSERVICE']._serialized_end=1639
-  _globals['_TOKENIZERSERVICE']._serialized_start=1641
-  _globals['_TOKENIZERSERVICE']._serialized_end=1748
+  _globals['_OPENDRAFTROW']._serialized_start=657
+  _globals['_OPENDRAFTROW']._serialized_end=789
+  _globals['_ADVANCEDRAFTROW']._serialized_start=792
+  _globals['_ADVANCEDRAFTROW']._serialized_end=948
+  _globals['_CLOSEDRAFTROW']._serialized_start=950
+  _globals['_CLOSEDRAFTROW']._serialized_end=965
+  _globals['_TAPSTATES']._serialized_start=967
+  _globals['_TAPSTATES']._serialized_end=1034
+  _globals['_DRAFTRESPONSE']._serialized_start=1036
+  _globals['_DRAFTRESPONSE']._serialized_end=1094
+  _globals['_DRAFTREPLY']._serialized_start=1097
+  _globals['_DRAFTREPLY']._serialized_end=1260
+  _globals['_DRAFTROWREADY']._serialized_start=1262
+  _globals['_DRAFTROWREADY']._serialized_end=1300
+  _globals['_DRAFTPATH']._serialized_start=1303
+  _globals['_DRAFTPATH']._serialized_end=1432
+  _globals['_DRAFTTIMINGS']._serialized_start=1434
+  _globals['_DRAFTTIMINGS']._serialized_end=1496
+  _globals['_DRAFTERSERVICE']._serialized_start=1499
+  _globals['_DRAFTERSERVICE']._serialized_end=1660
+  _globals['_TOKENIZERSERVICE']._serialized_start=1662
+  _globals['_TOKENIZERSERVICE']._serialized_end=1769
 # @@protoc_insertion_point(module_scope)

@@ -178,10 +178,13 @@ class OpenDraftRow(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
     """Rows share checkpoints only with rows of the same salt."""
     adapter: builtins.str
     """The adapter that the target runs under. Empty for none."""
+    request_id: builtins.str
+    """The id of the request that the row serves, for the drafter's log. May be empty."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The committed tokens so far, at least one. More may follow in `advance`."""
@@ -197,9 +200,10 @@ class OpenDraftRow(google.protobuf.message.Message):
         sampling: draftwire.v1.common_pb2.Sampling | None = ...,
         cache_salt: builtins.str = ...,
         adapter: builtins.str = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids"]) -> None: ...
 
 global___OpenDraftRow = OpenDraftRow
 

@@ -476,7 +476,7 @@ class GenerateRequest(google.protobuf.message.Message):
     max_draft_tokens: builtins.int
     """Caps this request's drafts per round, below the server's own cap. 0 turns them off."""
     cache_salt: builtins.str
-    """Requests share cached prefixes only with requests of the same salt."""
+    """Requests share cached prefixes only with requests of the same salt and caller."""
     ignore_eos: builtins.bool
     """Go on past end-of-sequence tokens."""
     min_tokens: builtins.int
@@ -746,7 +746,7 @@ class Speculation(google.protobuf.message.Message):
     drafted: builtins.int
     """Draft tokens verified."""
     accepted: builtins.int
-    """Draft tokens that became part of the answer."""
+    """Draft tokens that became part of the answer. A round's last token never counts, so it commits one more."""
     lookahead_drafted: builtins.int
     """Blocks drafted ahead."""
     lookahead_reused: builtins.int
@@ -778,6 +778,9 @@ class Timings(google.protobuf.message.Message):
     DRAFT_SECONDS_FIELD_NUMBER: builtins.int
     HANDOFF_SECONDS_FIELD_NUMBER: builtins.int
     VERIFY_SECONDS_FIELD_NUMBER: builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    HANDOFF_ROUNDS_FIELD_NUMBER: builtins.int
     first_token_seconds: builtins.float
     """From arrival to the first token."""
     decode_seconds: builtins.float
@@ -785,9 +788,15 @@ class Timings(google.protobuf.message.Message):
     draft_seconds: builtins.float
     """The drafter's compute for the drafts that were waited for."""
     handoff_seconds: builtins.float
-    """Queue handoff, summed over the rounds that verified a draft."""
+    """Queue handoff, summed over `handoff_rounds`."""
     verify_seconds: builtins.float
     """The target's passes after the first token."""
+    queue_seconds: builtins.float
+    """From arrival to the first pass. It is part of `first_token_seconds`."""
+    cached_tokens: builtins.int
+    """Prompt tokens that came from the prefix cache, and so took no time."""
+    handoff_rounds: builtins.int
+    """The rounds that verified a drafter's draft. Drafts from lookup or a grammar have no handoff."""
     def __init__(
         self,
         *,
@@ -796,8 +805,11 @@ class Timings(google.protobuf.message.Message):
         draft_seconds: builtins.float = ...,
         handoff_seconds: builtins.float = ...,
         verify_seconds: builtins.float = ...,
+        queue_seconds: builtins.float = ...,
+        cached_tokens: builtins.int = ...,
+        handoff_rounds: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["decode_seconds", b"decode_seconds", "draft_seconds", b"draft_seconds", "first_token_seconds", b"first_token_seconds", "handoff_seconds", b"handoff_seconds", "verify_seconds", b"verify_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "decode_seconds", b"decode_seconds", "draft_seconds", b"draft_seconds", "first_token_seconds", b"first_token_seconds", "handoff_rounds", b"handoff_rounds", "handoff_seconds", b"handoff_seconds", "queue_seconds", b"queue_seconds", "verify_seconds", b"verify_seconds"]) -> None: ...
 
 global___Timings = Timings
 
@@ -857,6 +869,7 @@ class GenerateResponse(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     STOP_REASON_FIELD_NUMBER: builtins.int
     PROMPT_PROGRESS_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
     text: builtins.str
     """New text. It can trail the ids while a character or a stop string is incomplete."""
     accepted_tokens: builtins.int
@@ -873,6 +886,10 @@ class GenerateResponse(google.protobuf.message.Message):
     """How many code points of `reasoning`, from the start, accepted drafts released."""
     stop_reason: builtins.str
     """On the last reply: the stop string that ended the answer, if one did."""
+    fingerprint: builtins.str
+    """With the seed. It covers the model's arithmetic, the adapter, the rendered prompt and the server's defaults.
+    Join a resumed answer to its start only if both have the same.
+    """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """New token ids."""
@@ -924,9 +941,10 @@ class GenerateResponse(google.protobuf.message.Message):
         prompt_logprobs: collections.abc.Iterable[global___PositionLogprobs] | None = ...,
         stop_reason: builtins.str = ...,
         prompt_progress: global___PromptProgress | None = ...,
+        fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seed", b"_seed", "prompt_progress", b"prompt_progress", "seed", b"seed", "speculation", b"speculation", "timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "accepted_chars", b"accepted_chars", "accepted_reasoning_chars", b"accepted_reasoning_chars", "accepted_tokens", b"accepted_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_progress", b"prompt_progress", "reasoning", b"reasoning", "seed", b"seed", "speculation", b"speculation", "stop_reason", b"stop_reason", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "accepted_chars", b"accepted_chars", "accepted_reasoning_chars", b"accepted_reasoning_chars", "accepted_tokens", b"accepted_tokens", "fingerprint", b"fingerprint", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_progress", b"prompt_progress", "reasoning", b"reasoning", "seed", b"seed", "speculation", b"speculation", "stop_reason", b"stop_reason", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse
@@ -1093,7 +1111,7 @@ class OpenRow(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
-    """Rows share cached prefixes only with rows of the same salt."""
+    """Rows share cached prefixes only with rows of the same salt and caller."""
     adapter: builtins.str
     """A LoRA adapter that the server was started with. Empty for none."""
     @property

@@ -26,8 +26,11 @@ class FailoverAttempts:
 
     def __init__(self, verifiers: VerifierList, timeout: float | None) -> None:
         self._verifiers, self.index = verifiers, verifiers.current
+        self._first_index = self.index
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._failures: list[str] = []
+        self._fingerprint: str | None = None  # of the part of the answer that has come
+        self._has_met_other_model = False
         self.finished = False
 
     @property
@@ -52,12 +55,24 @@ class FailoverAttempts:
 
     def received(self, piece: Completion, request: GenerateRequest) -> Completion:
         """Update `request` so that it would resume after this piece, and return the piece."""
+        if piece.seed is not None and not piece.prompt_progress:  # an attempt's first piece of the answer
+            self._check_fingerprint(piece.fingerprint)
         request.resume_token_ids.extend(piece.token_ids)
         request.resume_prompt_logprobs += len(piece.prompt_logprobs)
         if piece.seed is not None:
             request.sampling.seed = piece.seed
-        self._failures, self.finished = [], piece.finish_reason is not None
+        if not piece.prompt_progress:
+            self._failures = []
+        self.finished = piece.finish_reason is not None
         return piece
+
+    def _check_fingerprint(self, fingerprint: str) -> None:
+        if self._fingerprint not in (None, fingerprint):
+            self._has_met_other_model = True
+            address = self._verifiers.endpoints[self.index].address
+            reason = "its weights, arithmetic, chat template or defaults differ"
+            raise DraftwireError(f"{address} would not give the same answer: {reason}", Code.UNAVAILABLE)
+        self._fingerprint = fingerprint
 
     def _failed(self, error: DraftwireError) -> None:
         if self.finished:
@@ -67,5 +82,7 @@ class FailoverAttempts:
         self._failures.append(error.message)
         count = len(self._verifiers.endpoints)
         if len(self._failures) == count:
-            raise DraftwireError("; ".join(self._failures), Code.UNAVAILABLE) from None
+            code = Code.FAILED_PRECONDITION if self._has_met_other_model else Code.UNAVAILABLE
+            self._verifiers.current = self._first_index
+            raise DraftwireError("; ".join(self._failures), code) from None
         self.index = self._verifiers.current = (self.index + 1) % count

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,3 +135,34 @@ def test_reasoning_calls_and_logprobs_go_on_from_any_piece(servers, tmp_path):
     reply = [{"role": "user", "content": "Rain?"}, whole.message, {"role": "tool", "content": "Dry all week"}]
     prompt = second.client.detokenize(second.client.tokenize(reply, tools=options["tools"]))
     assert "São Paulo" in prompt.split("Rain?")[1] and "Dry all week" in prompt
+
+
+@pytest.mark.parametrize("difference", ["weights", "template", "defaults", "kv_dtype"])
+def test_an_answer_is_never_joined_to_that_of_a_verifier_which_would_differ(
+    servers, plain, tiny, tiny_draft, tmp_path, difference
+):
+    (tmp_path / "template").write_text("Say: {{ messages[-1].content }}")
+    flags = {"template": {"chat_template": tmp_path / "template"}, "defaults": {"top_k": 2}}
+    flags |= {"weights": {}, "kv_dtype": {"kv_dtype": "float32"}}
+    other = servers.verifier(tiny_draft if difference == "weights" else tiny, **flags[difference])
+    first = servers.verifier(shutil.copytree(tiny, tmp_path / "copy"))
+    start = first.service.engine.start
+
+    def start_doomed(row):
+        deliver, sent = row.deliver, itertools.count()
+        row.deliver = lambda item: deliver(item if next(sent) < 5 else DraftwireError("gone", Code.UNAVAILABLE))
+        start(row)
+
+    first.service.engine.start = start_doomed
+    options = {"max_tokens": 20, "ignore_eos": True, "return_progress": True, "server_defaults": ["top_k"]}
+    pieces = []
+    with (
+        Client([first.address, other.address]) as client,
+        pytest.raises(DraftwireError, match="same answer") as failure,
+    ):
+        pieces.extend(client.stream("Go on.", **options))
+    assert failure.value.code is Code.FAILED_PRECONDITION
+    expected, received = plain.client.generate("Go on.", **options).token_ids, Completion.join(pieces).token_ids
+    assert received and received == expected[: len(received)] and len(received) <= 5
+    with Client([first.address, other.address, plain.address]) as client:
+        assert client.generate("Go on.", **options).token_ids == expected

@@ -90,3 +90,31 @@ tests:
         exp_alerts:
           - exp_labels: { instance: bad, job: kubernetes-pods, severity: critical }
             exp_annotations: { summary: "bad cannot be scraped." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'draftwire_caller_requests_total{instance="bad",caller="ci",outcome="error"}', values: 0x15 1x15 }
+      - { series: 'draftwire_caller_requests_total{instance="bad",caller="ci",outcome="refused"}', values: 0+5x30 }
+      - { series: 'draftwire_caller_requests_total{instance="bad",caller="ci",outcome="ok"}', values: 0+5x30 }
+      - { series: 'draftwire_caller_requests_total{instance="good",caller="ci",outcome="error"}', values: 1x30 }
+      - { series: 'draftwire_caller_requests_total{instance="good",caller="ci",outcome="refused"}', values: 0+1x30 }
+      - { series: 'draftwire_caller_requests_total{instance="good",caller="ci",outcome="ok"}', values: 0+50x30 }
+      - { series: 'draftwire_caller_requests_total{instance="quiet",caller="ci",outcome="invalid"}', values: 0+1x30 }
+      - { series: 'draftwire_rows_waiting{instance="bad"}', values: 40x30 }
+      - { series: 'draftwire_rows_waiting{instance="burst"}', values: 0x14 200x15 }
+    alert_rule_test:
+      - alertname: DraftwireRequestsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: critical }
+            exp_annotations: { summary: "Requests on bad end in internal errors. Its log has their ids." }
+      - alertname: DraftwireRequestsRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: bad, caller: ci, severity: warning }
+            exp_annotations: { summary: "bad refuses over a fifth of the requests of ci. Its log has the codes." }
+      - alertname: DraftwireQueueLong
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: warning }
+            exp_annotations: { summary: "Over 16 rows have been waiting on bad for ten minutes. It needs more memory or another replica." }

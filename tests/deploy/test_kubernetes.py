@@ -49,5 +49,4 @@ def test_the_pods_start_as_declared_and_answer_their_probes_and_scrapes(servers,
 
     spec = PODS["draftwire-verifier"]["spec"]
     (settings,) = (record for record in started["draftwire-verifier"].log_records() if record["message"] == "settings")
-    pause = int(spec["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert spec["terminationGracePeriodSeconds"] > pause + settings["drain_seconds"]
+    assert spec["terminationGracePeriodSeconds"] > settings["drain_delay"] + settings["drain_seconds"]

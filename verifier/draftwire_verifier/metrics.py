@@ -29,7 +29,6 @@ SOURCES = ("drafter", "prediction", "prompt", "history", "grammar")
 FAULTS = ("out_of_range", "too_long", "stale", "unknown_row")
 STAGES = ("drafter_queue", "transit", "verifier_queue")
 OUTCOMES = ("stop", "length", "cancelled", "refused", "error")
-HTTP_REFUSALS = (400, 401, 403, 404, 405, 408, 413, 415, 429, 431, 503)
 
 
 @dataclass
@@ -53,6 +52,7 @@ class RoundRecord:
         counts.lookahead_discarded += self.lookaheads.count(False)
         timings.draft_seconds += self.draft_seconds
         timings.handoff_seconds += sum(self.stages.values())
+        timings.handoff_rounds += bool(self.stages)
 
 
 class VerifierMetrics(Metrics):
@@ -100,10 +100,9 @@ class VerifierMetrics(Metrics):
         self.readback = {mode: modes[mode.name.lower()] for mode in Readback}
 
         self.requests = self.counters("requests", "Generate requests that have ended.", "outcome", OUTCOMES)
-        refusals = self.counters("http_refusals", "HTTP requests that were refused.", "status", map(str, HTTP_REFUSALS))
-        self.http_refusals = {int(status): counter for status, counter in refusals.items()}
         self.prompt_tokens = self.counter("prompt_tokens", "Prompt tokens of requests that reached a first token.")
         self.generated = self.counter("generation_tokens", "Tokens committed to answers.")
+        self.queue_seconds = self.histogram("request_queue_time_seconds", "From a request's arrival to its first pass.")
         self.first_token = self.histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.per_token = self.histogram(
             "time_per_output_token_seconds", "A finished request's mean time per later token."

@@ -27,10 +27,11 @@ def verdict(cases: Sequence[Case]) -> list[str]:
 
 
 def show(console: Console, info: Info, cases: Sequence[Case]) -> None:
-    names = "at\nonce|plain\ntok/s|spec.\ntok/s|speed\nup|acc.\nlength|draft|hand\noff|verify|same\nids".split("|")  # noqa: SIM905
+    names = ["at\nonce", "plain\ntok/s", "spec.\ntok/s", "speed\nup", "acc.\nlength"]
+    names += ["draft", "hand\noff", "verify", "other", "same\nids"]
     for drafter in dict.fromkeys(case.drafter for case in cases):
         console.print(Text(printable(f"{info.target.model} on {info.backend}, drafted by {drafter}")), soft_wrap=True)
-        table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE)
+        table = Table(*(Column(name, justify="right") for name in names), box=box.SIMPLE, padding=(0, 0, 0, 1))
         for case in (case for case in cases if case.drafter == drafter):
             table.add_row(
                 str(case.concurrency),
@@ -38,7 +39,10 @@ def show(console: Console, info: Info, cases: Sequence[Case]) -> None:
                 f"{case.speculative_rate:.1f}",
                 f"{case.speedup:.2f}x",
                 f"{case.accepted_length:.2f}",
-                *(f"{share:.0%}" for share in (case.draft_share, case.handoff_share, case.verify_share)),
+                *(
+                    f"{share:.0%}"
+                    for share in (case.draft_share, case.handoff_share, case.verify_share, case.other_share)
+                ),
                 "yes" if case.identical else "NO",
             )
         console.print(table)

@@ -41,6 +41,7 @@ class Case:
     draft_share: float
     handoff_share: float
     verify_share: float
+    other_share: float  # lookup, grammars, commits, drafts that were not verified, and waits for other rows
     identical: bool
 
 
@@ -119,9 +120,10 @@ def measure(client: Client, drafter: str, workload: Workload, concurrency: int, 
         accepted_length=counts.accepted_length,
         drafted=counts.drafted,
         accepted=counts.accepted,
-        handoff_ms=1000 * _ratio(handoff, counts.rounds),
+        handoff_ms=1000 * _ratio(handoff, sum(answer.timings.handoff_rounds for answer in answers)),
         draft_share=_ratio(draft, whole),
         handoff_share=_ratio(handoff, whole),
         verify_share=_ratio(verify, whole),
+        other_share=_ratio(max(0, whole - draft - handoff - verify), whole),
         identical=[answer.token_ids for answer in expected] == [answer.token_ids for answer in answers],
     )

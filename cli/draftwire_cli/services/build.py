@@ -213,7 +213,8 @@ def _remote_link(plan: Plan, target: ModelFiles, config: VerifierConfig) -> Link
     token = options.read_token(config.drafter_token_file, "DRAFTWIRE_VERIFIER_DRAFTER_TOKEN")
     tls = options.tls_config(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
     endpoints = [Endpoint(address, token, tls) for address in plan.placement.addresses]
-    return RemoteLink(endpoints, plan.model, target.tokenizer_json)
+    file = config.drafter_token_file
+    return RemoteLink(endpoints, plan.model, target.tokenizer_json, file if file and file.is_file() else None)
 
 
 def _local_link(plan: Plan, draft: ProviderSpec, target: "Model", config: VerifierConfig) -> Link:

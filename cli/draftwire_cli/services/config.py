@@ -34,7 +34,11 @@ class ServiceConfig:
     stall_seconds: Annotated[float, Option(min=0.1, help="Exit if one engine step takes longer than this.")] = 120
     log_format: Annotated[options.LogFormat, Option(help="How log lines are written.")] = options.LogFormat.text
     log_level: Annotated[options.LogLevel, Option(help="The lowest level that is logged.")] = options.LogLevel.info
-    token_file: options.TokenFile = None
+    health_listen: Annotated[str, Option(help="HOST:PORT for gRPC health checks alone, with no TLS, or off.")] = "off"
+    token_file: Annotated[
+        Path | None,
+        Option(help="A file with one token, or lines of NAME TOKEN.", rich_help_panel=options.SECURITY),
+    ] = None
     tls_cert: options.Cert = None
     tls_key: options.Key = None
     tls_client_ca: options.CA = None
@@ -115,6 +119,9 @@ class VerifierConfig(ServiceConfig):
     max_waiting: Annotated[int, Option(min=0, help="The most requests that may wait.")] = Limits.max_waiting_requests
     idle_row_seconds: Annotated[int, Option(min=1, help="How long a Verify row may idle.")] = Limits.idle_row_seconds
     drain_seconds: Annotated[float, Option(min=0, help="How long SIGTERM lets running requests finish.")] = 30
+    drain_delay: Annotated[
+        float, Option(min=0, help="How long SIGTERM fails health checks before it refuses requests, for a proxy.")
+    ] = 0
     cors_origin: Annotated[
         list[str] | None,
         Option(

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeVar
 
 from draftwire.errors import DraftwireError, first_line
@@ -23,6 +24,7 @@ from draftwire.serving.security import Security
 from draftwire_cli import options
 from draftwire_cli.pair import stop_signals
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
+from draftwire_cli.services.variables import PAIR_TOKEN, check_variables
 
 log = logging.getLogger(__name__)
 
@@ -112,14 +114,27 @@ class ServiceProcess:
 
     def _host_settings(self) -> HostSettings:
         config = self._config
-        token = options.read_token(config.token_file, f"DRAFTWIRE_{self._name.upper()}_TOKEN")
+        check_variables(os.environ, [self._name])
+        keys = config.token_file or os.environ.get(f"DRAFTWIRE_{self._name.upper()}_TOKEN")
+        self._has_token = keys is not None
         tls = options.tls_config(config.tls_client_ca, config.tls_cert, config.tls_key)
-        metrics, self._has_token = options.optional_address(config.metrics_listen), token is not None
+        settings = HostSettings(
+            listen=config.listen,
+            metrics_listen=options.optional_address(config.metrics_listen),
+            health_listen=options.optional_address(config.health_listen),
+            stall_seconds=config.stall_seconds,
+        )
         if isinstance(config, DrafterConfig):
-            return HostSettings(config.listen, metrics, None, Security(token, tls), 0, config.stall_seconds)
-        http, security = options.optional_address(config.http_listen), Security(token, tls, config.cors_origin or ())
-        timeouts = config.drain_seconds, config.stall_seconds
-        return HostSettings(config.listen, metrics, http, security, *timeouts, config.limits.max_grpc_message_bytes)
+            security = Security(keys, tls, pair_token=os.environ.get(PAIR_TOKEN))
+            return replace(settings, security=security, drain_seconds=0)
+        return replace(
+            settings,
+            security=Security(keys, tls, config.cors_origin or ()),
+            http_listen=options.optional_address(config.http_listen),
+            drain_seconds=config.drain_seconds,
+            drain_delay_seconds=config.drain_delay,
+            max_message_bytes=config.limits.max_grpc_message_bytes,
+        )
 
     def run(self, serve: Callable[[Host[Any], Callable[[], T]], Awaitable[None]], load: Callable[[], T]) -> None:
         """Serve until a signal. The first drains, and a later SIGTERM or SIGINT ends the process."""

@@ -17,7 +17,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from draftwire.errors import Code, DraftwireError
-from draftwire.sources.file_version import FileVersion, file_version
+from draftwire.inputs.file_version import FileVersion, file_version
 from draftwire.sources.gguf.ollama_keys import translate_ollama_keys
 
 T = TypeVar("T")

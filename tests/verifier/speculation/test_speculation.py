@@ -284,3 +284,19 @@ def test_the_torch_ops_speculate_too_and_do_not_claim_exactness(servers, tiny, d
     assert same(answer, client.generate(PROMPT, max_draft_tokens=0, **LONG, **SAMPLINGS[2]))
     assert answer.speculation.accepted > 0
     assert (client.info().exact, client.info().backend) == (False, "torch-cpu")
+
+
+def test_a_reply_and_the_metrics_agree_on_accepted_length_and_handoff(servers, plain, tiny):
+    server = servers.verifier(tiny, servers.drafter(tiny), max_draft_tokens=8)
+    reference = plain.client.generate("Stop soon.", max_tokens=9, ignore_eos=True).token_ids
+    stop = next(token for at, token in enumerate(reference) if at > 1 and token not in reference[:at])
+    answer = server.client.generate("Stop soon.", stop_token_ids=[stop], ignore_eos=True)
+    assert answer.finish_reason == "stop" and answer.speculation.accepted > 0
+    assert answer.speculation.accepted_length * answer.speculation.rounds == len(answer.token_ids) - 1
+    assert server.metric("spec_decode_num_accepted_tokens_total") == answer.speculation.accepted
+    forced = server.client.generate("Say it.", choice=["a long and certain answer"])
+    looked_up = servers.verifier(tiny, max_draft_tokens=8).client.generate("Say it.", choice=["a certain answer"])
+    assert looked_up.speculation.rounds and not looked_up.timings.handoff_rounds
+    for part, name in (("handoff_rounds", "count"), ("handoff_seconds", "sum")):
+        total = getattr(answer.timings, part) + getattr(forced.timings, part)
+        assert server.metric(f"queue_handoff_seconds_{name}") == pytest.approx(total)

@@ -6,8 +6,10 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 from draftwire.errors import Code, DraftwireError
+from draftwire.serving.grpc_guard import admit, new_record, note_status
 from draftwire.serving.host import Host
 from draftwire.serving.methods import Method, RawRequests, as_status, first_request
+from draftwire.serving.request_log import ID_HEADER, RequestLog
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.wire.common import parse_message
 from draftwire.wire.generate import write_completion, write_info
@@ -15,7 +17,6 @@ from draftwire_verifier.api import jobs
 from draftwire_verifier.api.answers import write_deadline
 from draftwire_verifier.api.grpc_verify import VerifyCall
 from draftwire_verifier.api.held_bytes import Hold
-from draftwire_verifier.api.request_log import ID_HEADER, RequestLog, log_request
 from draftwire_verifier.limits import Limits
 
 if TYPE_CHECKING:
@@ -39,15 +40,17 @@ class Servicer:
 
     @contextlib.asynccontextmanager
     async def _call(self, method: str, context: Any) -> AsyncIterator[tuple["Verifier", RequestLog]]:
+        record = new_record(method, context.invocation_metadata())
         async with as_status(context):
-            with log_request() as record:
-                record.fields["route"] = method
+            try:
                 await context.send_initial_metadata([(ID_HEADER, record.id)])
-                try:
-                    yield self._host.service(), record
-                except DraftwireError as error:
-                    record.fields["status"] = error.code.name
-                    raise
+                admit(self._host.settings.security, context.invocation_metadata(), record)
+                yield self._host.service(), record
+            except DraftwireError as error:
+                note_status(record, error)
+                raise
+            finally:
+                self._host.finish_request(record)
 
     async def _get_info(self, requests: RawRequests, context: Any) -> None:
         async with as_status(context):
@@ -58,20 +61,18 @@ class Servicer:
 
     async def _generate(self, requests: RawRequests, context: Any) -> None:
         async with self._call("Generate", context) as (verifier, record), verifier.held.hold() as hold:
-            try:
-                data = await _read(requests, hold, verifier.limits)
-                prepared = await verifier.intake.in_worker(len(data), record.caller, jobs.prepare_grpc, data)
-            except DraftwireError:
-                verifier.metrics.requests["refused"].inc()
-                raise
+            data = await _read(requests, hold, verifier.limits)
+            prepared = await verifier.intake.in_worker(len(data), record.caller, jobs.prepare_grpc, data)
             async with verifier.generations.generate(prepared, record, hold) as answers:
+                fingerprint = verifier.generations.fingerprint(prepared[0])
                 async for _, piece in answers:
+                    piece.fingerprint = fingerprint if piece.seed is not None else ""
                     async with write_deadline(verifier.limits):
                         await context.write(write_completion(piece))
 
     async def _verify(self, requests: RawRequests, context: Any) -> None:
-        async with self._call("Verify", context) as (verifier, _):
-            await VerifyCall(verifier).run(requests, context)
+        async with self._call("Verify", context) as (verifier, record):
+            await VerifyCall(verifier, record).run(requests, context)
 
     async def _tokenize(self, requests: RawRequests, context: Any) -> None:
         async with self._call("Tokenize", context) as (verifier, record), verifier.held.hold() as hold:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.mailbox import Mailbox
 from draftwire.serving.methods import RawRequests
+from draftwire.serving.request_log import RequestLog
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.verify import Command, Open, Readback, Reply, Step
 from draftwire.wire.common import Malformed, parse_message
@@ -26,10 +27,11 @@ _COMMANDS_A_TURN = 32  # of the event loop, for all streams together: it also ca
 class VerifyCall:
     """Reads commands only while the replies that they will make fit in a bounded buffer."""
 
-    def __init__(self, verifier: "Verifier") -> None:
-        self._verifier, self._engine = verifier, verifier.engine
+    def __init__(self, verifier: "Verifier", record: RequestLog) -> None:
+        self._verifier, self._engine, self._record = verifier, verifier.engine, record
+        record.fields["verified_tokens"] = 0
         self._mailbox: Mailbox[tuple[Reply | None, int]] = Mailbox()
-        self._stream = verifier.engine.streams.open(lambda reply: self._mailbox.put((reply, 0)))
+        self._stream = verifier.engine.streams.open(record.caller, lambda reply: self._mailbox.put((reply, 0)))
         self._reply_bytes = self._unanswered = 0  # bytes, and commands
         self._reply_written = asyncio.Event()
 
@@ -48,7 +50,9 @@ class VerifyCall:
                     await context.write(response)
                 if size:
                     verifier.metrics.verify_commands["refused" if reply.error else "ok"].inc()
-                    verifier.metrics.verify_tokens.inc(len(reply.token_ids if reply.logits is None else reply.logits))
+                    num_tokens = len(reply.token_ids if reply.logits is None else reply.logits)
+                    verifier.metrics.verify_tokens.inc(num_tokens)
+                    self._record.fields["verified_tokens"] += num_tokens
                     self._reserve(-size, -1)
                     self._reply_written.set()
         finally:

@@ -88,30 +88,33 @@ class RequestProcessor:
         settings = self._settings._replace(strict_schemas_only=True)
         return await self._workers.run(size, caller, job, settings, *arguments, **options)
 
-    async def choices(self, prepared: Sequence[PreparedRequest], n: int, aligned: bool) -> list[Choice]:
+    async def choices(self, prepared: Sequence[PreparedRequest], n: int, caller: str, aligned: bool) -> list[Choice]:
         """Build `n` rows for each prompt. A grammar cannot leave its worker, so it is compiled again here."""
         checked, num_resumed = prepared[0].grammar, len(prepared[0].request.resume_token_ids)
         copy_seconds = n * sum(each.nbytes(1) for each in prepared) / _COPIED_BYTES_PER_SECOND
         seconds = copy_seconds + (checked.seconds if checked else 0) + num_resumed * _RESUMED_TOKEN_SECONDS
         if seconds < _INLINE_SECONDS and not checked:
-            return self._choices(prepared, n, aligned)
+            return self._choices(prepared, n, caller, aligned)
         async with (self._cheap_lane if seconds < _CHEAP_SECONDS else self._costly_lane).enter(seconds):
-            building = asyncio.create_task(asyncio.to_thread(self._choices, prepared, n, aligned))
+            building = asyncio.create_task(asyncio.to_thread(self._choices, prepared, n, caller, aligned))
             try:
                 return await asyncio.shield(building)
             finally:  # a client that leaves must not free the lane while its thread still works
                 await asyncio.wait([building])
 
-    def _choices(self, prepared: Sequence[PreparedRequest], n: int, aligned: bool) -> list[Choice]:
+    def _choices(self, prepared: Sequence[PreparedRequest], n: int, caller: str, aligned: bool) -> list[Choice]:
         request, checked = prepared[0].request, prepared[0].grammar
         grammar = Grammar(self.tokenizer, *checked.sources) if checked else None
         seed = new_seed() if request.seed is None else request.seed
-        return [self._choice(each, (seed + i) % 2**64, grammar, aligned) for each in prepared for i in range(n)]
+        seeds = [(seed + index) % 2**64 for index in range(n)]
+        return [self._choice(each, seed, grammar, caller, aligned) for each in prepared for seed in seeds]
 
     def close(self) -> None:
         self._workers.close()
 
-    def _choice(self, prepared: PreparedRequest, seed: int, grammar: Grammar | None, aligned: bool) -> Choice:
+    def _choice(
+        self, prepared: PreparedRequest, seed: int, grammar: Grammar | None, caller: str, aligned: bool
+    ) -> Choice:
         tokenizer, prompt = self.tokenizer, prepared.prompt
         request = prepared.request.model_copy(update={"seed": seed})
         model_ends = () if request.ignore_eos else (*tokenizer.eos_token_ids, *prompt.end_tokens)
@@ -131,6 +134,7 @@ class RequestProcessor:
             prompt.tokens,
             self.model,
             self.adapter(request.adapter),
+            caller=caller,
             max_length=min(self.max_context, len(prompt.tokens) + max_tokens),
             processors=LogitsProcessors(request, prompt.tokens, grammar and grammar.fork(), self._budget(prepared)),
             end_tokens=ends,

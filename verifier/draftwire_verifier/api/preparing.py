@@ -1,6 +1,7 @@
 """Checks a request against this server, cheapest checks first, and renders its prompt. This runs in a worker."""
 
 import functools
+import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from draftwire.errors import Code, ContextError, DraftwireError, FieldError, require
 from draftwire.inputs.tokens import check_token_ids
 from draftwire.lookup import Prediction
-from draftwire.request import Request
+from draftwire.request import GENERATION_CONFIG_FIELDS, Request
 from draftwire_verifier.api.defaults import RequestDefaults
 from draftwire_verifier.api.prompts import Prompt, PromptBuilder, text_bytes
 from draftwire_verifier.engine.grammar import Grammar
@@ -22,6 +23,7 @@ from draftwire_verifier.workers.child import WorkerContext, allocated_bytes
 
 TOOLS = "the grammar of the tools"
 _INPUT_FIELDS = ("prompt", "messages", "token_ids", "text", "suffix", "prediction", "tools", "chat_template_kwargs")
+_DEFAULTED_FIELDS = (*GENERATION_CONFIG_FIELDS, "stop", "presence_penalty", "frequency_penalty")
 _BYTES_PER_TOKEN = 40  # a Python integer in a list; each further list of the same integers takes 8 bytes for each
 
 
@@ -51,6 +53,7 @@ class PreparedRequest(NamedTuple):
     prediction: Prediction
     echo: PromptEcho | None
     turn_ends: Sequence[int]
+    digest: bytes  # of what this server's template and defaults have made of the request
     starts_text: bool  # the answer begins a turn, so SentencePiece's leading space is dropped
 
     def nbytes(self, n: int) -> int:
@@ -61,14 +64,22 @@ class PreparedRequest(NamedTuple):
         return _BYTES_PER_TOKEN * shared + n * each
 
 
+def _digest(request: Request, prompt: Prompt, grammar: CheckedGrammar | None) -> bytes:
+    options = [getattr(request, name) for name in _DEFAULTED_FIELDS]
+    facts = (options, prompt.tokens, sorted(prompt.end_tokens), grammar and [*map(tuple, grammar.sources)])
+    return hashlib.sha256(repr(facts).encode()).digest()
+
+
 def check_salt(salt: str, limits: Limits) -> None:
     require(
-        text_bytes("cache_salt", salt) <= limits.max_salt_bytes, f"cache_salt is over {limits.max_salt_bytes} bytes"
+        text_bytes("cache_salt", salt) <= limits.max_salt_bytes,
+        f"cache_salt is over {limits.max_salt_bytes} bytes",
+        field="cache_salt",
     )
 
 
 def check_adapter(name: str, known: Sequence[str]) -> None:
-    require(not name or name in known, f"there is no adapter named {name[:100]!r}", Code.NOT_FOUND)
+    require(not name or name in known, f"there is no adapter named {name[:100]!r}", Code.NOT_FOUND, field="adapter")
 
 
 class RequestPreparer:
@@ -125,7 +136,8 @@ class RequestPreparer:
         if prompt.turn:
             prompt = prompt._replace(turn=replace(prompt.turn, prompt=""))
         prediction = Prediction.of(predicted, settings.max_context)
-        return PreparedRequest(request, prompt, grammar, prediction, echo, turn_ends, starts_text)
+        digest = _digest(request, prompt, grammar)
+        return PreparedRequest(request, prompt, grammar, prediction, echo, turn_ends, digest, starts_text)
 
     def _checked_grammar(self, content: str | None, prompt: Prompt, settings: PrepareSettings) -> CheckedGrammar | None:
         answer_format, limits = prompt.turn.answer_format if prompt.turn else None, self.limits
@@ -149,14 +161,17 @@ class RequestPreparer:
         limits = self.limits
         for field in ("logprobs", "prompt_logprobs"):
             limit = limits.max_logprobs
-            require((getattr(request, field) or 0) <= limit, f"{field} must be between 0 and {limit}")
-        require(len(request.stop) <= limits.max_stop_strings, f"stop holds over {limits.max_stop_strings} strings")
-        limit = limits.max_stop_bytes
-        require(all(text_bytes("stop", stop) <= limit for stop in request.stop), f"a stop string is over {limit} bytes")
-        limit = limits.max_stop_token_ids
-        require(len(request.stop_token_ids) <= limit, f"stop_token_ids holds over {limit} ids")
-        limit = limits.max_prediction_bytes
-        require(text_bytes("prediction", request.prediction) <= limit, f"prediction is over {limit} bytes")
+            require((getattr(request, field) or 0) <= limit, f"{field} must be between 0 and {limit}", field=field)
+        longest_stop = max((text_bytes("stop", each) for each in request.stop), default=0)
+        predicted = text_bytes("prediction", request.prediction)
+        sizes = (
+            ("stop", len(request.stop), limits.max_stop_strings, "stop holds over {} strings"),
+            ("stop", longest_stop, limits.max_stop_bytes, "a stop string is over {} bytes"),
+            ("stop_token_ids", len(request.stop_token_ids), limits.max_stop_token_ids, "there are over {} stop ids"),
+            ("prediction", predicted, limits.max_prediction_bytes, "prediction is over {} bytes"),
+        )
+        for field, size, limit, message in sizes:
+            require(size <= limit, message.format(limit), field=field)
         for field in ("stop_token_ids", "logit_bias", "resume_token_ids"):
             check_token_ids(field, getattr(request, field), self.tokenizer.vocab_size)
         replayable = request.seed is not None or not request.temperature or not request.resume_token_ids

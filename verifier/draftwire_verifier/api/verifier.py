@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hashlib
 import logging
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
@@ -19,14 +20,18 @@ from draftwire.runtime.prefix.disk_read import StateSource
 from draftwire.runtime.prefix.store import PrefixStore
 from draftwire.serving.host import Service
 from draftwire.serving.mailbox import Mailbox
+from draftwire.serving.request_log import RequestLog
 from draftwire.sources.files import ModelFiles
+from draftwire.sources.locating import listed_name
 from draftwire_verifier.api.dialects.parsing import ModelNames
+from draftwire_verifier.api.dialects.registry import DIALECTS
 from draftwire_verifier.api.generations import GenerationRunner
 from draftwire_verifier.api.held_bytes import HeldBytes
 from draftwire_verifier.api.intake import RequestProcessor
 from draftwire_verifier.api.settings import VerifierSettings
+from draftwire_verifier.api.usage import UsageMetrics
 from draftwire_verifier.engine.loop import Engine
-from draftwire_verifier.engine.namespace import target_namespace
+from draftwire_verifier.engine.namespace import arithmetic_fingerprint, target_namespace
 from draftwire_verifier.engine.prefixes import PrefixCache
 from draftwire_verifier.engine.scheduler import Scheduler
 from draftwire_verifier.engine.verify_stream import VerifyStreams
@@ -38,14 +43,16 @@ from draftwire_verifier.speculation.settings import resolve_lookahead
 
 log = logging.getLogger(__name__)
 
+_GENERATE_ROUTES = ("Generate", *(kind.PATH for kind in DIALECTS))
 
-def _state_source(model: Model, settings: VerifierSettings) -> StateSource | None:
+
+def _state_source(model: Model, settings: VerifierSettings, arithmetic: str) -> StateSource | None:
     if not settings.caches.folder:
         return None
     if not isinstance(model, Decoder):
         log.warning("the target's state is not kept in --checkpoint-dir, since transformers runs this model")
         return None
-    return StateSource(target_namespace(model, settings.files_digest), model.layout)
+    return StateSource(target_namespace(model, settings.files_digest, arithmetic), model.layout)
 
 
 class Verifier(Service):
@@ -61,6 +68,7 @@ class Verifier(Service):
         speculation = replace(settings.drafting, max_draft_tokens=0) if model.speculation_problem else settings.drafting
         max_depth = speculation.max_tokens_from_any_source
         self.metrics = metrics = VerifierMetrics(files.name, max_depth)
+        self._usage = UsageMetrics(metrics)
         self.mailboxes: set[Mailbox[Any]] = set()
         self.held = HeldBytes(self.limits.max_held_bytes)
         self.verify_calls = self.verify_bytes = 0  # that are open, and of the replies that they are owed
@@ -77,18 +85,21 @@ class Verifier(Service):
             if not isinstance(model, Decoder):
                 raise DraftwireError("LoRA adapters need a target that runs natively", Code.UNIMPLEMENTED)
             adapters[name] = load_adapter(name, source, model.config, model.ops)
+        self._arithmetic = arithmetic_fingerprint(model)
         self.intake = RequestProcessor(model, files, adapters, context, settings.limits, settings.chat)
         served = settings.chat.served_names
-        listed = [name for name in served if "*" not in name] or [self.target.model]
-        self.names = ModelNames([*listed, *adapters], [*served, self.target.model])
-        self._store = PrefixStore(settings.caches, _state_source(model, settings), metrics)
+        listed = [name for name in served if "*" not in name] or [listed_name(files.name)]
+        self.names = ModelNames([*listed, *adapters], [*served, listed_name(files.name), files.name])
+        self._store = PrefixStore(settings.caches, _state_source(model, settings, self._arithmetic), metrics)
         prefixes, limits = PrefixCache(self._store, model.footprint, metrics), settings.limits
         scheduler = Scheduler(model.footprint, settings.caches.kv_bytes, max_depth, limits.max_rows, prefixes, metrics)
         drafters = Drafters(self.target, model.supports_taps, speculation, metrics)
         drafting = Drafting(speculation, drafters, warm_up(model, self.target.hidden_size))
         streams = VerifyStreams(model, self.intake, context, limits, scheduler.add)
         self.engine = engine = Engine(model, scheduler, drafting, streams, link, metrics)
-        self.generations = GenerationRunner(self.intake, engine, metrics, self.mailboxes)
+        self.generations = GenerationRunner(
+            self.intake, engine, metrics, self.mailboxes, self._model_fingerprint(files)
+        )
 
         metrics.watch(
             "rows_active",
@@ -110,6 +121,11 @@ class Verifier(Service):
         if link:
             link.start(self.target, lambda event: engine.queue.post(lambda: drafters.handle(event)))
         engine.queue.start()
+
+    def _model_fingerprint(self, files: ModelFiles) -> str:
+        """Return what decides an answer beside its request. The model's name and place are no part of it."""
+        ends, suppressed = sorted(self.intake.tokenizer.eos_token_ids), self.intake.defaults.suppressed_tokens
+        return repr((self._arithmetic, files.tokenizer_fingerprint, ends, suppressed))
 
     def info(self) -> Info:
         drafting, drafters = self._settings.drafting, self.engine.drafting.drafters
@@ -133,11 +149,22 @@ class Verifier(Service):
     def fingerprint(self) -> str:
         """OpenAI's `system_fingerprint`: equal where the same request and seed give the same answer."""
         info, chat = self.info(), self.intake.chat
-        facts = (info.version, info.target, info.backend, info.kv_dtype, chat.template, chat.template_kwargs)
+        facts = (info.version, info.target, info.backend, self._arithmetic, chat.template, chat.template_kwargs)
         return "fp_" + hashlib.sha256(repr((*facts, self.intake.defaults.http_sampling)).encode()).hexdigest()[:12]
 
-    def refused(self, status: int = 401) -> None:
-        self.metrics.http_refusals[status].inc()
+    def expect_callers(self, names: Iterable[str]) -> None:
+        self._usage.expect_callers(names)
+
+    def count_request(self, record: RequestLog) -> None:
+        self._usage.count(record)
+        was_admitted = record.fields.get("code") not in ("unauthenticated", "permission_denied")
+        if (
+            record.route in _GENERATE_ROUTES
+            and "code" in record.fields
+            and was_admitted
+            and "outcome" not in record.fields
+        ):
+            self.metrics.requests["refused"].inc()
 
     def problem(self, stall_seconds: float) -> str | None:
         return self._model.ops.problem() or self.engine.queue.problem(stall_seconds)

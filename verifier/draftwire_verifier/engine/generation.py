@@ -34,6 +34,7 @@ class Generation(Row):
         model: Model,
         adapter: LoraAdapter | None,
         *,
+        caller: str,
         max_length: int,
         processors: LogitsProcessors,
         end_tokens: Sequence[int],
@@ -42,13 +43,13 @@ class Generation(Row):
         prediction: Prediction,
     ) -> None:
         """Create a row. `stopped_by(token, is_last)` gets each token, and returns whether a stop string is complete."""
-        super().__init__(list(prompt), model.new_cache(), request.cache_salt, adapter)
+        super().__init__(list(prompt), model.new_cache(), caller, request.cache_salt, adapter)
         self.num_logits = 1
         self.request, self.sampling = request, request.sampling
         self.processors, self.prediction = processors, prediction
         self.prompt_length, self.max_length = len(prompt), max_length
         self.usage, self.speculation, self.timings = Usage(len(prompt)), Speculation(), Timings()
-        self.arrived = time.perf_counter()
+        self.request_id, self.arrived = "", time.perf_counter()
         self.first_token_at: float | None = None
         self.finish_reason: FinishReason | None = None
         self.deliver: Callable[[RowOutput | PromptProgress | DraftwireError], None]
@@ -56,8 +57,10 @@ class Generation(Row):
         self._suppressed_tokens = suppressed_tokens
         for token in request.resume_token_ids:
             require(not self.finish_reason and len(self.tokens) < max_length, "resume_token_ids goes on past the end")
-            self.commit(token, accepted=False)
-        self._published, self._accepted = len(self.tokens), 0
+            self.commit(token)
+        self._published = len(self.tokens)
+        self.num_accepted_tokens = 0
+        """Of the round that is not yet published."""
         self._scores: list[TokenScores] = []
         self._prompt_scores: list[TokenScores] = []
         if request.prompt_logprobs is not None and not request.resume_token_ids:
@@ -144,10 +147,8 @@ class Generation(Row):
         scores, self._prompt_scores = self._prompt_scores, []
         self.deliver(RowOutput(prompt_scores=scores))
 
-    def commit(self, token: int, accepted: bool) -> None:
+    def commit(self, token: int) -> None:
         self.tokens.append(token)
-        if accepted:
-            self._accepted = len(self.tokens) - self._published
         ended = token in self._end_tokens
         if not ended:
             self.processors.advance(token)
@@ -165,11 +166,13 @@ class Generation(Row):
             self.first_token_at = now
             self.timings.first_token_seconds = now - self.arrived
             self.usage.cached_tokens = min(self.num_cached_tokens or 0, self.prompt_length)
+            self.timings.cached_tokens = self.usage.cached_tokens
         self.timings.decode_seconds, self.usage.completion_tokens = now - self.first_token_at, self.generated
         if self.finish_reason:
             self.done = True
-        self.deliver(RowOutput(self.tokens[self._published :], self._accepted, self._scores, (), self.finish_reason))
-        self._published, self._accepted, self._scores = len(self.tokens), 0, []
+        new_tokens = self.tokens[self._published :]
+        self.deliver(RowOutput(new_tokens, self.num_accepted_tokens, self._scores, (), self.finish_reason))
+        self._published, self.num_accepted_tokens, self._scores = len(self.tokens), 0, []
 
     def fail(self, error: DraftwireError) -> None:
         self.done = True

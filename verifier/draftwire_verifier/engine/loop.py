@@ -92,14 +92,20 @@ class Engine:
         logits = max(1, _CHUNK_LOGITS_BYTES // (4 * self._model.vocab_size))
         if not (batch := self.scheduler.schedule(ready, prefill, logits)):  # their state is being read from disk
             return self._idle(max(0, min([now + _MAX_SLEEP_SECONDS, *deadlines.values()]) - now))
-        self._report_progress(work.row for work in batch)
+        self._report_prefill(work.row for work in batch)
         self._run(batch, [row for row in decoding if row not in deadlines])
         return 0
 
-    def _report_progress(self, rows: Iterable[Row]) -> None:
+    def _report_prefill(self, rows: Iterable[Row]) -> None:
+        """Note the queue time of rows that start now, and send the progress of those that asked for it."""
         cost = self.drafting.cost
         for row in rows:
-            if isinstance(row, Generation) and row.request.return_progress and not row.decoding:
+            if not isinstance(row, Generation) or row.decoding:
+                continue
+            if not row.timings.queue_seconds:
+                row.timings.queue_seconds = time.perf_counter() - row.arrived
+                self._metrics.queue_seconds.observe(row.timings.queue_seconds)
+            if row.request.return_progress:
                 count = len(row.tokens) - row.cache.length
                 row.report_progress(cost.seconds(count, cost.pairs(row.cache.length, count)))
 

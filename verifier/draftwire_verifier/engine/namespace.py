@@ -1,10 +1,9 @@
-"""The namespace of the verifier's checkpoints on disk."""
+"""Names what a loaded target computes, for its checkpoints on disk and for clients that fail over."""
 
 import hashlib
 import json
 
-from draftwire.runtime.models.decoder import Decoder
-from draftwire.runtime.models.model import RowInput
+from draftwire.runtime.models.model import Model, RowInput
 
 ARITHMETIC_VERSION = 1
 """Raise this with any change to the bits that a model computes."""
@@ -12,13 +11,18 @@ ARITHMETIC_VERSION = 1
 _PROBE_TOKENS = 4
 
 
-def target_namespace(model: Decoder, files_digest: str) -> str:
-    """Return a name that is equal only where a prompt's state has the same bits.
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
-    It covers the logits of a few tokens too. They differ with the quantisation, and with another compiler or torch.
-    """
+
+def arithmetic_fingerprint(model: Model) -> str:
+    """Hash the logits of a few tokens. They differ with the weights, their quantisation and the kernels."""
     tokens = [at % model.vocab_size for at in range(min(_PROBE_TOKENS, model.max_context))]
-    logits = model.extend([RowInput(model.new_cache(), tokens, 1)]).cpu()
+    logits = model.extend([RowInput(model.new_cache(), tokens, 1)]).cpu().float()
     probe = hashlib.sha256(logits.numpy().tobytes()).hexdigest()
-    identity = [files_digest, model.backend, str(model.footprint.dtype), ARITHMETIC_VERSION, probe]
-    return f"target-v1:{hashlib.sha256(json.dumps(identity).encode()).hexdigest()}"
+    return _digest(str(model.footprint.dtype), ARITHMETIC_VERSION, probe)
+
+
+def target_namespace(model: Model, files_digest: str, arithmetic: str) -> str:
+    """Return a name that is equal only where a prompt's state has the same bits."""
+    return f"target-v1:{_digest(files_digest, model.backend, arithmetic)}"

@@ -95,7 +95,7 @@ def _agree(
     # Keep the target's own picks for as long as the draft had them too.
     before, accepted = len(row.tokens), 0
     for token, was_drafted in agree(draft, row.picks(result)):
-        row.commit(token, was_drafted)
+        row.commit(token)
         accepted += was_drafted
         if row.finish_reason or row.is_over_budget:
             break
@@ -104,7 +104,10 @@ def _agree(
     row.cache.truncate(len(row.tokens) - 1)
     if row.decoding:
         row.timings.verify_seconds += done.ended - done.started
-    return CommittedRound(row, len(row.tokens) - before, drafting.finish_round(row, accepted, done.ended))
+    # A round's last token needed no draft, even where it had one. So every round commits 1 + accepted tokens.
+    row.num_accepted_tokens = min(accepted, max(0, len(row.tokens) - before - 1))
+    record = drafting.finish_round(row, accepted, row.num_accepted_tokens, done.ended)
+    return CommittedRound(row, len(row.tokens) - before, record)
 
 
 def publish(rounds: Sequence[CommittedRound], metrics: VerifierMetrics) -> None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 
 from draftwire.errors import DraftwireError
+from draftwire.fairness import scoped_salt
 from draftwire.runtime.cache.state import Cache
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.prefix.disk_read import DiskRead
@@ -14,15 +15,17 @@ from draftwire_verifier.engine.readback import ReadbackRequest
 class Row(ABC):
     """A sequence and its cache. There are no phases: prefill and recomputation are a cache that is far behind."""
 
-    def __init__(self, tokens: list[int], cache: Cache, salt: str, adapter: LoraAdapter | None) -> None:
+    def __init__(self, tokens: list[int], cache: Cache, caller: str, salt: str, adapter: LoraAdapter | None) -> None:
         self.tokens, self.cache, self.adapter = tokens, cache, adapter
-        self.tenant = (salt, adapter)
+        self.caller = caller
+        """The name of its key. Callers share the batch equally, and share no prefixes."""
+        self.tenant = (scoped_salt(caller, salt), adapter)
         self.num_logits = 0
         """It needs logits for this many of its last tokens. With 0 it is idle."""
         self.num_cached_tokens: int | None = None
         """How many tokens the prefix store supplied when it first ran."""
         self.client: Hashable = object()
-        """The rows of one client share that client's part of the batch."""
+        """Its request or stream. Each gets an equal part of its caller's share."""
         self.next_scored_position: int | None = None
         """The first prompt position whose logits it still needs for prompt logprobs, if any."""
         self.done = False

@@ -1,5 +1,7 @@
 """Decides which rows run within the KV budget, and how many tokens of each."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,10 +24,11 @@ class ScheduledRow(NamedTuple):
 
 
 class Scheduler:
-    """Gives batch slots and memory to the clients in turn, oldest first. A client that was served goes to the back.
+    """Gives batch slots and memory to the callers in turn, and a caller's to its clients in turn, oldest first.
 
-    A row that no longer fits is preempted: its cache goes to the prefix store, and it later recomputes what has not
-    survived there. The context is capped so that any one row fits, so the first in line always finishes.
+    A client that was served goes to the back. A row that no longer fits is preempted: its cache goes to the prefix
+    store, and it later recomputes what has not survived there. The context is capped so that any one row fits, so the
+    first in line always finishes.
     """
 
     def __init__(
@@ -64,7 +67,9 @@ class Scheduler:
         """Set idle rows aside, and remove those that are done. `release` gets each while it still has its cache."""
         finished = [row for row in self._active if row.done or not row.num_logits]
         if clients := {row.client for row in finished}:
-            self._active = dict.fromkeys(sorted(self._active, key=lambda row: row.client in clients))
+            callers = {row.caller for row in finished}
+            in_line = sorted(self._active, key=lambda row: (row.caller in callers, row.client in clients))
+            self._active = dict.fromkeys(in_line)
         for row in finished:
             del self._active[row]
             if row.done:
@@ -79,7 +84,8 @@ class Scheduler:
         """Return the rows that have work and the memory for it, and preempt those that no longer fit."""
         running: list[Row] = []
         free, waiting = self._budget, 0
-        for row in round_robin(self._active, lambda row: row.client):
+        by_client = round_robin(self._active, lambda row: row.client)
+        for row in round_robin(by_client, lambda row: row.caller):
             held = self._footprint.nbytes(row.cache.length)
             if len(running) < self._row_limit and (held or not waiting):  # a newcomer does not overtake
                 needed = self._footprint.nbytes(min(len(row.tokens) + self._num_lookahead_slots, self._max_length))
@@ -104,27 +110,20 @@ class Scheduler:
         self._metrics.preemptions.inc()
 
     def schedule(self, rows: Sequence[Row], tokens: int, logits: int) -> list[ScheduledRow]:
-        """Build a batch. Decoding rows all run, and prefills share `tokens`, of which at most `logits` are read back.
-
-        Half goes to the shortest, so that none waits for a long one, and the rest to the oldest, so that none starves.
-        """
+        """Build a batch. Decoding rows all run, and the callers share `tokens` of prefill, and `logits`, equally."""
         tokens = min(tokens, self._max_chunk_tokens)
         self._max_chunk_tokens = min(self._max_chunk_tokens + 1, CHUNK_TOKENS[1])
-        behind = [row for row in rows if row.num_uncomputed_tokens and not self.prefixes.is_waiting(row, rows)]
+        by_caller: defaultdict[str, list[Row]] = defaultdict(list)
+        for row in rows:
+            if row.num_uncomputed_tokens and not self.prefixes.is_waiting(row, rows):
+                by_caller[row.caller].append(row)
         shares = dict.fromkeys(rows, 0)
-        for order, reserved in ((sorted(behind, key=self.prefixes.num_uncomputed_tokens), tokens // 2), (behind, 0)):
-            for row in order:
-                if tokens <= reserved:
-                    break
-                if not (shares[row] or row.cache.length or row.disk_read):
-                    self.prefixes.restore(row)
-                if row.disk_read:
-                    continue
-                before_logits = max(0, row.first_logit_position - row.cache.length - shares[row])
-                share = min(row.max_chunk_tokens - shares[row], tokens - reserved, before_logits + logits)
-                shares[row] += share
-                tokens -= share
-                logits -= max(0, share - before_logits)
+        # Those who need least go first, so that the others get what they leave.
+        groups = sorted(by_caller.values(), key=lambda group: sum(row.num_uncomputed_tokens for row in group))
+        for index, group in enumerate(groups):
+            num_left = len(groups) - index
+            logits -= self._share_prefill(group, math.ceil(tokens / num_left), math.ceil(logits / num_left), shares)
+            tokens -= sum(shares[row] for row in group)
         batch = []
         for row, share in shares.items():
             count = share + (share >= row.num_prefill_tokens_left and not row.pauses_for_followers)
@@ -134,6 +133,27 @@ class Scheduler:
                 batch.append(ScheduledRow(row, count, wanted, read - wanted))
         self._make_room(batch)
         return batch
+
+    def _share_prefill(self, rows: Sequence[Row], tokens: int, max_logits: int, shares: dict[Row, int]) -> int:
+        """Add one caller's prefill tokens to `shares`, and return how many of them have their logits read back.
+
+        Half goes to the shortest, so that none waits for a long one, and the rest to the oldest, so that none starves.
+        """
+        logits = 0
+        for order, reserved in ((sorted(rows, key=self.prefixes.num_uncomputed_tokens), tokens // 2), (rows, 0)):
+            for row in order:
+                if tokens <= reserved:
+                    break
+                if not (shares[row] or row.cache.length or row.disk_read):
+                    self.prefixes.restore(row)
+                if row.disk_read:
+                    continue
+                before_logits = max(0, row.first_logit_position - row.cache.length - shares[row])
+                share = min(row.max_chunk_tokens - shares[row], tokens - reserved, before_logits + max_logits - logits)
+                shares[row] += share
+                tokens -= share
+                logits += max(0, share - before_logits)
+        return logits
 
     def _make_room(self, batch: Sequence[ScheduledRow]) -> None:
         """Evict cached prefixes, so that they fit beside the rows as those will be after this pass."""

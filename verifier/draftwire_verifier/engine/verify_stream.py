@@ -33,8 +33,8 @@ class TenantChecks(Protocol):
 class VerifyStream:
     """Each row takes its commands in order; a command waits only for its own row's running step."""
 
-    def __init__(self, expired: Callable[[Reply], None]) -> None:
-        self.expired = expired
+    def __init__(self, caller: str, expired: Callable[[Reply], None]) -> None:
+        self.caller, self.expired = caller, expired
         self.rows: dict[int, VerifyRow] = {}
         self.pending: deque[PendingCommand] = deque()
 
@@ -45,7 +45,7 @@ class VerifyRow(Row):
     def __init__(
         self, streams: "VerifyStreams", stream: VerifyStream, command: Open, adapter: LoraAdapter | None
     ) -> None:
-        super().__init__(list(command.token_ids), streams.model.new_cache(), command.cache_salt, adapter)
+        super().__init__(list(command.token_ids), streams.model.new_cache(), stream.caller, command.cache_salt, adapter)
         self._streams, self._sampling = streams, command.sampling
         self.stream, self.client, self.id = stream, stream, command.row
         self.committed = len(self.tokens)
@@ -128,8 +128,8 @@ class VerifyStreams:
         self.tokens = 0
         self.pending_streams: dict[VerifyStream, None] = {}  # those with commands to take, in turn
 
-    def open(self, expired: Callable[[Reply], None]) -> VerifyStream:
-        return VerifyStream(expired)
+    def open(self, caller: str, expired: Callable[[Reply], None]) -> VerifyStream:
+        return VerifyStream(caller, expired)
 
     def is_in_use(self) -> bool:
         """Whether a row is running a step, or has just had a command. Any thread may call this."""

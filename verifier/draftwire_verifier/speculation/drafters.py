@@ -65,7 +65,9 @@ class Drafters(DrafterPool[ConnectedDrafter]):
         row = state.row
         state.num_sent_states, state.pending_lookaheads = 0, []
         salt, adapter = row.tenant
-        self.open(state.binding, drafter, row.tokens, row.sampling, salt, adapter.name if adapter else "")
+        self.open(
+            state.binding, drafter, row.tokens, row.sampling, salt, adapter.name if adapter else "", row.request_id
+        )
         if len(self.connected) > 1:
             self._remember(row, drafter)
 

@@ -140,9 +140,9 @@ class Drafting:
             self._records[state.row] = _start_record(state, bool(draft), now)
         return {state.row: [each.token for each in state.verifying] for state in states}
 
-    def finish_round(self, row: Draftable, accepted: int, now: float) -> RoundRecord | None:
+    def finish_round(self, row: Draftable, matched: int, accepted: int, now: float) -> RoundRecord | None:
         """End a round whose tokens are committed, and return its record. The first token's round has none."""
-        self._states[row].finish_round(accepted, now)
+        self._states[row].finish_round(matched, now)
         if record := self._records.pop(row, None):
             record.accepted = accepted
             record.add_to(row.speculation, row.timings)

@@ -28,6 +28,7 @@ class Draftable(Protocol):
     cache: Cache
     adapter: LoraAdapter | None
     tenant: tuple[str, LoraAdapter | None]
+    request_id: str
     num_cached_tokens: int | None
     sampling: Sampling
     prompt_length: int

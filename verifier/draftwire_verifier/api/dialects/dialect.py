@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from draftwire.errors import Code, ContextError, DraftwireError, FieldError
+from draftwire.errors import Code, ContextError, DraftwireError
 from draftwire.generation import Completion
 from draftwire.request import Request, StrictModel
 
@@ -127,7 +127,5 @@ class Dialect(ABC):
     def error(error: DraftwireError, status: int) -> dict[str, Any]:
         """Return an error's body, in OpenAI's shape unless the API has another."""
         kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-        param, code = error.field if isinstance(error, FieldError) else None, error.code.name.lower()
-        if isinstance(error, ContextError):
-            param, code = "messages", "context_length_exceeded"
-        return {"error": {"message": error.message, "type": kind, "param": param, "code": code}}
+        code = "context_length_exceeded" if isinstance(error, ContextError) else error.code.name.lower()
+        return {"error": {"message": error.message, "type": kind, "param": error.field or None, "code": code}}

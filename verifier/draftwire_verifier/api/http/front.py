@@ -1,6 +1,5 @@
 """The HTTP front, over the same engine as gRPC. It runs requests, and each API's dialect parses and formats them."""
 
-import contextlib
 import functools
 import json
 import time
@@ -10,20 +9,16 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import Route
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.serving.host import Host
-from draftwire_verifier.api.dialects import anthropic, openai, responses
 from draftwire_verifier.api.dialects.dialect import Dialect, HttpError, status_of
+from draftwire_verifier.api.dialects.registry import DIALECTS
 from draftwire_verifier.api.http import page, posts
-from draftwire_verifier.api.request_log import ID_HEADER, RequestLog, log_request
 
 if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
-
-DIALECTS: list[type[Dialect]] = [openai.Chat, openai.Completions, responses.Responses, anthropic.Messages]
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -48,34 +43,6 @@ class HttpFront:
             return json_response(self.model_card(name))
         return json_response({"object": "list", "data": [*map(self.model_card, self._host.service().names.listed)]})
 
-    def log_requests(self, app: ASGIApp) -> ASGIApp:
-        """Wrap an app so that each request gets an id and a line in the log, and refusals are counted."""
-
-        async def run(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["type"] != "http" or scope["path"] == "/health":
-                return await app(scope, receive, send)
-
-            async def send_with_id(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    record.fields["status"] = status = message["status"]
-                    message["headers"] = [*message["headers"], (ID_HEADER.encode(), record.id.encode())]
-                    self._count(status, scope, record)
-                await send(message)
-
-            with log_request() as record:
-                routes = (route.path for route in scope["app"].routes if route.matches(scope)[0] is not Match.NONE)
-                scope["record"], record.fields["route"] = record, next(routes, "unknown")
-                return await app(scope, receive, send_with_id)
-
-        return run
-
-    def _count(self, status: int, scope: Scope, record: RequestLog) -> None:
-        with contextlib.suppress(DraftwireError):  # while it loads there are no counters
-            if status in (metrics := self._host.service().metrics).http_refusals:
-                metrics.http_refusals[status].inc()
-                if "outcome" not in record.fields and any(scope["path"] == kind.PATH for kind in DIALECTS):
-                    metrics.requests["refused"].inc()
-
 
 def create_app(host: "Host[Verifier]") -> Starlette:
     app, front = Starlette(), HttpFront(host)
@@ -98,10 +65,10 @@ def create_app(host: "Host[Verifier]") -> Starlette:
             error = HttpError(error.status_code, f"{error.detail}. The routes are: {routes}")
         elif not isinstance(error, DraftwireError):
             error = DraftwireError("internal error", Code.INTERNAL)
+        request.scope["record"].note_error(error)
         kind = next((kind for kind in DIALECTS if request.scope["path"].startswith(kind.PATH)), Dialect)
         return json_response(kind.error(error, status_of(error)), status_of(error))
 
     for failure in (DraftwireError, HTTPException, Exception):
         app.add_exception_handler(failure, refuse)
-    app.add_middleware(front.log_requests)
     return app

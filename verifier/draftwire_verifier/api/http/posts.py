@@ -11,12 +11,12 @@ from starlette.types import Receive, Scope, Send
 
 from draftwire.errors import DraftwireError
 from draftwire.serving.host import Host
+from draftwire.serving.request_log import RequestLog
 from draftwire_verifier.api import jobs
 from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo
 from draftwire_verifier.api.dialects.parsing import Body
 from draftwire_verifier.api.http.answering import AnswerWriter
 from draftwire_verifier.api.http.body import read_body
-from draftwire_verifier.api.request_log import RequestLog
 
 if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
@@ -48,7 +48,7 @@ class PostRoute:
         except DraftwireError as error:
             if not (writer and writer.has_started):
                 raise
-            scope["record"].fields["code"] = error.code.name  # it has stopped reading, so it cannot be told
+            scope["record"].note_error(error)  # it has stopped reading, so it cannot be told
 
 
 async def _until_disconnect(handling: Awaitable[None], receive: Receive) -> None:
@@ -66,7 +66,7 @@ async def _until_disconnect(handling: Awaitable[None], receive: Receive) -> None
 
 async def complete(kind: type[Dialect], post: Post) -> None:
     verifier, body, record, writer = post
-    info = ResponseInfo(record.id, int(time.time()), "", verifier.fingerprint, verifier.intake.max_context)
+    info = ResponseInfo(record.unique_id, int(time.time()), "", verifier.fingerprint, verifier.intake.max_context)
     dialect, prepared = await verifier.intake.in_worker(
         len(body.data), record.caller, jobs.prepare_http, body, verifier.names, kind, info
     )

@@ -11,7 +11,7 @@ function element(tag, text = "", className = "") {
 }
 
 async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
+  const headers = { "Content-Type": "application/json", "X-Requested-With": "draftwire", ...(token && { Authorization: `Bearer ${token}` }) };
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   if (response.status === 401) {
@@ -102,7 +102,7 @@ function showProgress(read) {
 function measure(speed, { speculation: { rounds, accepted }, timings }) {
   $("#speed").textContent = speed ? speed.toFixed(1) : "–";
   $("#length").textContent = rounds ? (1 + accepted / rounds).toFixed(2) : "–";
-  $("#handoff").textContent = rounds ? `${((1000 * timings.handoff_seconds) / rounds).toFixed(2)} ms` : "–";
+  $("#handoff").textContent = timings.handoff_rounds ? `${((1000 * timings.handoff_seconds) / timings.handoff_rounds).toFixed(2)} ms` : "–";
 }
 
 // Keeps the end in view, unless the reader has scrolled away from it.

@@ -14,7 +14,7 @@ INSTALL := $(BIN)/pip install $(PIP_FLAGS) -c constraints.txt -e
 .PHONY: demo test test-slow test-triton test-gpu lint stubs
 
 demo: $(VENV)/.installed
-	$(BIN)/draftwire generate "$$PROMPT"
+	$(BIN)/draftwire generate "$$PROMPT" </dev/null
 demo: export PROMPT := $(PROMPT)
 
 test: $(VENV)/.installed-test

@@ -33,7 +33,7 @@ def wait_until(condition: Callable[[], object], seconds: float = 600) -> None:
                 return
         except OSError:
             pass
-        time.sleep(0.1)
+        time.sleep(0.02)
     sys.exit("a service did not become ready")
 
 

@@ -104,7 +104,7 @@ def main(model: str = TARGET, draft_model: str = DRAFTER, context: int = 4000, k
     ops = open_ops()
     print(f"{ops.name}, {ops.threads} threads")
     groups(load_provider(DrafterConfig(model=draft_model))[1], ModelFiles.open(draft_model))
-    target = load_model(ModelFiles.open(model), ops, kv_dtype=kv_dtype, progress=True)
+    target = load_model(ModelFiles.open(model), ops, kv_dtype=kv_dtype)
     assert isinstance(target, Decoder)
     passes(target, context)
 

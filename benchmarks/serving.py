@@ -4,8 +4,8 @@ import functools
 import os
 import shutil
 import signal
-import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -69,30 +69,6 @@ def transformers(prompts: Path = DEFAULT_PROMPTS, max_tokens: int = 64) -> None:
         )
         ratio = peak / (weights + cache)
         print(f"peak memory {peak / 1e9:.2f} GB; weights {weights / 1e9:.2f}, cache {cache / 1e9:.2f}: {ratio:.2f}x")
-
-
-@app.command()
-def second_turn() -> None:
-    """The first token of a chat's second turn, warm against cold."""
-    with Processes() as processes:
-        client = Client(start(processes, "verifier", drafter=start(processes, "drafter").address).address)
-        times = []
-        for salt in "abc":
-            chat = [
-                {
-                    "role": "user",
-                    "content": "Summarise these tasks. " + " ".join(map(str, read_prompts(DEFAULT_PROMPTS) * 3)),
-                }
-            ]
-            first = client.generate(chat, max_tokens=24, cache_salt=salt)
-            chat += [
-                {"role": "assistant", "content": first.text},
-                {"role": "user", "content": "Which of them is the hardest?"},
-            ]
-            times.append([over_grpc(client, chat, 4, cache_salt=each).first_token_seconds for each in (salt, salt * 2)])
-    warm, cold = map(statistics.median, zip(*times, strict=True))
-    history = first.usage.prompt_tokens + first.usage.completion_tokens
-    print(f"{history} tokens of history: warm {warm:.2f} s, cold {cold:.2f} s, {cold / warm:.1f}x sooner")
 
 
 @app.command()
@@ -160,6 +136,23 @@ def sharded(max_tokens: int = 48) -> None:
             for name, v in verifiers.items()
         }
         report(alternate(read_prompts(DEFAULT_PROMPTS), asks), "one process")
+
+
+@app.command()
+def fairness(model: str = TARGET, queued: int = 200, repeats: int = 5) -> None:
+    """Time one key's first token while another key has many requests queued."""
+    prompts = read_prompts(DEFAULT_PROMPTS)
+    environment = os.environ | {"DRAFTWIRE_VERIFIER_TOKEN": "batch one\nperson two"}
+    with ThreadPoolExecutor(queued) as pool, Processes() as processes:
+        verifier = start(processes, "verifier", environment=environment, model=model)
+        batch, person = Client(verifier.address, token="one"), Client(verifier.address, token="two")
+        for index in range(queued):
+            pool.submit(over_grpc, batch, prompts[index % len(prompts)], 256)
+        for index in range(repeats):
+            time.sleep(5)
+            timings = person.generate(prompts[index], max_tokens=2).timings
+            figures = timings.queue_seconds, timings.first_token_seconds, timings.verify_seconds
+            print("queued for {:.2f} s, first token after {:.2f} s; a pass takes {:.2f} s".format(*figures))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Draftwire and llama.cpp on the same GGUF files, in alternation, through their HTTP fronts."""
+"""Draftwire and llama.cpp, or ik_llama.cpp, on the same GGUF files, in alternation, through their HTTP fronts."""
 
 import functools
 import json
@@ -23,15 +23,22 @@ from draftwire_cli.pair import Processes, reserve_address
 from harness import DIRECT, Run, Service, alternate, over_http, rate, report, start, wait_until
 
 SPECULATIVE = [
-    "--spec-draft-n-max 3 --spec-draft-p-min 0.3",
-    "--spec-draft-n-max 7 --spec-draft-p-min 0.6",
+    "--spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0.3",
+    "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
     "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
 ]
 PROMPTS = Path(__file__).with_name("prompts.txt")  # for reporting only: tune nothing on them
 PREFILL_TOKENS = 512
 STREAMS = 8
+MAX_TOKENS = 48
 
 Ask = Callable[[Prompt], Run]
+Server = Annotated[Path, typer.Argument(help="A llama-server built for this CPU.")]
+Target = Annotated[Path, typer.Argument(help="The default target as GGUF.")]
+Draft = Annotated[Path, typer.Argument(help="The default drafter as GGUF.")]
+Flags = Annotated[str, typer.Option(help="For each server of the peer, such as ik_llama.cpp's -rtr.")]
+
+app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False)
 
 
 def launch(processes: Processes, *command: object, **variables: str) -> "subprocess.Popen[bytes]":
@@ -102,19 +109,9 @@ def compare(name: str, pairs: Sequence[Sequence[float]], unit: str) -> None:
     print(f"{name}: {ours:.2f} against {theirs:.2f} {unit}, {ours / theirs:.2f}x")
 
 
-def main(
-    llama_server: Annotated[Path, typer.Argument(help="A llama-server built for this CPU.")],
-    target: Annotated[Path, typer.Argument(help="The default target as GGUF.")],
-    draft: Annotated[Path, typer.Argument(help="The default drafter as GGUF.")],
-    prompts: Path = PROMPTS,
-    max_tokens: int = 48,
-    repeats: Annotated[int, typer.Option(help="Of the start, of prefill and of the streams.")] = 2,
-    speculative: Annotated[
-        list[str] | None, typer.Option(help="Flags of a llama.cpp setting. May be repeated.")
-    ] = None,
-) -> None:
-    """DRAFTWIRE_CPU_LEVEL forces a level of our kernels; give it a llama-server built for the same."""
-    asked = read_prompts(prompts)
+@app.command()
+def first_token(llama_server: Server, target: Target, draft: Draft, repeats: int = 4) -> None:
+    """Time each server from its start to its first token, with the files in the page cache."""
     starts = (
         functools.partial(draftwire_serve, target=target, draft=draft),
         functools.partial(llama, server=llama_server, target=target),
@@ -122,50 +119,62 @@ def main(
     seconds = [[*map(seconds_to_first_token, starts)] for _ in range(1 + repeats)]  # the first fills the page cache
     compare("start to first token", seconds[1:], "s")
 
-    def ours(url: str, **fields: object) -> Ask:
-        return lambda prompt: over_http(url, prompt, max_tokens, cache_salt=secrets.token_hex(8), **fields)
 
-    def theirs(url: str) -> Ask:
-        return lambda prompt: over_http(url, prompt, max_tokens, cache_prompt=False)
+def ours(url: str, **fields: object) -> Ask:
+    return lambda prompt: over_http(url, prompt, MAX_TOKENS, cache_salt=secrets.token_hex(8), **fields)
 
+
+def theirs(url: str) -> Ask:
+    return lambda prompt: over_http(url, prompt, MAX_TOKENS, cache_prompt=False)
+
+
+@app.command()
+def decode(
+    llama_server: Server,
+    target: Target,
+    draft: Draft,
+    flags: Flags = "",
+    speculative: Annotated[
+        list[str] | None, typer.Option(help="Flags of a speculative setting of the peer. May be repeated.")
+    ] = None,
+) -> None:
+    """Time decoding and prefill. DRAFTWIRE_CPU_LEVEL forces a level of our kernels; build the peer for the same."""
     with Processes() as processes:
         drafter = start(processes, "drafter", model=draft)
         verifier = start(processes, "verifier", model=target, drafter=drafter.address)
-        urls = {"llama.cpp plain": llama(processes, llama_server, target)}
-        for flags in speculative or SPECULATIVE:
-            drafting = () if "--spec-type" in flags else ("-md", draft, "--spec-type", "draft-simple")
-            urls[f"llama.cpp {flags}"] = llama(processes, llama_server, target, *drafting, *shlex.split(flags))
+        urls = {"peer plain": llama(processes, llama_server, target, *shlex.split(flags))}
+        for each in speculative or SPECULATIVE:
+            drafting = () if "ngram" in each else ("-md", draft)
+            urls[f"peer {each}"] = llama(processes, llama_server, target, *drafting, *shlex.split(f"{flags} {each}"))
         for url in (verifier.url, *urls.values()):
             over_http(url, "Say hello.", max_tokens=8)
         contenders = {"draftwire plain": ours(verifier.url, max_draft_tokens=0), "draftwire": ours(verifier.url)}
-        runs = alternate(asked, contenders | {name: theirs(url) for name, url in urls.items()})
+        runs = alternate(read_prompts(PROMPTS), contenders | {name: theirs(url) for name, url in urls.items()})
         report({name: runs[name] for name in contenders}, "draftwire plain")
-        report({name: runs[name] for name in urls}, "llama.cpp plain")
-        compare(
-            "speculative, against the best", [(rate(runs["draftwire"]), max(rate(runs[n]) for n in urls))], "tokens/s"
-        )
-        compare("plain", [(rate(runs["draftwire plain"]), rate(runs["llama.cpp plain"]))], "tokens/s")
-        rounds, accepted = (
-            verifier.metric(f"draftwire_spec_decode_num_{n}_total") for n in ("drafts", "accepted_tokens")
-        )
-        print(f"tokens a round: {1 + accepted / rounds:.2f}")
+        report({name: runs[name] for name in urls}, "peer plain")
+        best = max(rate(runs[name]) for name in urls)
+        compare("speculative, against the best", [(rate(runs["draftwire"]), best)], "tokens/s")
+        compare("plain", [(rate(runs["draftwire plain"]), rate(runs["peer plain"]))], "tokens/s")
         over = gigabytes_over(verifier, target), gigabytes_over(drafter, draft)
         print(f"peak memory over the file and the KV cache: verifier {over[0]:.2f} GB, drafter {over[1]:.2f} GB")
-        shared = drafter.memory("Shared_Clean", "smaps_rollup") / 1e9
-        print(
-            f"together, with the {shared:.2f} GB of libraries that they share counted once: {sum(over) - shared:.2f} GB"
-        )
-
-        prefills = [(prefill_rate(verifier.url), prefill_rate(urls["llama.cpp plain"])) for _ in range(repeats)]
+        prefills = [(prefill_rate(verifier.url), prefill_rate(urls["peer plain"])) for _ in range(2)]
         compare(f"prefill of {PREFILL_TOKENS} tokens", prefills, "tokens/s")
-        sides = contenders["draftwire"], theirs(llama(processes, llama_server, target, "-np", STREAMS))
-        batched = [[together(ask, asked[:STREAMS]) for ask in sides] for _ in range(repeats)]
+
+
+@app.command()
+def streams(llama_server: Server, target: Target, draft: Draft, flags: Flags = "", repeats: int = 2) -> None:
+    """Time several streams at once, and check that neither batching nor the threads change our answers."""
+    asked = read_prompts(PROMPTS)[:STREAMS]
+    with Processes() as processes:
+        drafter = start(processes, "drafter", model=draft)
+        verifier = start(processes, "verifier", model=target, drafter=drafter.address)
+        sides = ours(verifier.url), theirs(llama(processes, llama_server, target, "-np", STREAMS, *shlex.split(flags)))
+        batched = [[together(ask, asked) for ask in sides] for _ in range(repeats)]
         compare(f"{STREAMS} streams", [[speed for speed, _ in pair] for pair in batched], "tokens/s")
-        alone = [run.text for run in runs["draftwire plain"]]
-        print(f"batched answers unchanged: {all(pair[0][1] == alone[:STREAMS] for pair in batched)}")
-        one_thread = ours(start(processes, "verifier", model=target, threads=1).url)
-        print(f"answers on one thread unchanged: {together(one_thread, asked[:STREAMS])[1] == alone[:STREAMS]}")
+        one_thread = together(ours(start(processes, "verifier", model=target, threads=1).url), asked)[1]
+        alone = [sides[0](prompt).text for prompt in asked]
+        print(f"the same alone, batched and on one thread: {alone == batched[0][0][1] == one_thread}")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app()

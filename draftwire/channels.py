@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
@@ -14,6 +15,8 @@ from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.inputs.address import Address
 
 Options = Sequence[tuple[str, Any]]
+
+MODEL_HEADER = "draftwire-model"
 
 _OPTIONS: Options = (
     ("grpc.enable_http_proxy", 0),  # an http_proxy variable would capture traffic between the services
@@ -86,6 +89,7 @@ class Endpoint:
     token: str | None = field(default=None, repr=False)
     tls: TLS | None = None
     options: Options = field(default_factory=lambda: keepalive(20, 20))
+    model: str | None = None  # of a verifier that has several
 
     def __post_init__(self) -> None:
         Address.parse(self.address)
@@ -94,7 +98,9 @@ class Endpoint:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        token = (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        model = ((MODEL_HEADER, quote(self.model, safe="/:@", errors="replace")),) if self.model else ()
+        return (*token, *model)
 
     def _open(self, module: Any) -> Any:
         target, options = f"dns:///{Address.parse(self.address)}", [*_OPTIONS, *self.options]

@@ -111,12 +111,18 @@ class Client(_ChannelOwner):
     """A verifier's client. Threads may share one.
 
     Given several addresses of the same model, it moves on when one is unavailable, in the middle of an answer too.
+    `model` names one of a server's several models; the default is its first.
     """
 
     def __init__(
-        self, address: str | Sequence[str] = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None
+        self,
+        address: str | Sequence[str] = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls: TLS | None = None,
+        model: str | None = None,
     ) -> None:
-        self._verifiers = VerifierList(address, token, tls)
+        self._verifiers = VerifierList(address, token, tls, model)
         super().__init__(self._verifiers.endpoints)
         self._stubs = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 
@@ -164,9 +170,14 @@ class AsyncClient:
     """`Client` for asyncio. Create it inside the loop that will use it."""
 
     def __init__(
-        self, address: str | Sequence[str] = "127.0.0.1:50051", *, token: str | None = None, tls: TLS | None = None
+        self,
+        address: str | Sequence[str] = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls: TLS | None = None,
+        model: str | None = None,
     ) -> None:
-        self._verifiers = VerifierList(address, token, tls)
+        self._verifiers = VerifierList(address, token, tls, model)
         self._channels = [endpoint.async_channel() for endpoint in self._verifiers.endpoints]
         self._stubs: list[Any] = [verifier_pb2_grpc.VerifierServiceStub(channel) for channel in self._channels]
 

@@ -166,3 +166,4 @@ class Info:
     mechanisms: Sequence[str]
     adapters: Sequence[str]
     limits: Mapping[str, int]
+    models: Sequence[str] = ()  # that this server has, the one that is described too

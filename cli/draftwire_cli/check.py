@@ -19,7 +19,7 @@ _EXAMPLE_TOKENS = 16_000
 
 def check(
     source: options.Source = None,
-    model: options.Model = options.TARGET,
+    model: options.OptionalModel = None,
     draft_model: options.DraftModel = None,
     plan: options.PlanOption = None,
     device: options.Device = "cpu",
@@ -30,7 +30,7 @@ def check(
     from draftwire.inputs.textfile import read_text
     from draftwire_cli.services import planning
 
-    model = options.one_model(source, model)
+    model = options.one_model(source, model) or options.TARGET
     require(draft_model is None or plan is None, "give --draft-model or --plan, not both")
     template = read_text(chat_template) if chat_template else None
     chosen = _choose_plan(model, tokenizer, draft_model, plan)

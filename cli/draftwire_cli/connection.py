@@ -13,7 +13,7 @@ from typer import Option
 
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.logs import printable
-from draftwire_cli import options, terminal
+from draftwire_cli import options, progress_line, terminal
 from draftwire_cli.pair import Pair, reserve_address
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _HANDSHAKE_SECONDS = 10.0  # the verifier tries four times a second
 
 @dataclass(frozen=True, kw_only=True)
 class Connection:
-    model: Annotated[str | None, Option(help=options.TARGET_NAMES, show_default=options.TARGET)] = None
+    model: options.OptionalModel = None
     tokenizer: options.Tokenizer = None
     quantization: options.TargetQuantization = options.Quantization.none
     chat_template: options.ChatTemplate = None
@@ -50,14 +50,15 @@ class Connection:
             if draft_model == "none" or self.max_draft_tokens == 0:
                 return replace(self, max_draft_tokens=0)._private_pair(None, plan)
             return self._private_pair(None if plan else draft_model or "auto", plan)
-        for name in ("model", "tokenizer", "quantization", "chat_template", "device", "threads", "fixed_depth"):
+        for name in ("tokenizer", "quantization", "chat_template", "device", "threads", "fixed_depth"):
             as_default = getattr(self, name) == getattr(Connection, name)
             require(as_default, f"--{name.replace('_', '-')} belongs to the server at --address")
 
         from draftwire import Client
 
         tls = options.tls_config(self.tls_ca, self.tls_cert, self.tls_key, self.tls)
-        return Client(self.address, token=options.read_token(self.token_file, "DRAFTWIRE_TOKEN"), tls=tls)
+        token = options.read_token(self.token_file, "DRAFTWIRE_TOKEN")
+        return Client(self.address, token=token, tls=tls, model=self.model)
 
     @contextlib.contextmanager
     def _private_pair(self, draft_model: str | None, plan: str | None) -> "Iterator[Client]":
@@ -74,21 +75,22 @@ class Connection:
         names = "quantization", "chat_template", "max_draft_tokens", "fixed_depth"
         own = {name: getattr(self, name) for name in names}
         own |= {"model": model, "plan": plan, "drafter": link, "listen": "127.0.0.1:0", "http_listen": "off"}
-        drafter = both | {"model": draft_model, "target": model, "listen": link} if link else None
-        with Pair(both | own, drafter, environment) as pair:
+        drafters = [both | {"model": draft_model, "target": model, "listen": link}] if link else []
+        with Pair(both | own, drafters, environment) as pair:
             if sys.stderr.isatty():
                 terminal.note(f"Starting {model}")
 
             from draftwire import Client
 
             addresses: dict[str, str] = {}
-            while len(addresses) < len(pair.services):
+            while len(addresses) < 1 + len(pair.drafters):
                 report = pair.next_report()
                 report.check()
                 if "note" in report.fields:
                     terminal.note(printable(report.fields["note"]))
                 if "serving" in report.fields:
                     addresses[report.service] = report.fields["serving"]["grpc"]
+            progress_line.clear()
             with Client(addresses["verifier"], token=token) as client:
                 if link and "drafter" in addresses:
                     _await_handshake(client, link, token)

@@ -1,32 +1,29 @@
-"""The `draftwire generate` and `draftwire chat` commands."""
+"""The `draftwire generate` command, and the flags that `chat` shares with it."""
 
-import contextlib
 import json
+import os
+import select
 import sys
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from draftwire.errors import DraftwireError, require
+from draftwire.errors import require
 from draftwire.inputs.textfile import decode
 from draftwire.sampling import Sampling
-from draftwire.serving.logs import printable
 from draftwire_cli import options, terminal
 from draftwire_cli.connection import Connection
 
-if TYPE_CHECKING:
-    from draftwire import Client
-
 Chat = list[dict[str, str]]
 
-_HELP = "Ctrl-C stops an answer, /clear starts afresh, /retry answers again, and Ctrl-D or /exit leaves."
+_MAX_INPUT_BYTES = 16 << 20
+_QUIET_INPUT_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationFlags(Connection):
-    """The flags that the two commands share."""
-
+    system: Annotated[str | None, Option(help="A system prompt.")] = None
     draft_model: options.DraftModel = None
     plan: options.PlanOption = None
     temperature: options.Temperature = 0.0
@@ -44,29 +41,64 @@ class GenerationFlags(Connection):
         return fields | {"max_tokens": max_tokens, "return_progress": True}
 
 
-def _check_text(text: str) -> None:
+def check_text(text: str) -> None:
     require(not any("\ud800" <= char <= "\udfff" for char in text), "the prompt is not UTF-8 text")
+
+
+def system_turns(text: str | None) -> Chat:
+    check_text(text or "")
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _model_and_question(arguments: list[str]) -> tuple[str | None, str]:
+    *before, question = arguments
+    is_model = len(before) == 1 and (os.path.exists(before[0]) or "/" in before[0] or ":" in before[0])
+    require(not before or is_model, "give the prompt as one argument, in quotes, and the model before it or with -m")
+    is_model_alone = not before and question.endswith(".gguf") and os.path.isfile(question)
+    require(not is_model_alone, "give a prompt after the model, or - to read it from standard input")
+    return next(iter(before), None), question
+
+
+def _read_input() -> str:
+    if not sys.stdin.isatty() and not select.select([sys.stdin], [], [], _QUIET_INPUT_SECONDS)[0]:
+        terminal.note("Waiting for standard input to end. If there is none, add < /dev/null.")
+    data = sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+    require(len(data) <= _MAX_INPUT_BYTES, f"standard input is over {_MAX_INPUT_BYTES >> 20} MiB")
+    return decode(data, "standard input")
+
+
+def _prompt(question: str) -> str:
+    """Return the question, after any text that was piped in."""
+    if question == "-":
+        return _read_input()
+    piped = "" if sys.stdin.isatty() else _read_input().rstrip()
+    return "\n\n".join(filter(None, (piped, question)))
 
 
 @options.with_flags(GenerationFlags)
 def generate(
-    prompt: Annotated[
-        str, Argument(help="What to say. It goes through the model's chat template; - reads standard input.")
+    arguments: Annotated[
+        list[str],
+        Argument(metavar="[MODEL] PROMPT", help="What to say, after any text that is piped in. - is that text alone."),
     ],
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 256,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
     """Stream one answer. Without --address it starts a drafter and a verifier, and stops them afterwards."""
+    source, question = _model_and_question(arguments)
+    flags["model"] = options.one_model(source, flags["model"])
     settings = GenerationFlags(**flags)
     fields = settings.fields(max_tokens)
-    prompt = decode(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
+    prompt = _prompt(question)
     require(prompt, "the prompt is empty")
-    _check_text(prompt)
+    check_text(prompt)
+    system = system_turns(settings.system)
+    asked = [*system, {"role": "user", "content": prompt}] if system else prompt
     with settings.open(settings.draft_model, settings.plan) as client:
         from draftwire import Completion
 
-        pieces = terminal.show_progress(client.stream(prompt, **fields))
+        pieces = terminal.show_progress(client.stream(asked, **fields))
         answer = Completion.join(list(pieces if as_json else terminal.print_pieces(pieces)))
     if as_json:
         fields = {name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason", "seed")}
@@ -80,93 +112,3 @@ def generate(
         print(json.dumps(fields | counts | {"lookahead": ahead}))
     else:
         terminal.note(terminal.summary(answer, bool(settings.temperature)))
-
-
-@options.with_flags(GenerationFlags)
-def chat(
-    source: options.Source = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    max_tokens: Annotated[
-        int | None, Option(min=1, help="The most tokens in an answer.", show_default="what the context holds")
-    ] = None,
-    **flags: Any,
-) -> None:
-    """Talk to a model. Accepted drafts are green. Without --address it runs a drafter and a verifier meanwhile."""
-    require(source is None or flags["model"] in (None, source), "give the model once: as MODEL or with --model")
-    flags["model"] = source or flags["model"]
-    settings = GenerationFlags(**flags)
-    fields = settings.fields(max_tokens)
-    _check_text(system or "")
-    system_turns = [{"role": "system", "content": system}] if system else []
-    with settings.open(settings.draft_model, settings.plan) as client:
-        model = client.info().target.model
-        if sys.stdin.isatty():
-            _enable_line_editing()
-            terminal.note(f"This is {model}. {_HELP}")
-        turns: Chat = []
-        while (line := _read_line()) not in (None, "/exit", "/quit"):
-            if line == "/clear":
-                turns = []
-            elif line == "/help" or (line == "/retry" and not turns):
-                terminal.note(_HELP)
-            elif line:
-                asked = turns[:-1] if line == "/retry" else [*turns, {"role": "user", "content": line}]
-                try:
-                    _check_text(line)
-                    turns = _answer_turn(client, system_turns, asked, fields) or turns
-                except DraftwireError as error:
-                    if not sys.stdin.isatty():
-                        raise  # later lines were written to follow this answer
-                    print(f"error: {printable(error.message)}", file=sys.stderr)
-                    terminal.note("That turn is left out. The up arrow brings it back, and /clear starts afresh.")
-
-
-def _enable_line_editing() -> None:
-    with contextlib.suppress(ImportError):  # some builds of Python lack it
-        import readline
-
-        readline.parse_and_bind("set enable-bracketed-paste on")  # so that a paste of many lines is one turn
-
-
-def _read_line() -> str | None:
-    """Read a line, or return None at the end of the input. At a terminal, Ctrl-C drops what has been typed."""
-    if not sys.stdin.isatty():
-        line = sys.stdin.buffer.readline()
-        return decode(line, "standard input").strip() if line else None
-    try:
-        return input("\n> ").strip()
-    except KeyboardInterrupt:
-        terminal.note("\nCtrl-D or /exit leaves.")
-        return ""
-    except EOFError:
-        print()
-        return None
-
-
-def _answer_turn(client: "Client", system_turns: Chat, turns: Chat, fields: dict[str, Any]) -> Chat | None:
-    """Return the turns with an answer, or None if no text came. The earliest are dropped if the context is full."""
-    while True:
-        try:
-            text = _stream_answer(client, [*system_turns, *turns], fields)
-            return [*turns, {"role": "assistant", "content": text}] if text else None
-        except DraftwireError as error:
-            if len(turns) == 1 or "maximum context length" not in error.message:
-                raise
-        turns = turns[2:]
-        terminal.note("The context is full, so the earliest turn is forgotten.")
-
-
-def _stream_answer(client: "Client", messages: Chat, fields: dict[str, Any]) -> str:
-    """Print an answer as it comes, and return its text, or as much as had come when Ctrl-C stopped it."""
-    from draftwire import Completion
-
-    pieces: list[Completion] = []
-    try:
-        with contextlib.closing(client.stream(messages, **fields)) as stream:
-            pieces.extend(terminal.print_pieces(terminal.show_progress(stream)))
-    except KeyboardInterrupt:
-        print()
-        terminal.note(f"stopped after {sum(len(piece.token_ids) for piece in pieces)} tokens")
-    else:
-        terminal.note(terminal.summary(Completion.join(pieces), bool(fields["temperature"])))
-    return "".join(piece.text for piece in pieces)

@@ -1,5 +1,6 @@
 """The `draftwire` command. Each command imports what it needs as it runs, so that a pair starts at once."""
 
+import functools
 import os
 import sys
 from typing import Annotated
@@ -14,24 +15,34 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or importing numpy has 
 
 import typer
 
+from draftwire import progress
 from draftwire.errors import DraftwireError
 from draftwire.serving.logs import printable
-from draftwire_cli import check, generate, serve, tools, train_head
+from draftwire_cli import chat, check, generate, models, progress_line, serve, tools, train_head
 from draftwire_cli.bench import command as bench
+from draftwire_cli.other_servers import CommandWithHints
 from draftwire_cli.services import commands as services
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(generate.generate)
-app.command()(generate.chat)
-app.command()(serve.serve)
-app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_DRAFTER"})(services.drafter)
-app.command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_VERIFIER"})(services.verifier)
-app.command()(bench.bench)
-app.command()(train_head.train_head)
-app.command()(check.check)
-app.command()(tools.health)
-app.command()(tools.conform)
-app.command()(tools.rank_vocabulary)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's tables cut the names of flags short at 80 columns
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+_add_command = functools.partial(app.command, cls=CommandWithHints)
+_add_command()(chat.chat)
+_add_command()(generate.generate)
+_add_command()(serve.serve)
+_add_command()(models.models)
+_add_command()(models.pull)
+_add_command()(check.check)
+_add_command()(bench.bench)
+_add_command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_DRAFTER"})(services.drafter)
+_add_command(context_settings={"auto_envvar_prefix": "DRAFTWIRE_VERIFIER"})(services.verifier)
+_add_command()(train_head.train_head)
+_add_command()(tools.health)
+_add_command()(tools.conform)
+_add_command()(tools.rank_vocabulary)
 
 
 def _show_version(asked: bool) -> None:
@@ -55,6 +66,7 @@ def main() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed, so the next socket would take its descriptor
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    progress.listen(progress_line.show)
     try:
         try:
             app(prog_name="draftwire")

@@ -26,8 +26,7 @@ DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET_NAMES = "The target: ORG/REPO, ORG/REPO@REVISION, a folder, FILE.gguf, ORG/REPO:Q4_K_M or ollama:NAME:TAG."
 DRAFTER_NAMES = "A model, named as a target is, or ngram, ngram+MODEL, mtp+MODEL, module:Class or an entry point."
 
-SECURITY = "Security"
-HIDDEN_FLAGS = ("supervised", "report", "pair_drafter")  # which only `pair.py` gives
+HIDDEN_FLAGS = ("supervised", "report", "pair_drafter", "other_drafter")  # which only `pair.py` gives
 
 
 class LogFormat(StrEnum):
@@ -64,7 +63,8 @@ class DraftQuantization(StrEnum):
     none = "none"
 
 
-Model = Annotated[str, Option(help=TARGET_NAMES)]
+Model = Annotated[str, Option("--model", "-m", help=TARGET_NAMES)]
+OptionalModel = Annotated[str | None, Option("--model", "-m", help=TARGET_NAMES, show_default=TARGET)]
 Source = Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)]
 DraftModel = Annotated[str | None, Option(help=f"auto, none, or a drafter. {DRAFTER_NAMES}", show_default="auto")]
 Tokenizer = Annotated[
@@ -88,11 +88,11 @@ ChatTemplateKwargs = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-TokenFile = Annotated[Path | None, Option(help="A file that holds the bearer token.", rich_help_panel=SECURITY)]
-Cert = Annotated[Path | None, Option(help="Our PEM certificate chain. Turns TLS on.", rich_help_panel=SECURITY)]
-Key = Annotated[Path | None, Option(help="The certificate's PEM key.", rich_help_panel=SECURITY)]
-CA = Annotated[Path | None, Option(help="Trust peers that this CA signed. Turns TLS on.", rich_help_panel=SECURITY)]
-UseTLS = Annotated[bool, Option("--tls", help="Use TLS, trusting the system's CAs.", rich_help_panel=SECURITY)]
+TokenFile = Annotated[Path | None, Option(help="A file that holds the bearer token.")]
+Cert = Annotated[Path | None, Option(help="Our PEM certificate chain. Turns TLS on.")]
+Key = Annotated[Path | None, Option(help="The certificate's PEM key.")]
+CA = Annotated[Path | None, Option(help="Trust peers that this CA signed. Turns TLS on.")]
+UseTLS = Annotated[bool, Option("--tls", help="Use TLS, trusting the system's CAs.")]
 
 
 def flags_of(settings: type) -> dict[str, inspect.Parameter]:
@@ -171,7 +171,7 @@ def tls_config(ca: Path | None, cert: Path | None, key: Path | None, on: bool = 
     return TLS(ca, cert, key) if on or ca or cert or key else None
 
 
-def one_model(source: str | None, model: str) -> str:
+def one_model(source: str | None, model: str | None) -> str | None:
     """Return the model that a command was given, as its argument or with --model."""
-    require(source is None or model in (TARGET, source), "give the model once: as MODEL or with --model")
+    require(source is None or model in (None, source), "give the model once: as MODEL or with --model")
     return source or model

@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from typer import Exit
 
 from draftwire.errors import DraftwireError
+from draftwire.progress import TaskProgress
+from draftwire_cli import progress_line
 
 Flags = Mapping[str, object]
 
@@ -106,9 +108,13 @@ class Processes:
 
 
 class ServiceReport(NamedTuple):
-    """One report of a service: `start_drafter`, `note`, `serving` or `error`, and last its exit `status`."""
+    """One report of a service: `note`, `serving` or `error`, and last its exit `status`.
+
+    The verifier also says when to `start_drafter` and `stop_drafter` for a model.
+    """
 
     service: str
+    target: str  # the model that a drafter is for
     fields: dict[str, Any]
 
     def check(self) -> None:
@@ -122,40 +128,52 @@ class ServiceReport(NamedTuple):
 
 
 class Pair(Processes):
-    """A verifier and perhaps a drafter, each a process that loads its own model.
+    """A verifier, and perhaps a drafter for each of its models. Each is a process.
 
-    The drafter starts once the verifier has downloaded its weights and found that it needs one. Requests are then
-    served sooner, and a terminal shows one progress bar at a time.
+    A drafter starts once the verifier has downloaded the target's weights and found that it needs one, so that requests
+    are served sooner.
     """
 
-    def __init__(self, verifier: Flags, drafter: Flags | None, environment: Mapping[str, str]) -> None:
+    def __init__(self, verifier: Flags, drafters: Sequence[Flags], environment: Mapping[str, str]) -> None:
         super().__init__()
-        self._flags = {"verifier": {**verifier}}
-        if drafter:
-            self._flags["verifier"]["pair_drafter"] = drafter["model"]
-            self._flags["drafter"] = {**drafter}
+        self._verifier_flags = {**verifier, "pair_drafter": drafters[0]["model"] if drafters else None}
+        self._drafter_flags = {flags["target"]: flags for flags in drafters}
         self._environment = environment
-        self._reports: queue.Queue[ServiceReport] = queue.Queue()
-        self.services: dict[str, subprocess.Popen[bytes]] = {}
+        self._reports: queue.Queue[tuple[subprocess.Popen[bytes], ServiceReport]] = queue.Queue()
+        self.drafters: dict[str, subprocess.Popen[bytes]] = {}  # by target, while it is loaded
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self.launch("verifier")
+        self.verifier = self._launch("verifier", "", self._verifier_flags)
         return self
 
-    def next_report(self, timeout: float | None = None) -> ServiceReport:
-        """Wait for a service's next report, and start the drafter if it says to. Raise queue.Empty after `timeout`."""
-        report = self._reports.get(timeout=timeout)
-        if report.fields.get("start_drafter") and "drafter" in self._flags:
-            self.launch("drafter")
-        return report
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        progress_line.clear()
 
-    def launch(self, service: str) -> None:
-        if ended := self.services.get(service):
+    def next_report(self, timeout: float | None = None) -> ServiceReport:
+        """Wait for a service's next report, and do what it asks. Raise queue.Empty after `timeout`."""
+        child, report = self._reports.get(timeout=timeout)
+        fields = report.fields
+        if "progress" in fields:
+            progress_line.show(TaskProgress(*fields["progress"]))
+        if "status" in fields:
+            progress_line.clear()
+        if fields.get("start_drafter") in self._drafter_flags:
+            self.launch_drafter(fields["start_drafter"])
+        if unwanted := self.drafters.pop(fields.get("stop_drafter", ""), None):
+            unwanted.terminate()
+        is_current = child in (self.verifier, *self.drafters.values())
+        return report if is_current else report._replace(fields={})
+
+    def launch_drafter(self, target: str) -> None:
+        for ended in [child for child in self.children if child is not self.verifier and child.poll() is not None]:
             with ended:
                 self.children.remove(ended)
-        child = self.start(service, {**self._flags[service], "report": True}, self._environment)
-        self.services[service] = child
+        self.drafters[target] = self._launch("drafter", target, self._drafter_flags[target])
+
+    def _launch(self, service: str, target: str, flags: Flags) -> "subprocess.Popen[bytes]":
+        child = self.start(service, {**flags, "report": True}, self._environment)
         assert child.stdout
         pipe = os.dup(child.stdout.fileno())
 
@@ -163,7 +181,8 @@ class Pair(Processes):
             with open(pipe, "rb") as lines:
                 for line in lines:
                     if line.startswith(b'{"'):  # not what a library printed before the service took its output over
-                        self._reports.put(ServiceReport(service, json.loads(line)))
-            self._reports.put(ServiceReport(service, {"status": child.wait()}))
+                        self._reports.put((child, ServiceReport(service, target, json.loads(line))))
+            self._reports.put((child, ServiceReport(service, target, {"status": child.wait()})))
 
         threading.Thread(target=listen, daemon=True).start()
+        return child

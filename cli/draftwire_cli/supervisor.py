@@ -5,9 +5,12 @@ import logging
 import os
 import queue
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from draftwire.inputs.address import Address
+from draftwire_cli import progress_line
 from draftwire_cli.pair import Pair, ServiceReport, describe_end
 
 log = logging.getLogger(__name__)
@@ -20,6 +23,7 @@ _HANDSHAKE_SECONDS = 0.5
 
 def say(text: str) -> None:
     """Print to standard output, so that standard error holds only logs."""
+    progress_line.clear()
     with contextlib.suppress(OSError):
         os.write(1, f"{text}\n".encode(errors="replace"))
 
@@ -43,14 +47,19 @@ def _urls(report: ServiceReport) -> str:
     return "\n".join(["", "Ready.", *lines, ""])
 
 
+@dataclass
+class _DrafterState:
+    error: str = ""
+    serving_since: float | None = None
+    retry_seconds: float = _FIRST_RETRY_SECONDS
+
+
 class Supervisor:
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
         self._timers: dict[str, tuple[float, Callable[[], None]]] = {}
         self._verifier_serving: ServiceReport | None = None
-        self._drafter_error = ""
-        self._drafter_serving_since: float | None = None
-        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._drafters: defaultdict[str, _DrafterState] = defaultdict(_DrafterState)
 
     def run(self) -> None:
         """Return when the verifier has ended. Raise if it could not start."""
@@ -65,8 +74,11 @@ class Supervisor:
                 self._on_drafter_report(report)
             elif "serving" in report.fields:
                 self._verifier_serving = report
-                is_loading = len(self._pair.services) > 1 and not self._drafter_serving_since
+                is_loading = any(not self._drafters[target].serving_since for target in self._pair.drafters)
                 self._announce_after(_ANNOUNCE_DELAY_SECONDS if is_loading else _HANDSHAKE_SECONDS)
+            elif target := report.fields.get("stop_drafter"):
+                self._timers.pop(f"restart {target}", None)
+                self._drafters.pop(target, None)
             elif not self._verifier_serving:
                 report.check()
             elif "status" in report.fields:
@@ -80,20 +92,21 @@ class Supervisor:
         self._timers["announce"] = (time.monotonic() + seconds, lambda: say(urls))
 
     def _on_drafter_report(self, report: ServiceReport) -> None:
+        drafter = self._drafters[report.target]
         if "serving" in report.fields:
-            self._drafter_serving_since = time.monotonic()
+            drafter.serving_since = time.monotonic()
             if "announce" in self._timers:
                 self._announce_after(_HANDSHAKE_SECONDS)
         elif "error" in report.fields:
-            self._drafter_error = report.fields["error"]
+            drafter.error = report.fields["error"]
         elif "status" in report.fields:
-            self._restart_later(self._drafter_error or describe_end("drafter", report.fields["status"]))
+            self._restart_later(report.target, drafter.error or describe_end("drafter", report.fields["status"]))
 
-    def _restart_later(self, reason: str) -> None:
-        now = time.monotonic()
-        if self._drafter_serving_since and now - self._drafter_serving_since > _STABLE_SECONDS:
-            self._retry_seconds = _FIRST_RETRY_SECONDS
-        log.warning("serving without the drafter, which starts again in %g s: %s", self._retry_seconds, reason)
-        self._timers["restart"] = (now + self._retry_seconds, lambda: self._pair.launch("drafter"))
-        self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
-        self._drafter_error, self._drafter_serving_since = "", None
+    def _restart_later(self, target: str, reason: str) -> None:
+        now, drafter = time.monotonic(), self._drafters[target]
+        was_stable = drafter.serving_since and now - drafter.serving_since > _STABLE_SECONDS
+        seconds = _FIRST_RETRY_SECONDS if was_stable else drafter.retry_seconds
+        message = "serving without the drafter, which starts again in %g s: %s"
+        log.warning(message, seconds, reason, extra={"fields": {"model": target}})
+        self._timers[f"restart {target}"] = (now + seconds, lambda: self._pair.launch_drafter(target))
+        self._drafters[target] = _DrafterState(retry_seconds=min(2 * seconds, _MAX_RETRY_SECONDS))

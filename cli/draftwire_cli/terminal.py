@@ -3,21 +3,25 @@
 import contextlib
 import datetime
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress
 from rich.segment import Segment, Segments
 from rich.style import Style
 
 from draftwire.serving.logs import printable
+from draftwire_cli import progress_line
 
 if TYPE_CHECKING:
     from draftwire import Completion
 
 _OUT, _ERR = Console(), Console(stderr=True)
 _MIN_BAR_MILLISECONDS = 1000
+_TAB_CELLS = 8
 
 
 def _write(console: Console, text: str, style: str = "none") -> None:
@@ -27,7 +31,52 @@ def _write(console: Console, text: str, style: str = "none") -> None:
 
 
 def note(text: str) -> None:
+    progress_line.clear()
     _write(_ERR, f"{text}\n", "dim")
+
+
+class _WordWrapper:
+    """Prints streamed text, and on a terminal starts a new line before a word that would not fit."""
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._column = console, 0
+        self._word: list[tuple[str, str]] = []  # each part with its style; it waits until its end has come
+
+    def write(self, text: str, style: str = "none") -> None:
+        if not self._console.is_terminal:
+            _write(self._console, text)
+            return
+        for part in re.findall(r"\s|\S+", text):
+            if part.isspace():
+                self.flush()
+                self._write_space(part, style)
+                continue
+            self._word.append((part, style))
+            is_unspaced_script = cell_len(part) > len(part)
+            if is_unspaced_script or self._word_cells >= self._console.width:
+                self.flush()
+
+    @property
+    def _word_cells(self) -> int:
+        return sum(cell_len(part) for part, _ in self._word)
+
+    def _write_space(self, space: str, style: str) -> None:
+        if space == "\n" or self._column >= self._console.width:
+            space, self._column = "\n", 0
+        else:
+            self._column += _TAB_CELLS - self._column % _TAB_CELLS if space == "\t" else 1
+        _write(self._console, space, style)
+
+    def flush(self) -> None:
+        width = self._console.width
+        if self._column + self._word_cells > width > self._word_cells > 0:
+            self._write_space("\n", "none")
+        for part, style in self._word:
+            _write(self._console, part, style)
+        self._column += self._word_cells
+        if self._column > width:  # the terminal has broken a long word
+            self._column %= width
+        self._word.clear()
 
 
 def show_progress(pieces: "Iterable[Completion]") -> "Iterator[Completion]":
@@ -50,17 +99,21 @@ def show_progress(pieces: "Iterable[Completion]") -> "Iterator[Completion]":
 
 def print_pieces(pieces: "Iterable[Completion]") -> "Iterator[Completion]":
     """Print and yield each piece. Accepted drafts are green, and reasoning goes dim to standard error."""
-    thinking = False
-    for piece in pieces:
-        _write(_ERR, piece.reasoning[: piece.accepted_reasoning_chars], "dim green")
-        _write(_ERR, piece.reasoning[piece.accepted_reasoning_chars :], "dim")
-        thinking = thinking or bool(piece.reasoning)
-        if thinking and piece.text:
-            thinking = False
-            _write(_ERR, "\n\n")
-        _write(_OUT, piece.text[: piece.accepted_chars], "green")
-        _write(_OUT, piece.text[piece.accepted_chars :])
-        yield piece
+    thinking, reasoning, answer = False, _WordWrapper(_ERR), _WordWrapper(_OUT)
+    try:
+        for piece in pieces:
+            reasoning.write(piece.reasoning[: piece.accepted_reasoning_chars], "dim green")
+            reasoning.write(piece.reasoning[piece.accepted_reasoning_chars :], "dim")
+            thinking = thinking or bool(piece.reasoning)
+            if thinking and piece.text:
+                thinking = False
+                reasoning.write("\n\n")
+            answer.write(piece.text[: piece.accepted_chars], "green")
+            answer.write(piece.text[piece.accepted_chars :])
+            yield piece
+    finally:
+        reasoning.flush()
+        answer.flush()
     _write(_OUT, "\n")
 
 

@@ -39,7 +39,9 @@ def health(
 
 def conform(
     address: Service,
-    model: Annotated[str | None, Option(help="The target, which a drafter that taps layers needs.")] = None,
+    model: Annotated[
+        str | None, Option("--model", "-m", help="The target, which a drafter that taps layers needs.")
+    ] = None,
     tokenizer: options.Tokenizer = None,
     timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for each reply.")] = 10,
     token_file: options.TokenFile = None,
@@ -67,7 +69,7 @@ def conform(
 
 def rank_vocabulary(
     corpus: Annotated[list[Path], Argument(help="Text files that are like the answers you expect.")],
-    model: Annotated[str, Option(help="The model whose tokenizer to use.")] = options.DRAFTER,
+    model: Annotated[str, Option("--model", "-m", help="The model whose tokenizer to use.")] = options.DRAFTER,
     size: Annotated[int, Option(min=1, help="How many token ids to keep.")] = 16384,
     tokenizer: options.Tokenizer = None,
 ) -> None:

@@ -24,7 +24,7 @@ from draftwire.errors import Code, DraftwireError
 from draftwire.serving.grpc_guard import GrpcGuard
 from draftwire.serving.http_guard import HttpGuard
 from draftwire.serving.listeners import HttpListener, grpc_server, max_connections
-from draftwire.serving.metrics import Metrics
+from draftwire.serving.metrics import Metrics, process_registry
 from draftwire.serving.request_log import RequestLog
 from draftwire.serving.security import Security
 
@@ -100,8 +100,8 @@ class Host(Generic[S]):
         return JSONResponse({"status": self._health_problem or "ok"}, 503 if self._health_problem else 200)
 
     async def _metrics_route(self, request: Request) -> Response:
-        body = generate_latest(self._service.metrics.registry) if self._service else b""
-        return Response(body, media_type=CONTENT_TYPE_LATEST)
+        registries = [process_registry, self._service.metrics.registry] if self._service else []
+        return Response(b"".join(map(generate_latest, registries)), media_type=CONTENT_TYPE_LATEST)
 
     def finish_request(self, record: RequestLog) -> None:
         record.write()
@@ -142,7 +142,7 @@ class Host(Generic[S]):
         for kind, text, each in (("http", settings.http_listen, app), ("metrics", settings.metrics_listen, metrics)):
             if text and each:
                 guarded = HttpGuard(each, settings.security, self.finish_request, is_metrics=each is metrics)
-                listener = HttpListener(text, guarded, settings.security, max_connections(kind))
+                listener = HttpListener(text, f"--{kind}-listen", guarded, settings.security, max_connections(kind))
                 self.addresses[kind] = str(listener.address)
                 stack.push_async_callback(self._stop_listener, listener)
 
@@ -151,9 +151,9 @@ class Host(Generic[S]):
     ) -> None:
         settings = self.settings
         credentials, guard = settings.security.grpc_credentials(), GrpcGuard(settings.security, self.finish_request)
-        ports = {"grpc": grpc_server(settings.listen, settings.max_message_bytes, credentials, [guard])}
+        ports = {"grpc": grpc_server(settings.listen, "--listen", settings.max_message_bytes, credentials, [guard])}
         if settings.health_listen:
-            ports["health"] = grpc_server(settings.health_listen, _MAX_HEALTH_MESSAGE_BYTES)
+            ports["health"] = grpc_server(settings.health_listen, "--health-listen", _MAX_HEALTH_MESSAGE_BYTES)
         register(ports["grpc"][0])
         services = descriptor_pool.Default().FindServiceByName(name).file.services_by_name.values()
         names = [*(each.full_name for each in services), health.SERVICE_NAME, reflection.SERVICE_NAME]

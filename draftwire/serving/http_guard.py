@@ -57,7 +57,7 @@ class HttpGuard:
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, record = Headers(scope=scope), scope["record"]
-        is_page = record.route in ("/", "/static/{name}") and scope["method"] in ("GET", "HEAD")
+        is_page = record.route in ("/", "/static/{name:path}") and scope["method"] in ("GET", "HEAD")
         next_app: ASGIApp = self._app
         try:
             if not is_page and record.route != "/health":

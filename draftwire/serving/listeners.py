@@ -34,14 +34,16 @@ def max_connections(port: str) -> int:
     return min(_MAX_FILES, files if files > 0 else _MAX_FILES) // {"http": 2, "grpc": 4, "metrics": 8}[port]
 
 
-def _bind(text: str) -> socket.socket:
+def _bind(text: str, flag: str) -> socket.socket:
     address = Address.parse(text)
     try:
         family, _, _, _, where = min(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))  # IPv4 first
         listener = socket.create_server(where, family=family, backlog=2048, dualstack_ipv6=where[0] == "::")
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0].lower()
-        raise DraftwireError(f"cannot listen on {address}: {reason}", Code.UNAVAILABLE) from None
+        raise DraftwireError(
+            f"cannot listen on {address}: {reason}; choose another with {flag}", Code.UNAVAILABLE
+        ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -52,11 +54,12 @@ def _bound_address(listener: socket.socket) -> Address:
 
 def grpc_server(
     text: str,
+    flag: str,
     max_message_bytes: int,
     credentials: grpc.ServerCredentials | None = None,
     guards: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> tuple[grpc.aio.Server, Address]:
-    with _bind(text) as probe:  # gRPC's own error does not say why it could not bind
+    with _bind(text, flag) as probe:  # gRPC's own error does not say why it could not bind
         address = _bound_address(probe)
     options = [*_GRPC_OPTIONS, ("grpc.max_allowed_incoming_connections", max_connections("grpc"))]
     options.append(("grpc.max_receive_message_length", max_message_bytes))
@@ -65,13 +68,13 @@ def grpc_server(
     try:
         port = server.add_secure_port(wanted, credentials) if credentials else server.add_insecure_port(wanted)
     except RuntimeError:
-        raise DraftwireError(f"cannot listen on {wanted}", Code.UNAVAILABLE) from None
+        raise DraftwireError(f"cannot listen on {wanted}; choose another with {flag}", Code.UNAVAILABLE) from None
     return server, address._replace(port=port)
 
 
 class HttpListener(uvicorn.Server):
-    def __init__(self, text: str, app: ASGIApp, security: Security, max_connections: int) -> None:
-        limiter = ConnectionLimiter(_bind(text), max_connections)
+    def __init__(self, text: str, flag: str, app: ASGIApp, security: Security, max_connections: int) -> None:
+        limiter = ConnectionLimiter(_bind(text, flag), max_connections)
         self.address = _bound_address(limiter)
         config = uvicorn.Config(
             limiter.track(app),

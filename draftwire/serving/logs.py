@@ -7,6 +7,7 @@ import re
 import threading
 from datetime import UTC, datetime
 
+ERASE_LINE = "\r\x1b[K"
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
 _MAX_WAITING_LINES = 4096
 _FLUSH_SECONDS = 1.0
@@ -60,7 +61,7 @@ class _QueuedHandler(logging.Handler):
             line = self._lines.get()
             try:  # not through sys.stderr, whose lock other threads would then wait for
                 with open(2, "w", errors="backslashreplace", closefd=False) as stream:
-                    stream.write(f"{line}\n")
+                    stream.write(f"{ERASE_LINE * stream.isatty()}{line}\n")  # a progress bar may be on that line
             except OSError:
                 self.num_dropped += 1
             self._lines.task_done()

@@ -21,13 +21,17 @@ class _LogCollector(Collector):
         yield CounterMetricFamily("draftwire_log_lines_dropped", meaning, logs.handler.num_dropped)
 
 
+process_registry = CollectorRegistry()
+"""The series of the process itself, which every service shows beside its own."""
+ProcessCollector(registry=process_registry)
+process_registry.register(_LogCollector())
+
+
 class Metrics:
-    """One registry for each server. Every label value is ours, and every series exists from the start."""
+    """A registry of series. Every label value is ours, and every series exists from the start."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self.registry.register(_LogCollector())
 
     def counter(self, name: str, meaning: str, **labels: str) -> Counter:
         counter = Counter(f"draftwire_{name}", meaning, list(labels), registry=self.registry)

@@ -15,7 +15,7 @@ from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.inputs.file_version import FileVersion, file_version
 from draftwire.inputs.textfile import read_json_object
 from draftwire.provider import TargetView
-from draftwire.sources import head_kinds, locating, ollama
+from draftwire.sources import head_kinds, installed, locating, ollama
 from draftwire.sources.gguf.header import read_header
 from draftwire.sources.gguf.tokenizer import GgufTokenizer
 from draftwire.sources.gguf_model import open_gguf
@@ -32,6 +32,15 @@ METADATA_FILES = (*_USUAL_FILES, "chat_template.json")  # the last is fetched on
 
 def read_config(name: str, headers_only: bool = False) -> dict[str, Any]:
     """Read the config of a model or of a head, and refuse a kind of head that does not load."""
+    try:
+        return _read_config(name, headers_only)
+    except DraftwireError as error:
+        if error.code in (Code.NOT_FOUND, Code.UNAVAILABLE) and (advice := installed.suggestion(name)):
+            raise DraftwireError(f"{error.message.removesuffix('.')}.{advice}", error.code) from None
+        raise
+
+
+def _read_config(name: str, headers_only: bool) -> dict[str, Any]:
     if file := find_file(name, headers_only):
         return dict(open_gguf(file).config)
     if not (path := find_folder(name, ["config.json"]) / "config.json").is_file():

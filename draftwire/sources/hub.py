@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from draftwire import progress
 from draftwire.errors import Code, DraftwireError, first_line
 from draftwire.sources.gguf.header import copy_header
 from draftwire.sources.hub_calls import RETRIED_STATUSES, http_error, with_deadline, with_retries
@@ -30,21 +31,19 @@ _MAX_SAFETENSORS_HEADER_BYTES = 100_000_000  # as in the safetensors library
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 
 
-class _DownloadBar(tqdm):
-    """Shows only the Hub client's bar that counts bytes. It starts after a second, so a cached model shows none."""
+def _byte_counter(advance: Callable[[float], None]) -> type[tqdm]:
+    """Return a class of bars for the Hub client that draws nothing, and passes on the bytes that are written."""
 
-    label = ""
+    class Counter(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self._counts_bytes = kwargs.get("unit") == "B" and not str(kwargs.get("name")).endswith("transfer")
+            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs |= {"desc": self.label, "bar_format": None, "delay": 1.0}
-        if kwargs.get("unit") != "B" or str(kwargs.get("name")).endswith("transfer"):
-            kwargs["disable"] = True
-        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        def update(self, n: float | None = 1) -> None:
+            if self._counts_bytes and n:
+                advance(n)
 
-    def set_description(self, *_: Any, **__: Any) -> None:
-        """Ignore the Hub client's descriptions, which name its own stages."""
-
-    set_description_str = set_postfix_str = set_description
+    return Counter
 
 
 class Listing(NamedTuple):
@@ -104,13 +103,14 @@ class Repository:
         """Download the matching files if need be, and return their folder."""
         commit, sizes, _ = self.listing
         files = [file for file in sizes if any(fnmatchcase(file, pattern) for pattern in patterns)]
-        if absent := [glob.escape(file) for file in files if not (self.folder / file).is_file()]:
-            bar = type("Bar", (_DownloadBar,), {"label": f"Downloading {self._id}"})
-            options: dict[str, Any] = {"revision": commit, "allow_patterns": absent, "tqdm_class": bar}
-            with self._translate_errors():
+        if absent := [file for file in files if not (self.folder / file).is_file()]:
+            nbytes = sum(sizes[file] for file in absent)
+            label = f"Downloading {self._id} ({nbytes / 1e9:.2f} GB)"
+            options: dict[str, Any] = {"revision": commit, "allow_patterns": [*map(glob.escape, absent)]}
+            with self._translate_errors(), progress.task(label, nbytes) as advance:
                 if self._unreachable:
                     raise OSError(f"{absent[0]} is not in the cache, and {first_line(self._unreachable)}")
-                with_retries(lambda: hub.snapshot_download(self._id, **options))
+                with_retries(lambda: hub.snapshot_download(self._id, tqdm_class=_byte_counter(advance), **options))
         # The reference moves only once the new commit has its weights, so that the old one works offline until then.
         has_weights = any(file.endswith(_WEIGHT_SUFFIXES) for file in files)
         if files and commit != self._revision and (has_weights or not self._ref.is_file()):

@@ -76,10 +76,10 @@ def _is_head(file: str) -> bool:
     return file.rpartition("/")[2].lower().startswith(head_kinds.FILE_PREFIXES)
 
 
-def _gguf_models(name: str, heads: bool = False) -> dict[str, dict[str, int]]:
+def _gguf_models(sizes: Mapping[str, int], heads: bool = False) -> dict[str, dict[str, int]]:
     """Return the size of each GGUF model's files, or each head's, by its name without a suffix."""
     found: dict[str, dict[str, int]] = {}
-    for file, size in sorted(_file_sizes(name).items()):
+    for file, size in sorted(sizes.items()):
         if file.endswith(".gguf") and not _NOT_A_MODEL.search(file) and _is_head(file) == heads:
             found.setdefault(SPLIT_SUFFIX.sub("", file).removesuffix(".gguf"), {})[file] = size
     return found
@@ -102,11 +102,21 @@ def _shortest_tags(models: Sequence[str]) -> dict[str, str]:
     return tags
 
 
+def gguf_tags(sizes: Mapping[str, int]) -> dict[str, dict[str, int]]:
+    """Return the files of each GGUF model and head, by a tag that also selects it among files that are not listed."""
+    models, tags = _gguf_models(sizes), {}
+    for model, files in (models | _gguf_models(sizes, heads=True)).items():
+        found = _QUANTIZATION.search(model)
+        is_unique = found and model in models and _models_with_tag(list(models), found[0][1:]) == [model]
+        tags[found[0][1:] if found and is_unique else model] = files
+    return tags
+
+
 def _choose_gguf(name: str, tag: str) -> dict[str, int]:
-    models = _gguf_models(name, heads=_is_head(tag))
+    models = _gguf_models(_file_sizes(name), heads=_is_head(tag))
     is_listed = _repository(name).listing.is_complete
     if not models and is_listed:  # a repository of heads alone
-        models = _gguf_models(name, heads=True)
+        models = _gguf_models(_file_sizes(name), heads=True)
     require(models, f"{name!r} has no GGUF file", Code.NOT_FOUND)
     found = _models_with_tag(list(models), tag)
     if not is_listed:  # the file that the tag means may be one that is not in the cache
@@ -123,11 +133,13 @@ def _choose_gguf(name: str, tag: str) -> dict[str, int]:
 def heads_beside(name: str) -> list[str]:
     """Return the name of an MTP and of an EAGLE-3 file that are published beside a GGUF model, where there are any."""
     if chosen := _parse_hub_gguf(name):
-        heads = _gguf_models(chosen[0], heads=True)
+        heads = _gguf_models(_file_sizes(chosen[0]), heads=True)
         location = f"{chosen[0]}:"
     elif (path := _local_path(name)) and path.is_file():
         own = _QUANTIZATION.sub("", SPLIT_SUFFIX.sub("", path.name).removesuffix(".gguf")).lower()
-        in_folder = _gguf_models(str(path.parent), heads=True).items()  # which may hold those of other models
+        in_folder = _gguf_models(
+            _file_sizes(str(path.parent)), heads=True
+        ).items()  # which may hold those of other models
         heads = {head: files for head, files in in_folder if _QUANTIZATION.sub("", head).lower().endswith(f"-{own}")}
         location = f"{path.parent}/"
     else:
@@ -143,7 +155,7 @@ def heads_beside(name: str) -> list[str]:
 def missing_file_error(name: str, file: str) -> DraftwireError:
     """Return the error for a missing file. It lists the GGUF files, which such a model often has instead."""
     advice = ""
-    if models := _gguf_models(name):
+    if models := _gguf_models(_file_sizes(name)):
         files = [min(files) for files in models.values()]
         form, choices = (
             (f"{name}/FILE", files) if _local_path(name) else (f"{name}:TYPE", _shortest_tags(list(models)).values())
@@ -191,17 +203,20 @@ def weight_bytes(name: str) -> int | None:
             return sum(_choose_gguf(*chosen).values())
         if file := find_file(name):
             return sum(part.stat().st_size for part in open_gguf(file).files)
-        sizes = _file_sizes(name)
+        return safetensors_bytes(_file_sizes(name)) or None
     except DraftwireError:
         return None
+
+
+def safetensors_bytes(sizes: Mapping[str, int]) -> int:
     shards = (size for file, size in sizes.items() if re.fullmatch(r"model[^/]*\.safetensors", file))
-    return sizes.get(SINGLE_FILE) or sum(shards) or None
+    return sizes.get(SINGLE_FILE) or sum(shards)
 
 
 def smaller_quantizations(name: str, max_bytes: int) -> list[str]:
     """Return the quantisations in the same repository that fit in `max_bytes`, largest first."""
     if not (chosen := _parse_hub_gguf(name)):
         return []
-    sizes = {model: sum(files.values()) for model, files in _gguf_models(chosen[0]).items()}
+    sizes = {model: sum(files.values()) for model, files in _gguf_models(_file_sizes(chosen[0])).items()}
     tags, fitting = _shortest_tags(list(sizes)), [model for model in sizes if sizes[model] <= max_bytes]
     return [f"{chosen[0]}:{tags[model]}" for model in sorted(fitting, key=sizes.__getitem__, reverse=True)]

@@ -67,14 +67,30 @@ def _read_manifest(store: Path, path: Path) -> OllamaModel:
     return OllamaModel(layers)
 
 
+def _stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    return [Path(store).expanduser() for store in ([chosen] if chosen else ["~/.ollama/models", _SERVICE_STORE])]
+
+
+def manifests() -> dict[str, Path]:
+    """Return the manifest of each model in the store, by the model's shortest name."""
+    found: dict[str, Path] = {}
+    for store in _stores():
+        for folder, host in _MANIFEST_FOLDERS.items():
+            for path in (store / folder).glob("*/*/*/[!.]*") if os.access(store / folder, os.R_OK) else ():
+                name = path.parent.relative_to(store / folder).as_posix()
+                short = name.removeprefix(f"{host}/library/").removeprefix(f"{host}/")
+                found.setdefault(f"{PREFIX}{short}:{path.name}", path)
+    return found
+
+
 def find_model(name: str) -> OllamaModel:
     if not (parsed := _NAME.fullmatch(short := name.removeprefix(PREFIX))):
         raise DraftwireError(f"model {name!r} is not of the form {PREFIX}NAME:TAG")
     given = [*parsed[1].split("/"), parsed[2] or "latest"]
     if len(given) == 4 and given[0] in _MANIFEST_FOLDERS.values():
         del given[0]
-    chosen = os.environ.get("OLLAMA_MODELS")
-    stores = [Path(store).expanduser() for store in ([chosen] if chosen else ["~/.ollama/models", _SERVICE_STORE])]
+    stores = _stores()
     for store in stores:
         for folder, host in _MANIFEST_FOLDERS.items():
             if manifest := _find_in_any_case(store / folder, [*[host, "library"][: 4 - len(given)], *given]):

@@ -146,6 +146,7 @@ class GetInfoResponse(google.protobuf.message.Message):
     MECHANISMS_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The Draftwire version."""
     max_context: builtins.int
@@ -184,6 +185,10 @@ class GetInfoResponse(google.protobuf.message.Message):
     def limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The stated limits by name, such as "max_prompt_bytes"."""
 
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Every model of this server. The other fields describe the one that the call named."""
+
     def __init__(
         self,
         *,
@@ -199,9 +204,10 @@ class GetInfoResponse(google.protobuf.message.Message):
         mechanisms: collections.abc.Iterable[draftwire.v1.common_pb2.Mechanism.ValueType] | None = ...,
         adapters: collections.abc.Iterable[builtins.str] | None = ...,
         limits: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        models: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan", "target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "drafters", b"drafters", "eos_token_ids", b"eos_token_ids", "exact", b"exact", "kv_dtype", b"kv_dtype", "limits", b"limits", "max_context", b"max_context", "mechanisms", b"mechanisms", "plan", b"plan", "target", b"target", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "backend", b"backend", "drafters", b"drafters", "eos_token_ids", b"eos_token_ids", "exact", b"exact", "kv_dtype", b"kv_dtype", "limits", b"limits", "max_context", b"max_context", "mechanisms", b"mechanisms", "models", b"models", "plan", b"plan", "target", b"target", "version", b"version"]) -> None: ...
 
 global___GetInfoResponse = GetInfoResponse
 

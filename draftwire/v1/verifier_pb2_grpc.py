@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class VerifierServiceStub(object):
-    """Serves the target model to clients.
+    """Serves the target model to clients. Where there are several, the metadata "draftwire-model" names one, percent-encoded.
+    A call without it is for the first.
     """
 
     def __init__(self, channel):
@@ -63,7 +64,8 @@ class VerifierServiceStub(object):
 
 
 class VerifierServiceServicer(object):
-    """Serves the target model to clients.
+    """Serves the target model to clients. Where there are several, the metadata "draftwire-model" names one, percent-encoded.
+    A call without it is for the first.
     """
 
     def GetInfo(self, request, context):
@@ -138,7 +140,8 @@ def add_VerifierServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class VerifierService(object):
-    """Serves the target model to clients.
+    """Serves the target model to clients. Where there are several, the metadata "draftwire-model" names one, percent-encoded.
+    A call without it is for the first.
     """
 
     @staticmethod

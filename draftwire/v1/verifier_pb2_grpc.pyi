@@ -18,7 +18,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class VerifierServiceStub:
-    """Serves the target model to clients."""
+    """Serves the target model to clients. Where there are several, the metadata "draftwire-model" names one, percent-encoded.
+    A call without it is for the first.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     GetInfo: grpc.UnaryUnaryMultiCallable[
@@ -52,7 +54,9 @@ class VerifierServiceStub:
     """The text of token ids."""
 
 class VerifierServiceAsyncStub:
-    """Serves the target model to clients."""
+    """Serves the target model to clients. Where there are several, the metadata "draftwire-model" names one, percent-encoded.
+    A call without it is for the first.
+    """
 
     GetInfo: grpc.aio.UnaryUnaryMultiCallable[
         draftwire.v1.verifier_pb2.GetInfoRequest,
@@ -85,7 +89,9 @@ class VerifierServiceAsyncStub:
     """The text of token ids."""
 
 class VerifierServiceServicer(metaclass=abc.ABCMeta):
-    """Serves the target model to clients."""
+    """Serves the target model to clients. Where there are several, the metadata "draftwire-model" names one, percent-encoded.
+    A call without it is for the first.
+    """
 
     @abc.abstractmethod
     def GetInfo(

@@ -14,10 +14,10 @@ from draftwire.v1.verifier_pb2 import GenerateRequest
 class VerifierList:
     """A client's verifiers. It stays with one, to reuse its prefix cache, until that one is unavailable."""
 
-    def __init__(self, addresses: str | Sequence[str], token: str | None, tls: TLS | None) -> None:
+    def __init__(self, addresses: str | Sequence[str], token: str | None, tls: TLS | None, model: str | None) -> None:
         listed = addresses.split(",") if isinstance(addresses, str) else addresses
         require(listed, "give at least one address")
-        self.endpoints = [Endpoint(address.strip(), token, tls) for address in listed]
+        self.endpoints = [Endpoint(address.strip(), token, tls, model=model) for address in listed]
         self.current = 0
 
 

@@ -122,7 +122,7 @@ def test_a_refused_handshake_is_an_error_at_once(servers, plain):
             return (99,)
 
     with pytest.raises(DraftwireError, match="layer 99"):
-        _await_handshake(plain.client, servers.drafter(Deep()).address)
+        _await_handshake(plain.client, servers.drafter(Deep()).address, None)
 
 
 def test_chat_keeps_the_conversation(pair):
@@ -168,7 +168,7 @@ def test_ctrl_c_in_chat_stops_one_answer(servers, tiny):
         expect(b"\n> ")
         with engine_paused(server.service.engine):
             terminal.write(b"One\n")
-            eventually(server.service.busy)
+            eventually(server.registry.busy)
             chat.send_signal(signal.SIGINT)
             expect(b"stopped after 0 tokens")
         expect(b"\n> ")

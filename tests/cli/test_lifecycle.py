@@ -138,6 +138,6 @@ def test_an_idle_verify_row_does_not_hold_the_drain(servers, tiny):
     with verifier.client.verify() as stream:
         stream.send(Open(1, [5]), Step(1, [6]))
         assert not stream.receive(20).error and not stream.receive(20).error
-        assert verifier.service.busy()
+        assert verifier.registry.busy()
         LOOP.call_soon_threadsafe(verifier.host.stopping.set)
         verifier.ended.result(30)

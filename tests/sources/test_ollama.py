@@ -1,7 +1,5 @@
 """Models in Ollama's store: their manifests, their own GGUF keys and their Modelfiles' defaults."""
 
-import hashlib
-import json
 from pathlib import Path
 
 import pytest
@@ -14,29 +12,7 @@ from draftwire.sources.gguf.ollama_keys import translate_ollama_keys
 from support.families import native_family
 from support.gguf_files import write_gguf
 from support.models import decoder_of
-
-LIBRARY = "manifests/registry.ollama.ai/library"
-
-
-class Store:
-    def __init__(self, folder):
-        self.folder = folder
-        (folder / "blobs").mkdir()
-
-    def blob(self, content):
-        if not isinstance(content, bytes):
-            content = (content if isinstance(content, str) else json.dumps(content)).encode()
-        digest = hashlib.sha256(content).hexdigest()
-        (self.folder / f"blobs/sha256-{digest}").write_bytes(content)
-        return f"sha256:{digest}"
-
-    def manifest(self, **layers):
-        kind = "application/vnd.ollama.image."
-        return {"layers": [{"mediaType": kind + name, "digest": self.blob(each)} for name, each in layers.items()]}
-
-    def write(self, path, manifest):
-        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / path).write_text(json.dumps(manifest))
+from support.ollama_store import LIBRARY, Store
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -23,6 +24,7 @@ from draftwire.serving.host import Host, HostSettings
 from draftwire.serving.security import Security
 from draftwire_cli.services.build import build_drafter, build_verifier, load_provider, load_target
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
+from draftwire_cli.services.loaders import build_registry
 from draftwire_drafter import service as drafter_service
 from draftwire_verifier.api import service as verifier_service
 from draftwire_verifier.limits import Limits
@@ -195,8 +197,10 @@ class Servers(contextlib.ExitStack):
         timeouts = config.drain_seconds, config.stall_seconds
         host = HostSettings(ANY_PORT, ANY_PORT, ANY_PORT, security, *timeouts, config.limits.max_grpc_message_bytes)
         load = (lambda files, config: decoder) if decoder else load_target
-        server = self.add(InProcessService(verifier_service.serve, lambda: build_verifier(config, load), host))
-        if wait_for_drafter and server.service.info().plan.mode != "disabled":
+        build = functools.partial(build_registry, config, lambda each: build_verifier(each, load))
+        server = self.add(InProcessService(verifier_service.serve, build, host))
+        server.registry, server.service = server.service, server.service.models[0].verifier
+        if wait_for_drafter and server.service and server.service.info().plan.mode != "disabled":
             eventually(lambda: server.service.info().drafters)
         return server
 

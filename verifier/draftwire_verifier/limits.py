@@ -24,6 +24,7 @@ class Limits:
     max_http_body_values: int = 1 << 20
     max_http_body_depth: int = 200
     max_upload_seconds: int = 60
+    max_memory_wait_seconds: int = 120  # for other models to become idle, so that this one can load
     max_grpc_message_bytes: int = 16 << 20
     max_held_bytes: int = 256 << 20  # of all requests together, outside the KV cache
     max_prepare_seconds: int = 30  # of CPU, in a worker, like the next three

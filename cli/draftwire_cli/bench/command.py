@@ -15,6 +15,7 @@ from draftwire_cli.connection import Connection
 
 @options.with_flags(Connection)
 def bench(
+    source: options.Source = None,
     prompts: Annotated[
         Path, Option(help="Plain lines, or JSONL with prompt, messages or turns.", show_default="built in")
     ] = DEFAULT_PROMPTS,
@@ -43,6 +44,7 @@ def bench(
     require("none" not in (draft_model or []), "--draft-model none leaves nothing to compare")
     for path in (output, plot):
         require(path is None or (path.parent.is_dir() and not path.is_dir()), f"cannot write a file at {path}")
+    flags["model"] = options.one_model(source, flags["model"])
     connection = Connection(**flags)
     workload = Workload(read_prompts(prompts), max_tokens, temperature, connection.max_draft_tokens)
     connection = replace(connection, max_draft_tokens=connection.max_draft_tokens or None)
@@ -59,7 +61,7 @@ def bench(
     drafters: list[str | None] = [*draft_model] if draft_model else [None]
     for drafter in drafters:
         with connection.open(drafter) as client, Progress(console=console, transient=True, auto_refresh=False) as bar:
-            info = client.info()
+            info = client.info(timeout=None)  # a server may have to load the model
             name = info.drafters[0].model if info.drafters else "prompt lookup"
             problem = "the verifier has no drafter, so there is nothing to compare"
             require(info.drafters or not connection.address, problem, Code.FAILED_PRECONDITION)

@@ -56,7 +56,6 @@ def load_provider(config: DrafterConfig, say: Callable[[str], None] = log.info) 
             threads=config.threads,
             quantization=config.quantization,
             vocabulary_file=config.draft_vocabulary,
-            progress=not config.supervised,
         )
 
     def target() -> ModelFiles:
@@ -111,7 +110,7 @@ def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
     ops, ranks = open_ops(config.device, config.threads), Ranks.from_environment()
     quantization = None if config.quantization == "none" else FORMATS[config.quantization.upper()]
     if ranks.count == 1:
-        return load_model(files, ops, kv_dtype=config.kv_dtype, quantization=quantization, progress=True)
+        return load_model(files, ops, kv_dtype=config.kv_dtype, quantization=quantization)
 
     from draftwire.runtime.backends.sharded import ShardedOps
 
@@ -130,10 +129,10 @@ def build_verifier(
     tap_bytes = options.parse_size("--tap-buffer", config.tap_buffer)
     history_bytes = options.parse_size("--history-budget", config.history_budget)
     timeout = options.parse_draft_timeout(config.draft_timeout)
-    adapters, chat = _adapters(config), _chat(config)
+    adapters, chat = parse_adapters(config), _chat(config)
     plan = planning.plan_from_flags(config.drafter, config.plan, config.max_draft_tokens)
     memory = DeviceMemory.measure(config.device)
-    check_fit(config.model, memory, _drafts_here(plan), config.quantization, Ranks.from_environment().count)
+    check_fit(config.model, memory, drafts_here(plan), config.quantization, Ranks.from_environment().count)
     review = planning.review(config.model, plan, config.device, tokenizer=config.tokenizer)
     files = with_context_flags(review.admitted(), config)
     if config.pair_drafter and not _has_drafter(config.pair_drafter, files):
@@ -142,7 +141,7 @@ def build_verifier(
     link = _remote_link(plan, files, config)
     model = load(files, config)
     memory = DeviceMemory.measure(config.device)
-    caches = budgets.settings(memory.for_verifier_caches(_drafts_here(plan)), memory.is_gpu)
+    caches = budgets.settings(config.cache_bytes or memory.for_verifier_caches(drafts_here(plan)), memory.is_gpu)
     files_digest = files.config_digest + digest_files(files.weight_files()) if caches.folder else ""
     # Only a loaded model knows whether it can be tapped.
     unsupported = review.unsupported | ({} if model.supports_taps else {admission.Mechanism.Observation: "this target"})
@@ -181,7 +180,7 @@ def _has_drafter(name: str, target: ModelFiles) -> bool:
     return True
 
 
-def _drafts_here(plan: Plan) -> bool:
+def drafts_here(plan: Plan) -> bool:
     """Whether the plan's drafter shares this process's memory limit."""
     if isinstance(plan, External) and isinstance(plan.placement, Remote):
         return any(Address.parse(address).host in _LOOPBACK for address in plan.placement.addresses)
@@ -197,7 +196,7 @@ def _chat(config: VerifierConfig) -> ChatSettings:
     return ChatSettings(template, variables, config.generation_config, config.served_model_name or (), sampling)
 
 
-def _adapters(config: VerifierConfig) -> dict[str, str]:
+def parse_adapters(config: VerifierConfig) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for entry in config.adapter or []:
         name, _, source = entry.partition("=")
@@ -226,9 +225,7 @@ def _local_link(plan: Plan, draft: ProviderSpec, target: "Model", config: Verifi
 
     def load(local: DrafterConfig) -> tuple[str, Provider]:
         target_model = None if own_device else target
-        return draft.name, draft.build(
-            device=local.device, threads=local.threads, target_model=target_model, progress=True
-        )
+        return draft.name, draft.build(device=local.device, threads=local.threads, target_model=target_model)
 
     local = DrafterConfig(model=draft.name, device=own_device or config.device, threads=config.threads, supervised=True)
     local = replace(local, checkpoint_dir=config.checkpoint_dir, checkpoint_budget=config.checkpoint_budget)

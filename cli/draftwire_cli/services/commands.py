@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from draftwire.runtime.models.model import Model
     from draftwire.sources.files import ModelFiles
     from draftwire_drafter.engine import DraftEngine
+    from draftwire_verifier.api.models import ModelRegistry
     from draftwire_verifier.api.verifier import Verifier
 
 
@@ -35,7 +36,7 @@ def drafter(**flags: Any) -> None:
 
 @options.with_flags(VerifierConfig)
 def verifier(**flags: Any) -> None:
-    """Serve the target.
+    """Serve the target, or several.
 
     Bearer tokens can also come from DRAFTWIRE_VERIFIER_TOKEN and DRAFTWIRE_VERIFIER_DRAFTER_TOKEN.
     """
@@ -43,6 +44,7 @@ def verifier(**flags: Any) -> None:
     from draftwire_cli.services.auto import LOOKUP_NOTE
     from draftwire_cli.services.build import build_verifier, load_target
     from draftwire_cli.services.lifecycle import ServiceProcess
+    from draftwire_cli.services.loaders import build_registry
     from draftwire_verifier.api import service
 
     config = VerifierConfig(**flags)
@@ -51,22 +53,19 @@ def verifier(**flags: Any) -> None:
         files.weight_files()
         if config.pair_drafter == "auto" and not config.drafter:
             process.say(LOOKUP_NOTE)
-        process.tell_parent(start_drafter=bool(config.drafter))
+        if config.drafter:
+            process.tell_parent(start_drafter=config.model)
         return load_target(files, config)
 
-    def load() -> "Verifier":
-        loaded = build_verifier(config, fetch_and_load)
-        info = loaded.info()
-        process.loaded(
-            plan=info.plan.model_dump(),
-            max_draft_tokens=getattr(info.plan, "max_draft_tokens", 0),
-            max_context=info.max_context,
-            cache_bytes=loaded.cache_bytes,
-            threads=config.threads,
-            backend=info.backend,
-            exact=info.exact,
+    def load() -> "ModelRegistry":
+        registry = build_registry(
+            config,
+            load=lambda each: build_verifier(each, fetch_and_load),
+            release=lambda each: process.tell_parent(stop_drafter=each.model),
         )
-        return loaded
+        only = registry.models[0].verifier
+        process.loaded(threads=config.threads, **(_effective_settings(only) if only else {}))
+        return registry
 
     with ServiceProcess("verifier", config) as process:
         ranks = Ranks.from_environment()
@@ -75,6 +74,18 @@ def verifier(**flags: Any) -> None:
             _run_worker_rank(config)
         else:
             process.run(service.serve, load)
+
+
+def _effective_settings(loaded: "Verifier") -> dict[str, object]:
+    info = loaded.info()
+    return {
+        "plan": info.plan.model_dump(),
+        "max_draft_tokens": getattr(info.plan, "max_draft_tokens", 0),
+        "max_context": info.max_context,
+        "cache_bytes": loaded.cache_bytes,
+        "backend": info.backend,
+        "exact": info.exact,
+    }
 
 
 def _run_worker_rank(config: VerifierConfig) -> None:

@@ -12,6 +12,16 @@ from draftwire_verifier.limits import Limits
 if TYPE_CHECKING:
     from draftwire.compute import Compute
 
+FIRST_MODEL_FLAGS = (
+    "tokenizer",
+    "chat_template",
+    "adapter",
+    "served_model_name",
+    "yarn_factor",
+    "yarn_original_context",
+)
+SMALL_DRAFTER_BUDGETS = {"KV": 384 << 20, "PREFIX": 128 << 20}  # of each drafter, where there are several models
+
 Listen = Annotated[str, Option(help="HOST:PORT for gRPC.")]
 MetricsListen = Annotated[str, Option(help="HOST:PORT for /metrics, or off.")]
 
@@ -37,7 +47,7 @@ class ServiceConfig:
     health_listen: Annotated[str, Option(help="HOST:PORT for gRPC health checks alone, with no TLS, or off.")] = "off"
     token_file: Annotated[
         Path | None,
-        Option(help="A file with one token, or lines of NAME TOKEN.", rich_help_panel=options.SECURITY),
+        Option(help="A file with one token, or lines of NAME TOKEN."),
     ] = None
     tls_cert: options.Cert = None
     tls_key: options.Key = None
@@ -50,7 +60,7 @@ class ServiceConfig:
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig(ServiceConfig):
     device: Annotated[str, Option(help="A torch device, or cuda:last.")] = "cpu"
-    model: Annotated[str, Option(help=f"{options.DRAFTER_NAMES} With --target, auto chooses one.")]
+    model: Annotated[str, Option("--model", "-m", help=f"{options.DRAFTER_NAMES} With --target, auto chooses one.")]
     target: Annotated[str | None, Option(help="The model that it drafts for. auto and EAGLE-3 heads need it.")] = None
     listen: Listen = "127.0.0.1:50052"
     metrics_listen: MetricsListen = "127.0.0.1:9465"
@@ -69,6 +79,9 @@ class DrafterConfig(ServiceConfig):
 @dataclass(frozen=True, kw_only=True)
 class VerifierConfig(ServiceConfig):
     model: options.Model
+    other_model: Annotated[
+        list[str] | None, Option(help="One more target. May be repeated. Each then loads on its first request.")
+    ] = None
     drafter: Annotated[
         str | None, Option(help="HOST:PORT of drafters, with commas between. A name stands for all its addresses.")
     ] = None
@@ -124,14 +137,13 @@ class VerifierConfig(ServiceConfig):
     ] = 0
     cors_origin: Annotated[
         list[str] | None,
-        Option(
-            help="An origin whose pages may call the HTTP port, or *. May be repeated.",
-            rich_help_panel=options.SECURITY,
-        ),
+        Option(help="An origin whose pages may call the HTTP port, or *. May be repeated."),
     ] = None
     drafter_token_file: options.TokenFile = None
     drafter_tls_ca: options.CA = None
     drafter_tls_cert: options.Cert = None
     drafter_tls_key: options.Key = None
     pair_drafter: Annotated[str | None, Option(hidden=True)] = None  # the model that the parent starts at --drafter
+    other_drafter: Annotated[list[str] | None, Option(hidden=True)] = None  # as --drafter, for each --other-model
+    cache_bytes: int | None = None  # this model's share, where there are several
     limits: Limits = field(default_factory=Limits)  # for those that have no flag

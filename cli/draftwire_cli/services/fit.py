@@ -9,11 +9,20 @@ from draftwire_cli.services.memory import DeviceMemory
 _Q8_OF_16_BITS, _Q4_OF_16_BITS = 0.53, 0.3
 
 
+def _is_gguf(model: str) -> bool:
+    return ":" in model or os.path.isfile(os.path.expanduser(model))
+
+
+def loaded_weight_bytes(model: str, quantization: str) -> int:
+    """Return about how much memory a model's weights take, or 0 if that is unknown."""
+    is_quantized_at_load = quantization != "none" and not _is_gguf(model)
+    return int((weight_bytes(model) or 0) * (_Q8_OF_16_BITS if is_quantized_at_load else 1))
+
+
 def check_fit(model: str, memory: DeviceMemory, with_drafter: bool, quantization: str = "none", ranks: int = 1) -> None:
     """Refuse weights that leave no room for the process, a small KV cache, the drafter and other programs."""
-    stored = weight_bytes(model) or 0
-    is_gguf = ":" in model or os.path.isfile(os.path.expanduser(model))
-    loaded = stored * (_Q8_OF_16_BITS if quantization != "none" and not is_gguf else 1) / ranks
+    stored, is_gguf = weight_bytes(model) or 0, _is_gguf(model)
+    loaded = loaded_weight_bytes(model, quantization) / ranks
     weight_budget = memory.for_weights(with_drafter)
     if loaded <= weight_budget:
         return

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeVar
 
+from draftwire import progress
 from draftwire.errors import DraftwireError, first_line
 from draftwire.runtime.compute_queue import out_of_memory
 from draftwire.serving import logs
@@ -58,6 +59,7 @@ class ServiceProcess:
             threading.Thread(target=self._exit_with_parent, daemon=True).start()
             self._parent = os.dup(1) if self._config.report else None
             os.dup2(2, 1)  # whatever a provider prints is for the user
+            progress.listen(lambda report: self.tell_parent(progress=report))
         with contextlib.suppress(ValueError, OSError):  # macOS states a ceiling that it does not grant
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         gc.disable()  # imports make a million objects that last, and collections would walk them again and again

@@ -9,7 +9,7 @@ import psutil
 
 from draftwire.runtime.prefix.settings import CacheSettings
 from draftwire_cli import options
-from draftwire_cli.services.config import ServiceConfig
+from draftwire_cli.services.config import SMALL_DRAFTER_BUDGETS, ServiceConfig
 
 _MIN_CACHE_BYTES = 256 << 20
 _VERIFIER_PROCESS_BYTES = 400 << 20  # of Python, torch and the tokenizer
@@ -17,6 +17,8 @@ _LEFT_TO_OTHERS = 0.15  # of the memory: for the system, other programs and a pa
 _DRAFTER_PROCESS_BYTES = 640 << 20  # a small draft model's weights, and its process
 _DRAFTER_CACHE_SHARE = 0.1  # of the memory, beside a verifier
 _MAX_DRAFTER_CACHE_BYTES = 2560 << 20
+_MODEL_BYTES = 150 << 20  # of one among several models: its tokenizer and its workers
+_WANTED_CACHE_BYTES = 2 << 30  # rather than give a model less, another is unloaded
 
 
 def host_memory(root: Path = Path("/")) -> int:
@@ -57,21 +59,21 @@ class DeviceMemory:
         return min(int(self.total * _DRAFTER_CACHE_SHARE), _MAX_DRAFTER_CACHE_BYTES)
 
     @property
-    def _usable(self) -> int:
+    def usable(self) -> int:
         return int(self.total * (1 - _LEFT_TO_OTHERS))
 
     def for_weights(self, with_drafter: bool) -> int:
         """Return the most that a target's weights may take, if the caches are as small as they can be."""
         drafter = _DRAFTER_PROCESS_BYTES + _MIN_CACHE_BYTES if with_drafter else 0
-        return max(0, self._usable - drafter - _VERIFIER_PROCESS_BYTES - _MIN_CACHE_BYTES)
+        return max(0, self.usable - drafter - _VERIFIER_PROCESS_BYTES - _MIN_CACHE_BYTES)
 
     def for_verifier_caches(self, with_drafter: bool) -> int:
         drafter = _DRAFTER_PROCESS_BYTES + self._drafter_cache_bytes if with_drafter else 0
-        return max(self._usable - drafter - self.used, _MIN_CACHE_BYTES)
+        return max(self.usable - drafter - self.used, _MIN_CACHE_BYTES)
 
     def for_drafter_caches(self, beside_verifier: bool) -> int:
         most = self._drafter_cache_bytes if beside_verifier else _MAX_DRAFTER_CACHE_BYTES
-        return max(min(self._usable - self.used, most), _MIN_CACHE_BYTES)
+        return max(min(self.usable - self.used, most), _MIN_CACHE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,32 @@ class BudgetFlags:
         kv, prefix = (total if each is None else each for each in (kv, prefix))
         settings = CacheSettings(kv, prefix, total, given, folder=self.folder, disk_bytes=self.disk_bytes)
         return settings if is_gpu or self.prefix_bytes is not None else replace(settings, spare_bytes=_spare_host_bytes)
+
+
+class ModelShares:
+    """Divides the memory among several models. Each has its weights and its drafter, and the rest goes to caches."""
+
+    def __init__(self, memory: DeviceMemory) -> None:
+        self.capacity = memory.usable - _VERIFIER_PROCESS_BYTES
+        self._fixed_bytes: dict[str, int] = {}
+        self._needed_bytes: dict[str, int] = {}
+
+    def add(self, name: str, weight_bytes: int, with_drafter: bool, budgets: BudgetFlags) -> None:
+        drafter = _DRAFTER_PROCESS_BYTES + sum(SMALL_DRAFTER_BUDGETS.values()) if with_drafter else 0
+        given = (budgets.kv_bytes or 0) + (budgets.prefix_bytes or 0)
+        has_both = budgets.kv_bytes is not None and budgets.prefix_bytes is not None
+        self._fixed_bytes[name] = weight_bytes + drafter + _MODEL_BYTES
+        self._needed_bytes[name] = self._fixed_bytes[name] + (given if has_both else max(given, _WANTED_CACHE_BYTES))
+
+    def total_bytes(self, name: str) -> int:
+        """Return a model's share: its need and an equal part of the surplus, or else a whole fraction of the memory."""
+        needed, surplus = self._needed_bytes[name], self.capacity - sum(self._needed_bytes.values())
+        if surplus >= 0:
+            return needed + surplus // len(self._needed_bytes)
+        return self.capacity // max(1, self.capacity // needed)
+
+    def cache_bytes(self, name: str) -> int:
+        return max(self.total_bytes(name) - self._fixed_bytes[name], _MIN_CACHE_BYTES)
 
 
 def _spare_host_bytes() -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from draftwire.errors import DraftwireError
 from draftwire_cli import options
+from draftwire_cli.other_servers import OTHER_SERVERS_NAMES
 from draftwire_cli.services.config import DrafterConfig, VerifierConfig
 
 log = logging.getLogger(__name__)
@@ -15,50 +16,6 @@ PAIR_TOKEN = "DRAFTWIRE_DRAFTER_PAIR_TOKEN"  # which only `serve` sets
 _OTHERS = ("TOKEN", "CPU_LEVEL", "VERIFIER_TOKEN", "VERIFIER_DRAFTER_TOKEN", "DRAFTER_TOKEN")
 _PROTECTIONS = ("TOKEN", "TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA")
 _KUBERNETES_SERVICE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_\w+)=.*|.*_PORT=(tcp|udp|sctp)://.*")
-
-OTHER_SERVERS_NAMES = {
-    "api_key": "token_file",
-    "api_keys": "token_file",
-    "api_key_file": "token_file",
-    "ssl_certfile": "tls_cert",
-    "ssl_cert_file": "tls_cert",
-    "ssl_keyfile": "tls_key",
-    "ssl_key_file": "tls_key",
-    "ssl_ca_certs": "tls_client_ca",
-    "allowed_origins": "cors_origin",
-    "origins": "cors_origin",
-    "ctx_size": "max_context",
-    "num_ctx": "max_context",
-    "context_length": "max_context",
-    "max_model_len": "max_context",
-    "alias": "served_model_name",
-    "parallel": "max_rows",
-    "num_parallel": "max_rows",
-    "max_num_seqs": "max_rows",
-    "cache_type_k": "kv_dtype",
-    "cache_type_v": "kv_dtype",
-    "kv_cache_dtype": "kv_dtype",
-    "cache_ram": "prefix_budget",
-    "gpu_memory_utilization": "kv_budget",
-    "slot_save_path": "checkpoint_dir",
-    "n_gpu_layers": "device",
-    "gpu_layers": "device",
-    "model_draft": "draft_model",
-    "speculative_model": "draft_model",
-    "speculative_config": "plan",
-    "draft_max": "max_draft_tokens",
-    "num_speculative_tokens": "max_draft_tokens",
-    "lora": "adapter",
-    "lora_modules": "adapter",
-    "chat_template_file": "chat_template",
-    "hf_repo": "model",
-    "temp": "temperature",
-    "n_predict": "max_tokens",
-    "system_prompt": "system",
-    "rope_scale": "yarn_factor",
-    "verbose": "log_level",
-}
-"""Our flag for each of llama.cpp's, vLLM's and Ollama's."""
 
 
 def _known_variables() -> set[str]:
@@ -70,9 +27,9 @@ def _known_variables() -> set[str]:
 def _likely_meaning(variable: str, known: set[str]) -> str:
     service = "DRAFTWIRE_DRAFTER_" if variable.startswith("DRAFTWIRE_DRAFTER_") else "DRAFTWIRE_VERIFIER_"
     setting = variable.removeprefix(service).removeprefix("DRAFTWIRE_").lower()
-    ours = {"api_key": "token", "host": "http_listen", "port": "http_listen"}.get(setting)
+    ours = "token" if setting == "api_key" else OTHER_SERVERS_NAMES.get(setting, setting)
     settings = [name.removeprefix(service).lower() for name in known if name.startswith(service)]
-    near = difflib.get_close_matches(ours or OTHER_SERVERS_NAMES.get(setting, setting), settings, 1)
+    near = difflib.get_close_matches(ours, settings, 1)
     return f"did you mean {service}{near[0].upper()}?" if near else "--help lists the settings"
 
 

@@ -46,11 +46,8 @@ class DraftModelProvider(RowProvider[ModelRow]):
         target: str | ModelFiles | None = None,
         vocabulary: Sequence[int] | None = None,
         with_lookup: bool = False,
-        progress: bool = False,
     ) -> None:
-        model = load_model(
-            files, ops, kv_dtype="float16", quantization=quantization, draft_vocab=vocabulary, progress=progress
-        )
+        model = load_model(files, ops, kv_dtype="float16", quantization=quantization, draft_vocab=vocabulary)
         require(not model.speculation_problem, str(model.speculation_problem), Code.FAILED_PRECONDITION)
         self.model, self.ops = model, ops
         self._draft_vocab, self.with_lookup = vocabulary, with_lookup

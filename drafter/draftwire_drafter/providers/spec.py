@@ -12,7 +12,9 @@ from draftwire.lookup import NgramProvider
 from draftwire.provider import Provider
 from draftwire.sources.files import ModelFiles, digest_files, read_config
 from draftwire.sources.head_kinds import MTP_ONLY, is_eagle3
-from draftwire.sources.heads import HeadSource, find_eagle3, find_mtp
+from draftwire.sources.heads import HeadLayout, HeadSource, find_eagle3, find_mtp
+from draftwire.sources.installed import suggestion
+from draftwire.sources.locating import weight_files
 from draftwire_drafter.providers.pairing import Pairing, map_tokens, stored_tokenizer
 from draftwire_drafter.providers.vocabulary import read_vocabulary
 
@@ -67,6 +69,12 @@ class ProviderSpec:
             return self.source.target_tap_layers is not Provider.target_tap_layers
         return isinstance(self.source, HeadSource)
 
+    def download(self) -> None:
+        if isinstance(self.source, ModelFiles):
+            self.source.weight_files()
+        elif isinstance(self.source, HeadSource):
+            weight_files(self.source.name, pickled=self.source.layout is HeadLayout.EAGLE3)
+
     def pairing(self, target: ModelFiles) -> Pairing:
         """Compare the tokenizers, and raise if it cannot draft for this target. Only a draft model can translate."""
         same = self.source.tokenizer_fingerprint in ("", target.tokenizer_fingerprint)
@@ -86,7 +94,6 @@ class ProviderSpec:
         quantization: str = "int8",
         vocabulary_file: Path | None = None,
         target_model: "Model | None" = None,
-        progress: bool = False,
     ) -> Provider:
         """Load the provider. `target_model` is for one that runs on the target's queue."""
         if isinstance(self.source, type):
@@ -121,7 +128,6 @@ class ProviderSpec:
             target=self.target,
             vocabulary=vocabulary,
             with_lookup=self.name.startswith(_WITH_LOOKUP),
-            progress=progress,
         )
 
 
@@ -129,7 +135,7 @@ def _load_class(entry: EntryPoint) -> type[Provider]:
     try:
         found = entry.load()
     except Exception as error:
-        message = f"cannot import the provider {entry.name!r}: {first_line(error)}"
+        message = f"cannot import the provider {entry.name!r}: {first_line(error)}.{suggestion(entry.name)}"
         raise DraftwireError(message, Code.NOT_FOUND) from None
     if not (isinstance(found, type) and issubclass(found, Provider)):
         raise DraftwireError(f"{entry.name!r} is not a subclass of draftwire.provider.Provider")

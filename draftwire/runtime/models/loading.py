@@ -1,13 +1,12 @@
 """Builds a model from a checkpoint: natively if it can, and otherwise through transformers."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import torch
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import track
 
+from draftwire import progress
 from draftwire.errors import Code, require
 from draftwire.runtime.backends.ops import Ops
 from draftwire.runtime.models.decoder import Decoder, EmbeddingTables, PerLayerInputs
@@ -33,7 +32,6 @@ def load_model(
     kv_dtype: str = "auto",
     quantization: WeightFormat | None = None,
     draft_vocab: Sequence[int] | None = None,
-    progress: bool = False,
 ) -> Model:
     """Load a model onto a backend. With `draft_vocab`, which is for drafters, it has logits for only those tokens."""
     config = implementation(files.config)
@@ -65,15 +63,9 @@ def load_model(
             loader.linear(prefix + spec.input_projection, width, hidden),
             loader.norm(config, prefix + spec.input_norm, spec.size),
         )
-    console = Console(stderr=True)
-    prefixes = track(
-        [f"{prefix}layers.{index}." for index in range(config.num_layers)],
-        f"Loading {escape(files.name)}",
-        console=console,
-        transient=True,
-        disable=not (progress and console.is_terminal),
-    )
-    body = loader.layers(config, prefixes, ops.best_kv_dtype if kv_dtype == "auto" else kv_dtype)
+    prefixes = _with_progress(files.name, [f"{prefix}layers.{index}." for index in range(config.num_layers)])
+    with contextlib.closing(prefixes):
+        body = loader.layers(config, prefixes, ops.best_kv_dtype if kv_dtype == "auto" else kv_dtype)
     final_norm = loader.norm(config, f"{prefix}norm", hidden)
     refuse_unused(files.name, _unread_tensors(weights, config, prefix))
     decoder = Decoder(body, tables, final_norm, files.vocab_size, per_layer_inputs)
@@ -82,6 +74,13 @@ def load_model(
         if not decoder.exact:
             log.warning("on this GPU the logits of %r depend on the batch, so near-ties can differ", files.name)
     return decoder
+
+
+def _with_progress(model: str, prefixes: Sequence[str]) -> Generator[str, None, None]:
+    with progress.task(f"Loading {model}", len(prefixes)) as advance:
+        for prefix in prefixes:
+            yield prefix
+            advance(1)
 
 
 def _read_table(

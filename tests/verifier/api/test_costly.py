@@ -102,7 +102,7 @@ def test_a_grammar_that_forces_a_long_text_is_followed_a_little_at_a_time(plain,
 def test_costly_requests_hold_up_no_cheap_one(strict):
     with ThreadPoolExecutor(4) as pool:
         costly = [pool.submit(chat, strict, messages=[{"role": "user", "content": "loop"}]) for _ in range(3)]
-        eventually(lambda: len(strict.service.held.holds) == 3)
+        eventually(lambda: len(strict.registry.held.holds) == 3)
         assert chat(strict, structured_outputs={"choice": ["a", "b"]}).status_code == 200
         assert not any(each.done() for each in costly)
     assert {each.result().status_code for each in costly} == {400}
@@ -148,9 +148,9 @@ def test_uploads_share_one_total_and_have_a_deadline(strict):
 def test_a_grpc_call_that_sends_no_request_ends(plain, strict):
     with grpc.insecure_channel(strict.address) as channel, ThreadPoolExecutor(1) as pool:
         call = channel.stream_unary("/draftwire.v1.VerifierService/Tokenize")
-        ended = pool.submit(eventually, lambda: strict.service.held.holds)
+        ended = pool.submit(eventually, lambda: strict.registry.held.holds)
         with pytest.raises(grpc.RpcError) as caught:
-            call(iter(lambda: ended.result() and eventually(lambda: not strict.service.held.holds), True), timeout=20)
+            call(iter(lambda: ended.result() and eventually(lambda: not strict.registry.held.holds), True), timeout=20)
     assert "holds the most" in caught.value.details()
 
 

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
-from draftwire.errors import Code, DraftwireError
+from draftwire.channels import MODEL_HEADER
+from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.grpc_guard import admit, new_record, note_status
 from draftwire.serving.host import Host
 from draftwire.serving.methods import Method, RawRequests, as_status, first_request
@@ -17,6 +20,7 @@ from draftwire_verifier.api import jobs
 from draftwire_verifier.api.answers import write_deadline
 from draftwire_verifier.api.grpc_verify import VerifyCall
 from draftwire_verifier.api.held_bytes import Hold
+from draftwire_verifier.api.models import ModelRegistry
 from draftwire_verifier.limits import Limits
 
 if TYPE_CHECKING:
@@ -25,8 +29,16 @@ if TYPE_CHECKING:
 _SLOW_UPLOAD_SECONDS = 0.25
 
 
+class _Unary(NamedTuple):
+    """A call's one request, and the model that it is for."""
+
+    verifier: "Verifier"
+    data: bytes
+    hold: Hold
+
+
 class Servicer:
-    def __init__(self, host: "Host[Verifier]") -> None:
+    def __init__(self, host: Host[ModelRegistry]) -> None:
         self._host = host
 
     def methods(self) -> dict[str, Method]:
@@ -39,29 +51,49 @@ class Servicer:
         }
 
     @contextlib.asynccontextmanager
-    async def _call(self, method: str, context: Any) -> AsyncIterator[tuple["Verifier", RequestLog]]:
+    async def _call(self, method: str, context: Any) -> AsyncIterator[RequestLog]:
         record = new_record(method, context.invocation_metadata())
         async with as_status(context):
             try:
                 await context.send_initial_metadata([(ID_HEADER, record.id)])
                 admit(self._host.settings.security, context.invocation_metadata(), record)
-                yield self._host.service(), record
+                yield record
             except DraftwireError as error:
                 note_status(record, error)
                 raise
             finally:
                 self._host.finish_request(record)
 
+    @contextlib.asynccontextmanager
+    async def _model(self, context: Any, record: RequestLog) -> AsyncIterator["Verifier"]:
+        """Load the model that a call names, and keep it loaded until the block ends."""
+        registry = self._host.service()
+        name = unquote(dict(context.invocation_metadata() or ()).get(MODEL_HEADER, ""))
+        is_adapter = name in registry.find(name).loader.names.adapters
+        require(not is_adapter, f"{name!r} is an adapter; name it in the request's `adapter` field")
+        async with registry.use(name, record) as verifier:
+            yield verifier
+
+    @contextlib.asynccontextmanager
+    async def _unary(self, requests: RawRequests, context: Any, record: RequestLog) -> AsyncIterator[_Unary]:
+        registry = self._host.service()
+        async with registry.held.hold() as hold:
+            data = await _read(requests, hold, registry.limits)
+            async with self._model(context, record) as verifier:
+                yield _Unary(verifier, data, hold)
+
     async def _get_info(self, requests: RawRequests, context: Any) -> None:
+        record = new_record("GetInfo", context.invocation_metadata())
         async with as_status(context):
-            verifier = self._host.service()
-            async with verifier.held.hold() as hold:
-                parse_message(pb.GetInfoRequest, await _read(requests, hold, verifier.limits))
-            await context.write(write_info(verifier.info()))
+            models = [model.loader.names.listed[0] for model in self._host.service().models]
+            async with self._unary(requests, context, record) as (verifier, data, _):
+                parse_message(pb.GetInfoRequest, data)
+                info = replace(verifier.info(), models=models)
+            await context.write(write_info(info))
 
     async def _generate(self, requests: RawRequests, context: Any) -> None:
-        async with self._call("Generate", context) as (verifier, record), verifier.held.hold() as hold:
-            data = await _read(requests, hold, verifier.limits)
+        async with self._call("Generate", context) as record, self._unary(requests, context, record) as unary:
+            verifier, data, hold = unary
             prepared = await verifier.intake.in_worker(len(data), record.caller, jobs.prepare_grpc, data)
             async with verifier.generations.generate(prepared, record, hold) as answers:
                 fingerprint = verifier.generations.fingerprint(prepared[0])
@@ -71,18 +103,18 @@ class Servicer:
                         await context.write(write_completion(piece))
 
     async def _verify(self, requests: RawRequests, context: Any) -> None:
-        async with self._call("Verify", context) as (verifier, record):
+        async with self._call("Verify", context) as record, self._model(context, record) as verifier:
             await VerifyCall(verifier, record).run(requests, context)
 
     async def _tokenize(self, requests: RawRequests, context: Any) -> None:
-        async with self._call("Tokenize", context) as (verifier, record), verifier.held.hold() as hold:
-            data = await _read(requests, hold, verifier.limits)
+        async with self._call("Tokenize", context) as record, self._unary(requests, context, record) as unary:
+            verifier, data, hold = unary
             ids = await verifier.intake.in_worker(len(data), record.caller, jobs.tokenize_grpc, data)
             await _write(context, pb.TokenizeResponse(token_ids=ids), hold, verifier.limits)
 
     async def _detokenize(self, requests: RawRequests, context: Any) -> None:
-        async with self._call("Detokenize", context) as (verifier, record), verifier.held.hold() as hold:
-            data = await _read(requests, hold, verifier.limits)
+        async with self._call("Detokenize", context) as record, self._unary(requests, context, record) as unary:
+            verifier, data, hold = unary
             text = await verifier.intake.in_worker(len(data), record.caller, jobs.detokenize_grpc, data)
             await _write(context, pb.DetokenizeResponse(text=text), hold, verifier.limits)
 

@@ -13,7 +13,7 @@ from draftwire.wire.generate import read_request
 from draftwire_verifier.api.defaults import RequestDefaults
 from draftwire_verifier.api.dialects import anthropic, openai
 from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo
-from draftwire_verifier.api.dialects.parsing import Body, ModelNames
+from draftwire_verifier.api.dialects.parsing import Body, ModelNames, checked_model_name
 from draftwire_verifier.api.preparing import PreparedRequest, PrepareSettings, RequestPreparer
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
@@ -46,6 +46,21 @@ root_server = ForkServer(Worker.spawn, _build_validators)
 
 def model_server(spec: TokenizerSpec, limits: Limits, defaults: RequestDefaults) -> ForkServer:
     return ForkServer(root_server.fork, _load_tokenizer, spec, limits, defaults)
+
+
+def _keep_limits(worker: WorkerContext, limits: Limits) -> None:
+    worker.state = limits
+
+
+def name_server(limits: Limits) -> ForkServer:
+    """Return the server of the workers that run `read_model_name`. They have no tokenizer."""
+    return ForkServer(root_server.fork, _keep_limits, limits)
+
+
+def read_model_name(worker: WorkerContext, body: Body) -> str:
+    limits = worker.state
+    with worker.limited("the request", limits.max_prepare_seconds, limits.max_prepare_bytes):
+        return checked_model_name(body.parse(limits).get("model"))
 
 
 def _job(function: Callable[Concatenate[RequestPreparer, P], T]) -> Callable[Concatenate[WorkerContext, P], T]:

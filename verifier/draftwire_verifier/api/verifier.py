@@ -1,10 +1,9 @@
-"""Builds a loaded verifier from its parts. The gRPC and HTTP fronts use it from the event loop."""
+"""Builds the verifier of one loaded model from its parts. The gRPC and HTTP fronts use it from the event loop."""
 
 import asyncio
 import functools
 import hashlib
 import logging
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
@@ -18,18 +17,12 @@ from draftwire.runtime.models.lora import load_adapter
 from draftwire.runtime.models.model import Model
 from draftwire.runtime.prefix.disk_read import StateSource
 from draftwire.runtime.prefix.store import PrefixStore
-from draftwire.serving.host import Service
 from draftwire.serving.mailbox import Mailbox
-from draftwire.serving.request_log import RequestLog
 from draftwire.sources.files import ModelFiles
-from draftwire.sources.locating import listed_name
 from draftwire_verifier.api.dialects.parsing import ModelNames
-from draftwire_verifier.api.dialects.registry import DIALECTS
 from draftwire_verifier.api.generations import GenerationRunner
-from draftwire_verifier.api.held_bytes import HeldBytes
 from draftwire_verifier.api.intake import RequestProcessor
 from draftwire_verifier.api.settings import VerifierSettings
-from draftwire_verifier.api.usage import UsageMetrics
 from draftwire_verifier.engine.loop import Engine
 from draftwire_verifier.engine.namespace import arithmetic_fingerprint, target_namespace
 from draftwire_verifier.engine.prefixes import PrefixCache
@@ -43,8 +36,6 @@ from draftwire_verifier.speculation.settings import resolve_lookahead
 
 log = logging.getLogger(__name__)
 
-_GENERATE_ROUTES = ("Generate", *(kind.PATH for kind in DIALECTS))
-
 
 def _state_source(model: Model, settings: VerifierSettings, arithmetic: str) -> StateSource | None:
     if not settings.caches.folder:
@@ -55,9 +46,7 @@ def _state_source(model: Model, settings: VerifierSettings, arithmetic: str) -> 
     return StateSource(target_namespace(model, settings.files_digest, arithmetic), model.layout)
 
 
-class Verifier(Service):
-    metrics: VerifierMetrics
-
+class Verifier:
     def __init__(self, files: ModelFiles, model: Model, settings: VerifierSettings, link: Link | None) -> None:
         self.target, self.limits = files.as_target(), settings.limits
         self.cache_bytes = settings.caches.total_bytes
@@ -68,9 +57,7 @@ class Verifier(Service):
         speculation = replace(settings.drafting, max_draft_tokens=0) if model.speculation_problem else settings.drafting
         max_depth = speculation.max_tokens_from_any_source
         self.metrics = metrics = VerifierMetrics(files.name, max_depth)
-        self._usage = UsageMetrics(metrics)
         self.mailboxes: set[Mailbox[Any]] = set()
-        self.held = HeldBytes(self.limits.max_held_bytes)
         self.verify_calls = self.verify_bytes = 0  # that are open, and of the replies that they are owed
         self.verify_turn = asyncio.Lock()
 
@@ -87,9 +74,7 @@ class Verifier(Service):
             adapters[name] = load_adapter(name, source, model.config, model.ops)
         self._arithmetic = arithmetic_fingerprint(model)
         self.intake = RequestProcessor(model, files, adapters, context, settings.limits, settings.chat)
-        served = settings.chat.served_names
-        listed = [name for name in served if "*" not in name] or [listed_name(files.name)]
-        self.names = ModelNames([*listed, *adapters], [*served, listed_name(files.name), files.name])
+        self.names = ModelNames.of(files.name, settings.chat.served_names, adapters)
         self._store = PrefixStore(settings.caches, _state_source(model, settings, self._arithmetic), metrics)
         prefixes, limits = PrefixCache(self._store, model.footprint, metrics), settings.limits
         scheduler = Scheduler(model.footprint, settings.caches.kv_bytes, max_depth, limits.max_rows, prefixes, metrics)
@@ -106,7 +91,6 @@ class Verifier(Service):
             "Rows that are open, waiting ones too.",
             lambda: sum(not row.done for row in {*scheduler.rows, *streams.rows}),
         )
-        metrics.watch("held_bytes", "Memory of uploads, prompts and unread answers.", lambda: self.held.nbytes)
         metrics.watch("verify_streams", "Verify streams that are open.", lambda: self.verify_calls)
         metrics.watch("rows_waiting", "Rows that wait for a place in the batch.", lambda: scheduler.waiting)
         metrics.watch("kv_bytes", "The state of open rows.", lambda: sum(row.cache.nbytes for row in scheduler.rows))
@@ -152,25 +136,8 @@ class Verifier(Service):
         facts = (info.version, info.target, info.backend, self._arithmetic, chat.template, chat.template_kwargs)
         return "fp_" + hashlib.sha256(repr((*facts, self.intake.defaults.http_sampling)).encode()).hexdigest()[:12]
 
-    def expect_callers(self, names: Iterable[str]) -> None:
-        self._usage.expect_callers(names)
-
-    def count_request(self, record: RequestLog) -> None:
-        self._usage.count(record)
-        was_admitted = record.fields.get("code") not in ("unauthenticated", "permission_denied")
-        if (
-            record.route in _GENERATE_ROUTES
-            and "code" in record.fields
-            and was_admitted
-            and "outcome" not in record.fields
-        ):
-            self.metrics.requests["refused"].inc()
-
     def problem(self, stall_seconds: float) -> str | None:
         return self._model.ops.problem() or self.engine.queue.problem(stall_seconds)
-
-    def busy(self) -> bool:
-        return bool(self.held.holds) or self.engine.streams.is_in_use()
 
     def abort(self, error: DraftwireError) -> None:
         for mailbox in self.mailboxes:

@@ -1,13 +1,15 @@
 """Parses an HTTP request's body, and finds the model that it names. This runs in a worker."""
 
+import difflib
 import fnmatch
 import glob
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from draftwire.errors import Code, DraftwireError, FieldError, require
 from draftwire.inputs.textfile import nesting_depth, parse_json
+from draftwire.sources.locating import listed_name
 from draftwire_verifier.api.dialects.dialect import HttpError
 from draftwire_verifier.limits import Limits
 
@@ -18,20 +20,44 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 class ModelNames(NamedTuple):
-    """The names that a model answers to over HTTP."""
+    """The names that a model answers to."""
 
     listed: Sequence[str]  # the first is the default
     unlisted: Sequence[str]  # in which `*` stands for any text
+    adapters: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, model: str, served: Sequence[str], adapters: Iterable[str]) -> "ModelNames":
+        own = [name for name in served if "*" not in name] or [listed_name(model)]
+        return cls([*own, *adapters], [*served, listed_name(model), model], [*adapters])
+
+    @property
+    def all(self) -> set[str]:
+        return {*self.listed, *self.unlisted}
+
+    def matches(self, name: str) -> bool:
+        patterns = ("*".join(map(glob.escape, each.split("*"))) for each in self.unlisted)
+        return name in self.listed or any(fnmatch.fnmatchcase(name, each) for each in patterns)
 
     def resolve(self, asked: object) -> str:
-        if not isinstance(asked, str | None):
-            raise FieldError("model", "must be a string")
-        patterns = ("*".join(map(glob.escape, each.split("*"))) for each in self.unlisted)
-        if asked and asked not in self.listed and not any(fnmatch.fnmatchcase(asked, each) for each in patterns):
-            raise FieldError("model", f"this server has no model {asked[:200]!r}; see /v1/models", Code.NOT_FOUND)
-        if asked and len(asked) > _MAX_NAME_CHARS:
-            raise FieldError("model", f"is over {_MAX_NAME_CHARS} characters")
-        return asked or self.listed[0]
+        name = checked_model_name(asked)
+        if name and not self.matches(name):
+            raise unknown_model(name, self.listed)
+        return name or self.listed[0]
+
+
+def checked_model_name(asked: object) -> str:
+    if not isinstance(asked, str | None):
+        raise FieldError("model", "must be a string")
+    if asked and len(asked) > _MAX_NAME_CHARS:
+        raise FieldError("model", f"is over {_MAX_NAME_CHARS} characters")
+    return asked or ""
+
+
+def unknown_model(name: str, listed: Sequence[str]) -> DraftwireError:
+    near = difflib.get_close_matches(name[:200], listed, 1)
+    advice = f"did you mean {near[0]!r}?" if near else "see /v1/models"
+    return FieldError("model", f"this server has no model {name[:200]!r}; {advice}", Code.NOT_FOUND)
 
 
 class Body(NamedTuple):

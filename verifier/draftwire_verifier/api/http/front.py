@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -16,9 +16,7 @@ from draftwire.serving.host import Host
 from draftwire_verifier.api.dialects.dialect import Dialect, HttpError, status_of
 from draftwire_verifier.api.dialects.registry import DIALECTS
 from draftwire_verifier.api.http import page, posts
-
-if TYPE_CHECKING:
-    from draftwire_verifier.api.verifier import Verifier
+from draftwire_verifier.api.models import ModelRegistry
 
 
 def json_response(content: object, status: int = 200) -> Response:
@@ -26,31 +24,28 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 class HttpFront:
-    def __init__(self, host: "Host[Verifier]") -> None:
+    def __init__(self, host: Host[ModelRegistry]) -> None:
         self._host, self._started = host, int(time.time())
 
     def model_card(self, name: str) -> dict[str, Any]:
-        model_card = {
-            "id": self._host.service().names.resolve(name),
-            "object": "model",
-            "created": self._started,
-            "owned_by": "draftwire",
-        }
-        return model_card | {"max_model_len": self._host.service().intake.max_context}
+        model = self._host.service().find(name)
+        card = {"id": model.loader.names.resolve(name), "object": "model", "created": self._started}
+        context = {"max_model_len": model.verifier.intake.max_context} if model.verifier else {}
+        return card | {"owned_by": "draftwire", "loaded": model.verifier is not None} | context
 
     async def models(self, request: HttpRequest) -> Response:
         if name := request.path_params.get("name"):
             return json_response(self.model_card(name))
-        return json_response({"object": "list", "data": [*map(self.model_card, self._host.service().names.listed)]})
+        return json_response({"object": "list", "data": [*map(self.model_card, self._host.service().listed_names)]})
 
 
-def create_app(host: "Host[Verifier]") -> Starlette:
+def create_app(host: Host[ModelRegistry]) -> Starlette:
     app, front = Starlette(), HttpFront(host)
     app.add_route("/health", host.health_route)
     app.add_route("/v1/models", front.models)
     app.add_route("/v1/models/{name:path}", front.models)
     app.add_route("/", page.serve)
-    app.add_route("/static/{name}", page.serve)
+    app.add_route("/static/{name:path}", page.serve)
     handlers: dict[str, posts.Handler] = {kind.PATH: functools.partial(posts.complete, kind) for kind in DIALECTS}
     handlers["/tokenize"] = posts.tokenize
     handlers["/detokenize"] = posts.detokenize

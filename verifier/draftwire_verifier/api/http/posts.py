@@ -17,6 +17,7 @@ from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo
 from draftwire_verifier.api.dialects.parsing import Body
 from draftwire_verifier.api.http.answering import AnswerWriter
 from draftwire_verifier.api.http.body import read_body
+from draftwire_verifier.api.models import ModelRegistry
 
 if TYPE_CHECKING:
     from draftwire_verifier.api.verifier import Verifier
@@ -35,20 +36,25 @@ Handler = Callable[[Post], Awaitable[None]]
 class PostRoute:
     """An ASGI app that runs a handler, and cancels it if the client disconnects."""
 
-    def __init__(self, host: "Host[Verifier]", handle: Handler) -> None:
+    def __init__(self, host: Host[ModelRegistry], handle: Handler) -> None:
         self._host, self._handle = host, handle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        verifier, writer = self._host.service(), None
+        registry, writer = self._host.service(), None
         try:
-            async with verifier.held.hold() as hold:
-                writer = AnswerWriter(send, hold, verifier.limits)
-                body = await read_body(Request(scope, receive), hold, verifier.limits)
-                await _until_disconnect(self._handle(Post(verifier, body, scope["record"], writer)), receive)
+            async with registry.held.hold() as hold:
+                writer = AnswerWriter(send, hold, registry.limits)
+                body = await read_body(Request(scope, receive), hold, registry.limits)
+                await _until_disconnect(self._answer(registry, body, scope["record"], writer), receive)
         except DraftwireError as error:
             if not (writer and writer.has_started):
                 raise
             scope["record"].note_error(error)  # it has stopped reading, so it cannot be told
+
+    async def _answer(self, registry: ModelRegistry, body: Body, record: RequestLog, writer: AnswerWriter) -> None:
+        name = await registry.name_in(body, record.caller)
+        async with registry.use(name, record) as verifier:
+            await self._handle(Post(verifier, body, record, writer))
 
 
 async def _until_disconnect(handling: Awaitable[None], receive: Receive) -> None:

@@ -1,26 +1,16 @@
-// Text from the model or the user goes into text nodes only. The content security policy forbids every other way.
+// The chat page. Text goes into text nodes or through markdown.js; the content security policy forbids every other way.
+
+import { NeedsToken, emptyAnswer, generate, listModels, setToken } from "./api.js";
+import { renderMarkdown } from "./markdown.js";
+import * as storage from "./storage.js";
 
 const $ = (selector, within = document) => within.querySelector(selector);
+const fromTemplate = (id) => $(id).content.firstElementChild.cloneNode(true);
+const randomNumber = () => crypto.getRandomValues(new Uint32Array(1))[0];
 
-let token = sessionStorage.getItem("token") ?? "";
-let messages = [];
+let chat = null; // { id, turns }, where a turn is { question, settings, answer }
+let models = [];
 let running = null; // the AbortController of the request in flight
-
-function element(tag, text = "", className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
-
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json", "X-Requested-With": "draftwire", ...(token && { Authorization: `Bearer ${token}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    lock(true);
-    throw new Error(token ? "The server refused that token." : "");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-}
 
 function lock(locked) {
   const changed = $("#unlock").hidden === locked;
@@ -31,15 +21,16 @@ function lock(locked) {
 
 function complain(error) {
   if (error.name === "AbortError") return;
+  if (error instanceof NeedsToken) lock(true);
   $("#problem").textContent = error instanceof TypeError ? "The server cannot be reached." : error.message;
 }
 
 async function connect() {
   try {
-    const { data } = await (await call("v1/models")).json();
-    $("#model").replaceChildren(...data.map((model) => new Option(model.id, model.id)));
+    models = await listModels();
+    const chosen = storage.loadSettings().model;
+    $("#model").replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
     $("#problem").textContent = "";
-    sessionStorage.setItem("token", token);
     lock(false);
   } catch (error) {
     complain(error);
@@ -47,56 +38,20 @@ async function connect() {
   }
 }
 
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const events = (rest + read.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events.filter((each) => each.startsWith("data: "))) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice(6));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The connection closed before the answer ended.");
+// Shows a bar with this text, or with no text hides it. Without `value` the bar has no end.
+function showBar(text, value) {
+  $("#reading").hidden = !text;
+  $("#reading span").textContent = text ?? "";
+  if (value === undefined) $("#reading progress").removeAttribute("value");
+  else $("#reading progress").value = value;
 }
 
-// Fills `run` as the answer arrives. `show` gets each round's reasoning and text as [accepted, other] pairs.
-async function generate(body, run, show) {
-  Object.assign(run, { text: "", reasoning: "", tokens: 0, accepted: 0, speed: 0 });
-  const request = { ...body, stream: true, return_progress: true, stream_options: { include_rounds: true } };
-  const options = { method: "POST", body: JSON.stringify(request), signal: running.signal };
-  for await (const { choices: [choice], round, prompt_progress: read } of chunks(await call("v1/chat/completions", options))) {
-    showProgress(read);
-    run.finish = choice.finish_reason;
-    if (!round) continue;
-    let accepted = round.accepted_chars;
-    const [reasoning, text] = [choice.delta.reasoning, choice.delta.content].map((said = "") => {
-      const characters = [...said];
-      const kept = characters.splice(0, accepted);
-      accepted -= kept.length;
-      return [kept.join(""), characters.join("")];
-    });
-    run.text += text.join("");
-    run.reasoning += reasoning.join("");
-    run.tokens += round.tokens;
-    run.accepted += round.accepted_tokens;
-    if (round.timings.decode_seconds > 0) run.speed = (run.tokens - 1) / round.timings.decode_seconds;
-    if (body.max_draft_tokens !== 0) measure(run.speed, round);
-    following(() => show(reasoning, text));
-  }
-}
-
-// Shows how much of a long prompt has been read. Without `read`, it hides the bar.
-function showProgress(read) {
-  const bar = $("#reading");
-  bar.hidden = !read || (bar.hidden && read.time_left_ms < 1000);
-  if (bar.hidden) return;
-  Object.assign($("progress", bar), { max: read.total, value: read.processed });
+function showPromptProgress(read) {
+  const isShown = !$("#reading").hidden && $("#reading progress").hasAttribute("value");
+  if (!read || (!isShown && read.time_left_ms < 1000)) return showBar();
   const left = Math.ceil(read.time_left_ms / 1000);
   const time = `${Math.floor(left / 60)}:${String(left % 60).padStart(2, "0")}`;
-  $("span", bar).textContent = `Read ${read.processed} of ${read.total} tokens, ${read.cache} reused, ${time} left`;
+  showBar(`Read ${read.processed} of ${read.total} tokens, ${read.cache} reused, ${time} left`, read.processed / read.total);
 }
 
 function measure(speed, { speculation: { rounds, accepted }, timings }) {
@@ -113,98 +68,159 @@ function following(change) {
   if (atEnd) scroller.scrollTop = scroller.scrollHeight;
 }
 
-// Returns a function that appends marked text to `root`, with fenced code in blocks of its own.
-function writer(root) {
-  let block = root.appendChild(element("div"));
-  let line = ""; // so far, and the nodes that show it
-  let nodes = [];
-  return (pair) => pair.forEach((said, other) => {
-    for (const part of said.split(/(?<=\n)/).filter(Boolean)) {
-      nodes.push(block.appendChild(other ? new Text(part) : element("mark", part)));
-      line += part;
-      const code = block.tagName === "PRE";
-      const fence = code ? /^ *```\s*$/.test(line) : /^ *```[^`]*\n$/.test(line);
-      if (fence) {
-        nodes.forEach((node) => node.remove());
-        block = root.appendChild(element(code ? "div" : "pre"));
-      }
-      if (fence || line.endsWith("\n")) [line, nodes] = ["", []];
-    }
-  });
-}
-
 async function exclusively(work) {
   if (running) return;
   running = new AbortController();
+  document.body.classList.add("running");
   $("#send").textContent = "Stop";
   $("#problem").textContent = $("#status").textContent = "";
   await work().catch(complain);
   running = null;
-  showProgress();
+  document.body.classList.remove("running");
+  showBar();
   $("#send").textContent = "Send";
+  models = await listModels().catch(() => models);
 }
 
-async function ask(content) {
-  const question = element("p", content, "question");
-  const view = $("#answer").content.firstElementChild.cloneNode(true);
-  const [think, write] = [writer($(".reasoning div", view)), writer($(".text", view))];
-  const [chat, system, run] = [messages, $("#system").value.trim(), {}];
-  const body = {
-    model: $("#model").value,
-    messages: [...(system ? [{ role: "system", content: system }] : []), ...chat, { role: "user", content }],
-    temperature: $("#temperature").valueAsNumber,
-    max_tokens: $("#most").valueAsNumber,
-    seed: crypto.getRandomValues(new Uint32Array(1))[0], // the server's own would not fit a JavaScript number
-  };
-  $("#message").value = "";
-  $("#chat").append(question, view);
-  view.scrollIntoView();
-  view.ariaBusy = true;
-  try {
-    await generate(body, run, (reasoning, text) => {
-      $(".reasoning", view).hidden = !run.reasoning;
-      think(reasoning);
-      write(text);
-    });
-  } finally {
-    view.ariaBusy = false;
-    if (run.tokens) {
-      chat.push({ role: "user", content }, { role: "assistant", content: run.text, reasoning: run.reasoning });
-      following(() => conclude(view, body, run));
-    } else {
-      if (chat === messages) $("#message").value ||= content; // nothing came of it, so it can be sent again
-      question.remove();
-      view.remove();
-    }
+// Returns the request for a turn, after the turns before it.
+function requestBody(earlier, { question, settings: { system, ...settings } }) {
+  const history = earlier.flatMap(({ question, answer }) => [
+    { role: "user", content: question },
+    { role: "assistant", content: answer.text, reasoning: answer.reasoning },
+  ]);
+  const messages = [...(system ? [{ role: "system", content: system }] : []), ...history, { role: "user", content: question }];
+  return { ...settings, messages };
+}
+
+async function stream(body, answer, onRound) {
+  if (models.some(({ id, loaded }) => id === body.model && !loaded)) showBar(`Loading ${body.model}`);
+  for await (const { round, prompt_progress: read } of generate(body, answer, running.signal)) {
+    showPromptProgress(read);
+    if (round) onRound(round);
   }
 }
 
-function conclude(view, body, run) {
-  const facts = [`${run.tokens} tokens`, `${Math.round((100 * run.accepted) / run.tokens)}% from drafts`];
-  if (run.speed) facts.push(`${run.speed.toFixed(1)} tokens/s`);
-  if (run.finish !== "stop") facts.push(run.finish ? "cut at the token limit" : "stopped");
+// Asks a question in place of the turns from `index` on. If no answer comes, they stay.
+async function ask(question, index = chat.turns.length) {
+  const settings = {
+    model: $("#model").value,
+    system: $("#system").value.trim(),
+    temperature: $("#temperature").valueAsNumber,
+    max_tokens: $("#most").valueAsNumber,
+    seed: randomNumber(), // the server's own would not fit a JavaScript number
+  };
+  const [asked, earlier] = [chat, chat.turns.slice(0, index)];
+  const turn = { question, settings, answer: emptyAnswer() };
+  const view = turnView(turn, index);
+  $("#chat").replaceChildren(...[...$("#chat").children].slice(0, index), view);
+  view.scrollIntoView({ block: "end" });
+  view.ariaBusy = true;
+  const keep = () => {
+    if (!turn.answer.tokens || asked.isDeleted) return;
+    asked.turns = [...earlier, turn];
+    storage.saveChat(asked);
+  };
+  addEventListener("pagehide", keep);
+  let frame = 0;
+  try {
+    await stream(requestBody(earlier, turn), turn.answer, (round) => {
+      measure(turn.answer.speed, round);
+      cancelAnimationFrame(frame);
+      frame = requestAnimationFrame(() => following(() => drawAnswer(view, turn.answer)));
+    });
+  } finally {
+    removeEventListener("pagehide", keep);
+    cancelAnimationFrame(frame);
+    view.ariaBusy = false;
+    if (turn.answer.tokens) {
+      following(() => drawFinished(view, turn));
+      $("#status").textContent = turn.answer.text;
+    } else if (asked === chat) {
+      if (question !== chat.turns[index]?.question) $("#message").value ||= question; // so that it can be sent again
+      drawChat();
+    }
+    keep();
+  }
+}
+
+function drawAnswer(view, { text, reasoning, marks }) {
+  $(".reasoning", view).hidden = !reasoning;
+  $(".reasoning div", view).replaceChildren(renderMarkdown(reasoning, marks.reasoning));
+  $(".text", view).replaceChildren(renderMarkdown(text, marks.text));
+}
+
+function drawFinished(view, { settings, answer }) {
+  drawAnswer(view, answer);
+  for (const block of view.querySelectorAll("pre")) {
+    const button = block.appendChild(fromTemplate("#copy-code"));
+    button.onclick = () => copy(block.textContent, button);
+  }
+  const facts = [settings.model, `${answer.tokens} tokens`, `${Math.round((100 * answer.accepted) / answer.tokens)}% from drafts`];
+  if (answer.speed) facts.push(`${answer.speed.toFixed(1)} tokens/s`);
+  if (answer.finish !== "stop") facts.push(answer.finish ? "cut at the token limit" : "stopped");
   $(".facts span", view).textContent = facts.join(" · ");
-  $(".rerun", view).hidden = !run.finish;
-  $(".rerun", view).onclick = () => exclusively(() => race(view, body, run));
-  $("#status").textContent = run.text;
+  $(".facts", view).hidden = false;
+  $(".rerun", view).hidden = !answer.finish;
+}
+
+// The clipboard API is missing on a page that comes over plain HTTP from another machine, and this works there too.
+function copy(text, button) {
+  const field = Object.assign(document.createElement("textarea"), { value: text, className: "unseen" });
+  document.body.append(field);
+  field.select();
+  document.execCommand("copy");
+  field.remove();
+  button.focus();
+  button.classList.add("done");
+  setTimeout(() => button.classList.remove("done"), 1500);
+}
+
+function turnView(turn, index) {
+  const view = fromTemplate("#turn");
+  const editor = $(".editor", view);
+  const showEditor = (shown) => {
+    editor.hidden = !shown;
+    $(".asked", view).hidden = shown;
+    $(shown ? "textarea" : ".edit", view).focus();
+  };
+  $(".question", view).textContent = $("textarea", editor).value = turn.question;
+  $(".edit", view).onclick = () => showEditor(true);
+  $(".cancel", view).onclick = () => showEditor(false);
+  $("textarea", editor).onkeydown = submitOnEnter;
+  editor.onsubmit = (event) => {
+    event.preventDefault();
+    exclusively(() => ask($("textarea", editor).value, index));
+    $("#message").focus();
+  };
+  $(".copy", view).onclick = (event) => copy(turn.answer.text, event.target);
+  $(".regenerate", view).onclick = () => exclusively(() => ask(turn.question, index));
+  $(".rerun", view).onclick = () => exclusively(() => race(view, requestBody(chat.turns.slice(0, index), turn), turn.answer));
+  return view;
+}
+
+function drawChat() {
+  const views = chat.turns.map(turnView);
+  views.forEach((view, index) => drawFinished(view, chat.turns[index]));
+  $("#chat").replaceChildren(...views);
+  $("#scroller").scrollTop = $("#scroller").scrollHeight;
 }
 
 async function race(view, body, drafted) {
-  const [plain, verdict, other] = [{}, $(".verdict", view), $(".other", view)];
+  const [plain, verdict, other] = [emptyAnswer(), $(".verdict", view), $(".other", view)];
   const say = (text, kind = "") => Object.assign(verdict, { textContent: text, className: `verdict ${kind}` });
   const draw = () => {
-    for (const [name, { speed = 0 }] of Object.entries({ drafted, plain })) {
-      $(`.${name} b`, view).style.width = `${(100 * speed) / (Math.max(drafted.speed, plain.speed ?? 0) || 1)}%`;
+    for (const [name, { speed }] of Object.entries({ drafted, plain })) {
+      $(`.${name} b`, view).style.width = `${(100 * speed) / (Math.max(drafted.speed, plain.speed) || 1)}%`;
       $(`.${name} output`, view).textContent = speed ? `${speed.toFixed(1)} tokens/s` : "–";
     }
-    say(`Running without drafts: ${plain.tokens ?? 0} of ${drafted.tokens} tokens`);
+    say(`Running without drafts: ${plain.tokens} of ${drafted.tokens} tokens`);
   };
   $(".race", view).hidden = false;
   other.hidden = true;
   draw();
   view.scrollIntoView({ block: "end" });
   try {
-    await generate({ ...body, max_draft_tokens: 0 }, plain, draw);
+    await stream({ ...body, max_draft_tokens: 0 }, plain, draw);
   } catch (error) {
     say("Stopped before the end.");
     throw error;
@@ -219,28 +235,68 @@ async function race(view, body, drafted) {
   $("#status").textContent = verdict.textContent;
 }
 
-$("#composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (running) running.abort();
-  else if ($("#message").value.trim()) exclusively(() => ask($("#message").value));
-};
-$("#message").onkeydown = (event) => {
+// Opens a saved chat, or a new one. The address names it, so that a reload comes back to it.
+function openChat(id) {
+  running?.abort();
+  chat = storage.loadChat(id) ?? { id: `${Date.now()}-${randomNumber()}`, turns: [] };
+  history.replaceState(null, "", `#${chat.id}`);
+  for (const meter of document.querySelectorAll("dd")) meter.textContent = "–";
+  drawChat();
+  $("#message").focus();
+}
+
+function deleteChats(ids) {
+  ids.forEach(storage.deleteChat);
+  if (ids.includes(chat.id)) {
+    chat.isDeleted = true;
+    openChat();
+  }
+  drawSavedChats();
+}
+
+function drawSavedChats() {
+  const rows = storage.listChats().map(({ id, turns }) => {
+    const row = fromTemplate("#saved-chat");
+    $(".open", row).textContent = turns[0].question.slice(0, 200);
+    $(".open", row).onclick = () => {
+      $("#saved").close();
+      openChat(id);
+    };
+    $(".delete", row).onclick = () => deleteChats([id]);
+    return row;
+  });
+  $("#saved ul").replaceChildren(...rows);
+  $("#delete-all").hidden = !rows.length;
+}
+
+function submitOnEnter(event) {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) $("#composer").requestSubmit();
+  if (!running) event.target.form.requestSubmit();
+}
+
+$("#composer").onsubmit = (event) => {
+  event.preventDefault();
+  const question = $("#message").value;
+  if (running) return running.abort();
+  if (!question.trim()) return;
+  $("#message").value = "";
+  exclusively(() => ask(question));
 };
+$("#message").onkeydown = submitOnEnter;
 $("#unlock").onsubmit = (event) => {
   event.preventDefault();
-  token = $("#token").value.trim();
+  setToken($("#token").value.trim());
   $("#token").value = "";
   connect();
 };
-$("#clear").onclick = () => {
-  running?.abort();
-  messages = [];
-  $("#chat").replaceChildren();
-  for (const meter of document.querySelectorAll("dd")) meter.textContent = "–";
-  $("#message").focus();
+$("#clear").onclick = () => openChat();
+$("#chats").onclick = () => {
+  drawSavedChats();
+  $("#saved").showModal();
+};
+$("#delete-all").onclick = () => {
+  if (confirm("Delete every chat from this browser?")) deleteChats(storage.listChats().map(({ id }) => id));
 };
 for (const example of $("#examples").children) {
   example.onclick = () => {
@@ -248,7 +304,12 @@ for (const example of $("#examples").children) {
     exclusively(() => ask(example.textContent));
   };
 }
+for (const field of document.querySelectorAll("#model, #settings input, #settings textarea")) {
+  field.value = storage.loadSettings()[field.id] ?? field.value;
+  field.oninput = field.onchange = () => storage.saveSetting(field.id, field.value);
+}
 document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();
 };
+openChat(location.hash.slice(1));
 connect();

@@ -16,7 +16,7 @@ from draftwire.runtime.models.model import RowInput
 from draftwire.runtime.weights.formats import FORMATS
 from draftwire.sources.files import ModelFiles
 
-TEXT = Path(__file__).parents[1] / "docs" / "protocol.md"
+TEXT = Path(__file__).parents[1] / "protos" / "README.md"
 
 
 def reference(model: str, tokens: list[int]) -> Tensor:

@@ -71,7 +71,7 @@ def start(
         os.sched_setaffinity(process.pid, {cpu})
     service = Service(process, str(settings["listen"]), ports["metrics_listen"], f"http://{ports.get('http_listen')}")
     wait_until(lambda: process.poll() is None and DIRECT.open(f"http://{service.metrics}/health"))
-    if flags.get("drafter"):
+    if flags.get("drafter") and not flags.get("other_model"):  # of several models, none is loaded yet
         wait_until(lambda: service.metric("draftwire_drafters_connected"))
     return service
 

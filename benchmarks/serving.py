@@ -2,6 +2,7 @@
 
 import functools
 import os
+import secrets
 import shutil
 import signal
 import time
@@ -17,7 +18,7 @@ from draftwire.sources.files import ModelFiles
 from draftwire_cli.bench.prompts import DEFAULT_PROMPTS, Prompt, read_prompts
 from draftwire_cli.options import DRAFTER, TARGET
 from draftwire_cli.pair import Processes, reserve_address
-from harness import DIRECT, Run, Service, alternate, over_grpc, report, start, wait_until
+from harness import DIRECT, Run, Service, alternate, over_grpc, over_http, report, start, wait_until
 from proxy import Proxy
 
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False)
@@ -136,6 +137,24 @@ def sharded(max_tokens: int = 48) -> None:
             for name, v in verifiers.items()
         }
         report(alternate(read_prompts(DEFAULT_PROMPTS), asks), "one process")
+
+
+@app.command()
+def two_models(model: str, other_model: str, max_tokens: int = 48, repeats: int = 2) -> None:
+    """Decoding through a server with two models loaded, against a server with one."""
+    with Processes() as processes:
+        drafter = start(processes, "drafter").address
+        one = start(processes, "verifier", model=model, drafter=drafter)
+        two = start(processes, "verifier", model=model, other_model=[other_model], drafter=drafter)
+        for name in (other_model, model):
+            over_http(two.url, "Say hello.", 8, model=name)
+        over_http(one.url, "Say hello.", 8)
+
+        def ask(url: str, prompt: Prompt) -> Run:
+            return over_http(url, prompt, max_tokens, model=model, cache_salt=secrets.token_hex(8))
+
+        contenders = {"one model": functools.partial(ask, one.url), "two models": functools.partial(ask, two.url)}
+        report(alternate(read_prompts(DEFAULT_PROMPTS) * repeats, contenders), "one model")
 
 
 @app.command()

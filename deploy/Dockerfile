@@ -19,5 +19,7 @@ RUN useradd --uid 10001 --create-home draftwire \
     && install -d -o draftwire -m 700 /data/models /data/checkpoints
 COPY --from=build /opt/draftwire /opt/draftwire
 ENV PATH=/opt/draftwire/bin:$PATH HF_HOME=/data/models
+# A container's own files do not outlast it, so repacked weights would only fill its disk.
+ENV DRAFTWIRE_VERIFIER_WEIGHT_CACHE_BUDGET=0
 USER 10001
 ENTRYPOINT ["draftwire"]

@@ -1,4 +1,4 @@
-"""Drafts for vLLM, through its `custom_class` speculative method. docs/vllm.md has the settings."""
+"""Drafts for vLLM, through its `custom_class` speculative method. docs/drafter.md has the settings."""
 
 import importlib
 import logging

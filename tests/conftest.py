@@ -5,6 +5,7 @@ from types import SimpleNamespace
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("DRAFTWIRE_VERIFIER_WEIGHT_CACHE_BUDGET", "0")  # tests leave nothing in the user's cache
 
 import hypothesis
 import pytest

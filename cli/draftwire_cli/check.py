@@ -82,10 +82,8 @@ def _describe(files: "ModelFiles", template: str | None, device: str, with_draft
     from draftwire_cli.services.fit import check_fit
     from draftwire_cli.services.memory import DeviceMemory
     from draftwire_verifier.api import jobs
-    from draftwire_verifier.api.defaults import RequestDefaults
     from draftwire_verifier.api.settings import ChatSettings
     from draftwire_verifier.limits import Limits
-    from draftwire_verifier.output.text import TokenizerSpec
 
     native = implementation(files.config)
     if isinstance(native, str):
@@ -100,7 +98,7 @@ def _describe(files: "ModelFiles", template: str | None, device: str, with_draft
         tokens = min(_EXAMPLE_TOKENS, longest)
         memory += f", and {native.state_bytes(tokens) / 1e9:.2f} GB for a request of {tokens:,} tokens"
     yield f"memory: {memory}"
-    server = jobs.model_server(TokenizerSpec.of(files, template), Limits(), RequestDefaults(files, ChatSettings()))
+    server = jobs.ModelWorkers(files, ChatSettings(template), Limits()).server
     server.prepare()
     server.close()
     yield f"tool calls: {server.setup_result}"

@@ -1,4 +1,4 @@
-"""Checks a drafter against the rules of docs/protocol.md, each rule on a stream of its own."""
+"""Checks a drafter against the rules of protos/README.md, each rule on a stream of its own."""
 
 import contextlib
 import math

@@ -76,7 +76,7 @@ class Connection:
         own = {name: getattr(self, name) for name in names}
         own |= {"model": model, "plan": plan, "drafter": link, "listen": "127.0.0.1:0", "http_listen": "off"}
         drafters = [both | {"model": draft_model, "target": model, "listen": link}] if link else []
-        with Pair(both | own, drafters, environment) as pair:
+        with Pair(both | own, drafters, environment, drafter_start="downloaded") as pair:
             if sys.stderr.isatty():
                 terminal.note(f"Starting {model}")
 

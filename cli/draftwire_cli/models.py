@@ -4,17 +4,26 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from draftwire.errors import DraftwireError
 from draftwire.serving.logs import printable
 from draftwire_cli import options, terminal
 
 
-def models(as_json: options.Json = False) -> None:
+def models(
+    as_json: options.Json = False,
+    clear_cache: Annotated[bool, Option("--clear-cache", help="Delete the repacked copies. The models stay.")] = False,
+) -> None:
     """List the models in the Hub's cache and in Ollama's store, with their sizes and how each would run."""
+    from draftwire.runtime.weight_cache import cache_folder, cached_files
     from draftwire.sources.installed import installed_models
 
+    for file in cached_files() if clear_cache else ():
+        file.unlink(missing_ok=True)
+    if cached_bytes := sum(file.stat().st_size for file in cached_files()):
+        place = f"{cached_bytes / 1e9:.2f} GB in {cache_folder()}"
+        terminal.note(f"Repacked copies for quick starts take {place}. --clear-cache deletes them.")
     found = [(model.name, model.nbytes, _how_it_runs(model.name, model.path)) for model in installed_models()]
     if as_json:
         print(json.dumps({"models": [{"name": name, "bytes": nbytes, "runs": runs} for name, nbytes, runs in found]}))

@@ -110,7 +110,7 @@ class Processes:
 class ServiceReport(NamedTuple):
     """One report of a service: `note`, `serving` or `error`, and last its exit `status`.
 
-    The verifier also says when to `start_drafter` and `stop_drafter` for a model.
+    The verifier also says when a model that needs a drafter is `downloaded` and `loaded`, and when one is `unloaded`.
     """
 
     service: str
@@ -130,15 +130,17 @@ class ServiceReport(NamedTuple):
 class Pair(Processes):
     """A verifier, and perhaps a drafter for each of its models. Each is a process.
 
-    A drafter starts once the verifier has downloaded the target's weights and found that it needs one, so that requests
-    are served sooner.
+    A drafter starts when its target is `loaded`, so that it does not delay the first request. For a caller that waits
+    for both, it can start when the target is `downloaded`.
     """
 
-    def __init__(self, verifier: Flags, drafters: Sequence[Flags], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, verifier: Flags, drafters: Sequence[Flags], environment: Mapping[str, str], drafter_start: str = "loaded"
+    ) -> None:
         super().__init__()
         self._verifier_flags = {**verifier, "pair_drafter": drafters[0]["model"] if drafters else None}
         self._drafter_flags = {flags["target"]: flags for flags in drafters}
-        self._environment = environment
+        self._environment, self._drafter_start = environment, drafter_start
         self._reports: queue.Queue[tuple[subprocess.Popen[bytes], ServiceReport]] = queue.Queue()
         self.drafters: dict[str, subprocess.Popen[bytes]] = {}  # by target, while it is loaded
 
@@ -159,9 +161,9 @@ class Pair(Processes):
             progress_line.show(TaskProgress(*fields["progress"]))
         if "status" in fields:
             progress_line.clear()
-        if fields.get("start_drafter") in self._drafter_flags:
-            self.launch_drafter(fields["start_drafter"])
-        if unwanted := self.drafters.pop(fields.get("stop_drafter", ""), None):
+        if fields.get(self._drafter_start) in self._drafter_flags:
+            self.launch_drafter(fields[self._drafter_start])
+        if unwanted := self.drafters.pop(fields.get("unloaded", ""), None):
             unwanted.terminate()
         is_current = child in (self.verifier, *self.drafters.values())
         return report if is_current else report._replace(fields={})

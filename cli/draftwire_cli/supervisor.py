@@ -76,7 +76,7 @@ class Supervisor:
                 self._verifier_serving = report
                 is_loading = any(not self._drafters[target].serving_since for target in self._pair.drafters)
                 self._announce_after(_ANNOUNCE_DELAY_SECONDS if is_loading else _HANDSHAKE_SECONDS)
-            elif target := report.fields.get("stop_drafter"):
+            elif target := report.fields.get("unloaded"):
                 self._timers.pop(f"restart {target}", None)
                 self._drafters.pop(target, None)
             elif not self._verifier_serving:

@@ -45,7 +45,7 @@ _ALWAYS = frozenset(Mechanism) - {
 
 
 Unsupported = dict[Mechanism, str]
-"""Each mechanism that is missing, with what lacks it. docs/plans.md names the test behind each of the rest."""
+"""Each mechanism that is missing, with what lacks it. tests/README.md names the test behind each of the rest."""
 
 
 def unsupported_by_backend(device: str) -> Unsupported:

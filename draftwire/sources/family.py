@@ -1,4 +1,4 @@
-"""The types that a model family's file is written with. docs/models.md says how to add a family."""
+"""The types that a model family's file is written with. families/README.md says how to add a family."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

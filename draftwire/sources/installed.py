@@ -21,11 +21,11 @@ def installed_models() -> list[InstalledModel]:
 
 
 def _in_hub_cache() -> Iterator[InstalledModel]:
-    import huggingface_hub as hub  # which takes half a second
+    from huggingface_hub import constants, scan_cache_dir  # which takes half a second
 
-    if not Path(hub.constants.HF_HUB_CACHE).is_dir():
+    if not Path(constants.HF_HUB_CACHE).is_dir():
         return
-    for repo in hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos:
+    for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos:
         for revision in repo.revisions if repo.repo_type == "model" else ():
             folder = revision.snapshot_path
             suffix = "" if "main" in revision.refs else f"@{min(revision.refs, default=revision.commit_hash)}"

@@ -80,6 +80,7 @@ def test_flags_keep_their_defaults_choices_and_variables():
     changed = {f"{command} --{no}generation-config" for command in ("serve", "verifier") for no in ("", "no-")}
     changed |= {f"{command} --{name}-budget" for command in ("drafter", "verifier") for name in ("kv", "prefix")}
     changed |= {"verifier --kv-dtype"}
+    changed |= {"serve --model", "check --model"}  # which are unset, and then mean the same model as before
     assert broken(released("flags"), surface.flags()).keys() == changed  # CHANGELOG.md has the new defaults
 
 
@@ -92,7 +93,7 @@ def test_flags_keep_their_defaults_choices_and_variables():
     ],
 )
 def test_the_variables_that_have_no_flag_are_read(variable, command):
-    assert "printable ASCII" in one_line_error(run_draftwire(*command, environment={variable: "two words"}))
+    assert "printable ASCII" in one_line_error(run_draftwire(*command, environment={variable: "t\u00f6ken"}))
 
 
 @pytest.mark.parametrize(("port", "path", "body"), ROUTES)

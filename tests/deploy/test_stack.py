@@ -193,4 +193,6 @@ def test_the_metrics_page_lists_every_metric(pair, drafter):
         re.sub(r"_(bucket|sum|count)$", "", s.name) for server in (pair, drafter) for s in server.metric_samples()
     }
     served = {name for name in served if name.startswith("draftwire_") and not name.endswith("_created")}
-    assert served == set(re.findall(r"^\| `(draftwire_\w+)", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE))
+    tables = re.findall(r"^\| Name \|.*\n((?:\|.*\n)+)", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
+    first_cells = "".join(row.split("|")[1] for row in "".join(tables).splitlines())
+    assert served == {f"draftwire_{name}" for name in re.findall(r"`(\w+)`", first_cells)}

@@ -73,7 +73,7 @@ def test_our_page_works_behind_a_proxy_and_a_rebound_name_nowhere(origin, host, 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
 def test_a_port_on_all_addresses_answers_ipv4_too():
-    with _bind("[::]:0") as listener:
+    with _bind("[::]:0", "--listen") as listener:
         socket.create_connection(("127.0.0.1", listener.getsockname()[1]), 5).close()
 
 

@@ -233,6 +233,7 @@ class Servers(contextlib.ExitStack):
             "lookahead": None if plan else lookahead,
             "adapter": [f"{name}={source}" for name, source in (adapters or {}).items()],
             "drain_seconds": 0,
+            "weight_cache_budget": "0",
             "max_rows": limits.max_rows,
             "max_waiting": limits.max_waiting_requests,
             "idle_row_seconds": limits.idle_row_seconds,

@@ -16,6 +16,7 @@ from draftwire.link.remote import RemoteLink
 from draftwire.plan import Disabled, External, OnDevice, Plan, Remote
 from draftwire.provider import Provider
 from draftwire.request import Request
+from draftwire.runtime.weight_cache import WeightCache
 from draftwire.sources import context
 from draftwire.sources.files import ModelFiles, digest_files
 from draftwire.sources.implementation import max_context
@@ -25,6 +26,7 @@ from draftwire_cli.services.config import DrafterConfig, ServiceConfig, Verifier
 from draftwire_cli.services.fit import check_fit
 from draftwire_cli.services.memory import BudgetFlags, DeviceMemory
 from draftwire_drafter.providers.spec import ProviderSpec
+from draftwire_verifier.api.jobs import ModelWorkers
 from draftwire_verifier.api.settings import ChatSettings, VerifierSettings
 from draftwire_verifier.speculation.settings import DraftSettings
 
@@ -110,7 +112,14 @@ def load_target(files: ModelFiles, config: VerifierConfig) -> "Model":
     ops, ranks = open_ops(config.device, config.threads), Ranks.from_environment()
     quantization = None if config.quantization == "none" else FORMATS[config.quantization.upper()]
     if ranks.count == 1:
-        return load_model(files, ops, kv_dtype=config.kv_dtype, quantization=quantization)
+        budget = options.parse_size("--weight-cache-budget", config.weight_cache_budget)
+        cache = WeightCache(files.weight_files(), budget) if budget else None
+        ops.use_weight_cache(cache)
+        model = load_model(files, ops, kv_dtype=config.kv_dtype, quantization=quantization)
+        ops.use_weight_cache(None)
+        if cache:
+            cache.save()
+        return model
 
     from draftwire.runtime.backends.sharded import ShardedOps
 
@@ -139,6 +148,9 @@ def build_verifier(
         config, plan = replace(config, drafter=None), Disabled()
     planning.warn_of_idle_lookahead(plan, config.lookahead)
     link = _remote_link(plan, files, config)
+    limits = replace(config.limits, max_rows=config.max_rows, max_waiting_requests=config.max_waiting)
+    limits = replace(limits, idle_row_seconds=config.idle_row_seconds)
+    workers = ModelWorkers(files, chat, limits)
     model = load(files, config)
     memory = DeviceMemory.measure(config.device)
     caches = budgets.settings(config.cache_bytes or memory.for_verifier_caches(drafts_here(plan)), memory.is_gpu)
@@ -161,11 +173,9 @@ def build_verifier(
         lookahead="auto" if config.drafter and config.lookahead is None else config.lookahead,
         max_draft_tokens=0 if config.plan is not None and isinstance(plan, Disabled) else config.max_draft_tokens,
     )
-    limits = replace(config.limits, max_rows=config.max_rows, max_waiting_requests=config.max_waiting)
-    limits = replace(limits, idle_row_seconds=config.idle_row_seconds)
     mechanisms = admission.available(unsupported)
     settings = VerifierSettings(drafting, caches, files_digest, config.max_context, adapters, limits, chat, mechanisms)
-    return Verifier(files, model, settings, link)
+    return Verifier(files, model, settings, link, workers)
 
 
 def _has_drafter(name: str, target: ModelFiles) -> bool:

@@ -40,7 +40,12 @@ def verifier(**flags: Any) -> None:
 
     Bearer tokens can also come from DRAFTWIRE_VERIFIER_TOKEN and DRAFTWIRE_VERIFIER_DRAFTER_TOKEN.
     """
+    from draftwire_verifier.api.root_worker import root_server
+
+    root_server.prepare_in_background()  # it imports on another core while this process does
+
     from draftwire.compute import Ranks
+    from draftwire.plan import Disabled
     from draftwire_cli.services.auto import LOOKUP_NOTE
     from draftwire_cli.services.build import build_verifier, load_target
     from draftwire_cli.services.lifecycle import ServiceProcess
@@ -54,15 +59,17 @@ def verifier(**flags: Any) -> None:
         if config.pair_drafter == "auto" and not config.drafter:
             process.say(LOOKUP_NOTE)
         if config.drafter:
-            process.tell_parent(start_drafter=config.model)
+            process.tell_parent(downloaded=config.model)
         return load_target(files, config)
 
+    def load_one(config: VerifierConfig) -> "Verifier":
+        loaded = build_verifier(config, fetch_and_load)
+        if not isinstance(loaded.info().plan, Disabled):
+            process.tell_parent(loaded=config.model)
+        return loaded
+
     def load() -> "ModelRegistry":
-        registry = build_registry(
-            config,
-            load=lambda each: build_verifier(each, fetch_and_load),
-            release=lambda each: process.tell_parent(stop_drafter=each.model),
-        )
+        registry = build_registry(config, load_one, release=lambda each: process.tell_parent(unloaded=each.model))
         only = registry.models[0].verifier
         process.loaded(threads=config.threads, **(_effective_settings(only) if only else {}))
         return registry

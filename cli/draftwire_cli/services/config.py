@@ -118,6 +118,9 @@ class VerifierConfig(ServiceConfig):
     history_budget: Annotated[
         str, Option(help="Memory for earlier answers, which later ones with the same salt draft from. 0 keeps none.")
     ] = "16MiB"
+    weight_cache_budget: Annotated[
+        str, Option(help="Disk space for repacked weights, which make a model's next start quick. 0 keeps none.")
+    ] = "20GiB"
     tap_buffer: Annotated[str, Option(help="Memory per request for the hidden states that heads read.")] = "64MiB"
     max_context: Annotated[int | None, Option(min=2, help="The context, in tokens. It cannot exceed the model's.")] = (
         None

@@ -1,4 +1,4 @@
-"""Writes a copy of a checkpoint with a head in one more shard. docs/heads.md describes the format."""
+"""Writes a copy of a checkpoint with a head in one more shard. README.md describes the format."""
 
 import json
 import shutil

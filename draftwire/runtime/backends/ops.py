@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.cache.kv_layout import KVLayout
+from draftwire.runtime.weight_cache import WeightCache
 from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sampling import Sampling
 from draftwire.sources.blocks import Activation, AttentionSpec, ExpertsSpec
@@ -92,6 +93,9 @@ class Ops(ABC):
     def problem(self) -> str | None:
         """Return why it can do no more work, or None. Any thread may call this."""
         return None
+
+    def use_weight_cache(self, cache: WeightCache | None) -> None:
+        """Take packed matrices from this cache from now on, if the backend can."""
 
     def close(self) -> None:
         """Release the backend, after the last op."""

@@ -1,4 +1,4 @@
-"""Reads and writes one checkpoint file. docs/prefix-cache.md describes the format."""
+"""Reads and writes one checkpoint file. README.md describes the format."""
 
 import hashlib
 import json

@@ -196,11 +196,11 @@ def test_a_request_has_an_id_a_line_in_the_log_and_a_count(plain, caplog):
         return plain.metric("requests_total", outcome="refused"), plain.metric("http_refusals_total")
 
     before = counts()
-    with caplog.at_level(logging.INFO, "draftwire_verifier.requests"):
+    with caplog.at_level(logging.INFO, "draftwire.requests"):
         plain.client.generate("secret", max_tokens=2)
         bodies = [
             {"prompt": "secret", "max_tokens": 2, "ignore_eos": True},
-            {"prompt": "secret", "secret": 1},
+            {"prompt": "secret", "unheard_of": "secret"},
             {"prompt": "secret" * 200},
         ]
         good, bad, long = (plain.http.post(f"{plain.url}/v1/completions", json=body) for body in bodies)
@@ -216,6 +216,7 @@ def test_a_request_has_an_id_a_line_in_the_log_and_a_count(plain, caplog):
         "completion_tokens": 2,
     }.items() <= line.items()
     assert [lines[each.headers["x-request-id"]]["status"] for each in (bad, long, lost)] == [400, 400, 404]
+    assert lines[bad.headers["x-request-id"]]["field"] == "unheard_of"
     assert len(lines) == 5 and "secret" not in str(lines)
     assert counts() == (before[0] + 2, before[1] + 3)
     assert long.json()["error"]["code"] == "context_length_exceeded"

@@ -2,6 +2,8 @@
 
 import gc
 import shutil
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -170,3 +172,10 @@ def test_serve_starts_and_stops_each_models_drafter_with_it(servers, plain, tiny
     served.disconnect()
     served.process.terminate()
     assert served.process.wait(60) == 0
+
+
+def test_the_ports_are_bound_before_torch_is_imported():
+    check = (
+        "import sys, draftwire_cli.services.loaders, draftwire_verifier.api.service; assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True)

@@ -15,6 +15,7 @@ from draftwire.compute import Compute
 from draftwire.draft import Advance, DrafterInfo, Open, Path, Ready
 from draftwire.generation import Speculation, Timings, Usage
 from draftwire.link import Connected, Replied, Session
+from draftwire.lookup import Prediction
 from draftwire.plan import DEFAULT_DRAFT_TOKENS, Embedded
 from draftwire.provider import TargetView
 from draftwire_verifier.metrics import VerifierMetrics
@@ -46,7 +47,7 @@ DRAFTERS = {
 class Answer:
     """Its token at position n is n, so there is nothing to copy."""
 
-    adapter, tenant, num_cached_tokens, sampling, prediction = None, ("", None), 0, Sampling(), ()
+    adapter, tenant, num_cached_tokens, sampling, prediction = None, ("", None), 0, Sampling(), Prediction.of([], 0)
 
     def __init__(self, length):
         self.tokens, self.prompt_length, self.max_length = [0, 1], 2, 2 + length

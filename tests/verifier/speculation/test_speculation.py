@@ -108,7 +108,7 @@ def test_every_eos_id_ends_an_accepted_block_at_once(servers, plain, tiny, tmp_p
         for cap, reason in ((40, "stop"), (at + 1, "stop"), (at, "length")):
             answer = client.generate(PROMPT, max_tokens=cap)
             assert (answer.token_ids, answer.finish_reason) == (reference[: min(cap, at + 1)], reason)
-        assert client.generate(PROMPT, max_tokens=40).speculation.accepted == min(at, 4)
+        assert client.generate(PROMPT, max_tokens=40).speculation.accepted_length == at  # the tokens after the first
 
 
 @pytest.mark.parametrize("script", [lambda tokens, depth: [EOS] * depth, lambda tokens, depth: [5] * (len(tokens) % 3)])

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
 
 from draftwire.errors import Code, DraftwireError
 from draftwire.generation import Completion, PromptProgress
 from draftwire.serving.mailbox import Mailbox
 from draftwire_verifier.api.held_bytes import Hold
-from draftwire_verifier.api.intake import Choice
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import RowOutput
+
+if TYPE_CHECKING:
+    from draftwire_verifier.api.intake import Choice
 
 _HOLD_STEP_BYTES = 256 << 10
 

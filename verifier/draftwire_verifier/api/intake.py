@@ -4,15 +4,12 @@ import asyncio
 import functools
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from draftwire.runtime.models.lora import LoraAdapter
 from draftwire.runtime.models.model import Model
 from draftwire.sampling import new_seed
-from draftwire.sources.files import ModelFiles
 from draftwire_verifier.api import jobs
-from draftwire_verifier.api.defaults import RequestDefaults
 from draftwire_verifier.api.preparing import TOOLS, PreparedRequest, PrepareSettings, check_adapter, check_salt
 from draftwire_verifier.api.settings import ChatSettings
 from draftwire_verifier.engine.generation import Generation
@@ -21,7 +18,7 @@ from draftwire_verifier.engine.processors import LogitsProcessors, ThinkingBudge
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.answer import OutputProcessor, RowOutput
 from draftwire_verifier.output.detokenizer import Detokenizer, DetokenizerOptions
-from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
+from draftwire_verifier.output.text import TargetTokenizer
 from draftwire_verifier.workers.child import WorkerContext
 from draftwire_verifier.workers.handle import WorkerEndedError
 from draftwire_verifier.workers.pool import Lane, WorkerPool
@@ -45,7 +42,7 @@ class RequestProcessor:
     def __init__(
         self,
         model: Model,
-        files: ModelFiles,
+        workers: jobs.ModelWorkers,
         adapters: Mapping[str, LoraAdapter],
         max_context: int,
         limits: Limits,
@@ -53,14 +50,10 @@ class RequestProcessor:
     ) -> None:
         self.model, self.adapters = model, adapters
         self.max_context, self.limits, self.chat = max_context, limits, chat
-        self.defaults = RequestDefaults(files, chat)
-        spec = TokenizerSpec.of(files, chat.template)
-        server = jobs.model_server(spec, limits, self.defaults)
-        with ThreadPoolExecutor(1, "worker") as thread:  # a worker builds its tokenizer while this process does
-            workers = thread.submit(WorkerPool, server)
-            self.tokenizer = TargetTokenizer(spec)
-        self._workers = workers.result()
-        log.info("tool calls use %s", server.setup_result)
+        self.defaults = workers.defaults
+        self.tokenizer = TargetTokenizer(workers.tokenizer)
+        self._workers = WorkerPool(workers.server)
+        log.info("tool calls use %s", workers.server.setup_result)
         self._settings = PrepareSettings(max_context, not model.footprint.croppable, tuple(adapters))
         self._cheap_lane, self._costly_lane = Lane(2), Lane(1)
 

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
-from draftwire.request import Request, StrictModel
+from draftwire.request import Request
 from draftwire.sampling import new_seed
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.wire.common import parse_message
@@ -15,21 +15,18 @@ from draftwire_verifier.api.dialects import anthropic, openai
 from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo
 from draftwire_verifier.api.dialects.parsing import Body, ModelNames, checked_model_name
 from draftwire_verifier.api.preparing import PreparedRequest, PrepareSettings, RequestPreparer
+from draftwire_verifier.api.root_worker import root_server
 from draftwire_verifier.limits import Limits
 from draftwire_verifier.output.text import TargetTokenizer, TokenizerSpec
 from draftwire_verifier.workers.child import WorkerContext
-from draftwire_verifier.workers.handle import ForkServer, Worker
+from draftwire_verifier.workers.handle import ForkServer
+
+if TYPE_CHECKING:
+    from draftwire.sources.files import ModelFiles
+    from draftwire_verifier.api.settings import ChatSettings
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _build_validators(worker: WorkerContext) -> None:
-    """Build pydantic's validators once, and not again in each fork."""
-    kinds = StrictModel.__subclasses__()
-    while kinds:
-        kinds += (kind := kinds.pop()).__subclasses__()
-        kind.model_rebuild()
 
 
 def _load_tokenizer(worker: WorkerContext, spec: TokenizerSpec, limits: Limits, defaults: RequestDefaults) -> str:
@@ -40,12 +37,14 @@ def _load_tokenizer(worker: WorkerContext, spec: TokenizerSpec, limits: Limits, 
     return preparer.prompts.tool_format
 
 
-root_server = ForkServer(Worker.spawn, _build_validators)
-"""Has the imports, and no model. A process needs only one, however many models it serves."""
+class ModelWorkers:
+    """The server of one model's workers. It needs no weights, and sets itself up in the background while they load."""
 
-
-def model_server(spec: TokenizerSpec, limits: Limits, defaults: RequestDefaults) -> ForkServer:
-    return ForkServer(root_server.fork, _load_tokenizer, spec, limits, defaults)
+    def __init__(self, files: "ModelFiles", chat: "ChatSettings", limits: Limits) -> None:
+        self.defaults = RequestDefaults(files, chat)
+        self.tokenizer = TokenizerSpec.of(files, chat.template)
+        self.server = ForkServer(root_server.fork, _load_tokenizer, self.tokenizer, limits, self.defaults)
+        self.server.prepare_in_background()
 
 
 def _keep_limits(worker: WorkerContext, limits: Limits) -> None:

@@ -120,6 +120,7 @@ class ModelRegistry(Service):
     async def _load(self, model: ServedModel) -> None:
         """Load a model, or note in it why that failed."""
         started, name = time.monotonic(), model.loader.name
+        model.failure = ""
         try:
             model.nbytes = await self._on_thread(model.loader.download)
             if await self._load_when_there_is_room(model):
@@ -128,11 +129,11 @@ class ModelRegistry(Service):
             is_expected = isinstance(error, DraftwireError)
             reason = error.message if isinstance(error, DraftwireError) else first_line(error)
             model.failure = f"the model {model.loader.names.listed[0]!r} could not be loaded: {reason}"
-            model.retry_at = time.monotonic() + _RETRY_SECONDS
             log.error(model.failure, exc_info=not is_expected)
             self._model_metrics.count_failure(name)
         if model.verifier is None:
             await self._release(model)
+        model.retry_at = time.monotonic() + _RETRY_SECONDS if model.failure else 0
         model.loading = None
 
     async def _load_when_there_is_room(self, model: ServedModel) -> bool:

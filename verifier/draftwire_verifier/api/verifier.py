@@ -22,6 +22,7 @@ from draftwire.sources.files import ModelFiles
 from draftwire_verifier.api.dialects.parsing import ModelNames
 from draftwire_verifier.api.generations import GenerationRunner
 from draftwire_verifier.api.intake import RequestProcessor
+from draftwire_verifier.api.jobs import ModelWorkers
 from draftwire_verifier.api.settings import VerifierSettings
 from draftwire_verifier.engine.loop import Engine
 from draftwire_verifier.engine.namespace import arithmetic_fingerprint, target_namespace
@@ -47,7 +48,9 @@ def _state_source(model: Model, settings: VerifierSettings, arithmetic: str) -> 
 
 
 class Verifier:
-    def __init__(self, files: ModelFiles, model: Model, settings: VerifierSettings, link: Link | None) -> None:
+    def __init__(
+        self, files: ModelFiles, model: Model, settings: VerifierSettings, link: Link | None, workers: ModelWorkers
+    ) -> None:
         self.target, self.limits = files.as_target(), settings.limits
         self.cache_bytes = settings.caches.total_bytes
         self._model, self._settings, self._link = model, settings, link
@@ -73,7 +76,7 @@ class Verifier:
                 raise DraftwireError("LoRA adapters need a target that runs natively", Code.UNIMPLEMENTED)
             adapters[name] = load_adapter(name, source, model.config, model.ops)
         self._arithmetic = arithmetic_fingerprint(model)
-        self.intake = RequestProcessor(model, files, adapters, context, settings.limits, settings.chat)
+        self.intake = RequestProcessor(model, workers, adapters, context, settings.limits, settings.chat)
         self.names = ModelNames.of(files.name, settings.chat.served_names, adapters)
         self._store = PrefixStore(settings.caches, _state_source(model, settings, self._arithmetic), metrics)
         prefixes, limits = PrefixCache(self._store, model.footprint, metrics), settings.limits

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -142,6 +143,12 @@ class ForkServer:
                 self.setup_result = worker.call(*self._setup)
                 self._worker = worker
             return self._worker
+
+    def prepare_in_background(self) -> None:
+        """Start `prepare` on a thread. If it fails, the first fork tries again and reports why."""
+        threads = ThreadPoolExecutor(1, "worker")
+        threads.submit(self.prepare)
+        threads.shutdown(wait=False)
 
     def fork(self) -> Worker:
         try:

@@ -14,6 +14,7 @@ from draftwire.runtime.backends.cpu.packing import PackedMatrix, Packer
 from draftwire.runtime.backends.cpu.runner import CallRecorder, KernelRunner, address
 from draftwire.runtime.backends.mixers import AttentionBatch, DeltaNetBatch, MixerPass
 from draftwire.runtime.backends.ops import Experts, LayerStack, Matrix, Ops, SampleRequest, Samples
+from draftwire.runtime.weight_cache import WeightCache
 from draftwire.runtime.weights.formats import StoredExperts, StoredMatrix, WeightFormat
 from draftwire.sources.blocks import Activation, ExpertsSpec
 
@@ -40,6 +41,9 @@ class NativeOps(Ops):
         self._packer = Packer(self._runner)
         self.best_kv_dtype = "int16" if level.startswith("avx") else "float16"
         self._can_compress = level.startswith("avx512")
+
+    def use_weight_cache(self, cache: WeightCache | None) -> None:
+        self._packer.cache = cache
 
     def pack(
         self, parts: Sequence[StoredMatrix], bias: Tensor | None = None, *, quantization: WeightFormat | None = None

@@ -4,17 +4,21 @@ import ctypes
 import functools
 import itertools
 import logging
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from draftwire.errors import Code, require
-from draftwire.runtime.backends.cpu import jobs
+from draftwire.inputs.file_version import file_version
+from draftwire.runtime.backends.cpu import _kernels, jobs
 from draftwire.runtime.backends.cpu.runner import KernelRunner
 from draftwire.runtime.backends.ops import GROUP, Matrix
 from draftwire.runtime.memory import Arena, host_empty
+from draftwire.runtime.weight_cache import WeightCache
 from draftwire.runtime.weights.formats import StoredMatrix, WeightFormat
 from draftwire.runtime.weights.layouts import FP4_VALUES, IQ4_VALUES, LAYOUTS, PANEL, QUANTIZE_TYPES, WIDE, PackedLayout
 
@@ -99,6 +103,7 @@ def _row_groups(parts: Sequence[Tensor], block: Tensor) -> Iterator[Tensor]:
 class Packer:
     def __init__(self, runner: KernelRunner) -> None:
         self._runner, self._arena = runner, Arena()
+        self.cache: WeightCache | None = None
         self._warned_formats: set[WeightFormat] = set()
 
     def pack(
@@ -119,10 +124,11 @@ class Packer:
             len(stack) * (count + -count % GROUP) // PANEL * self._panel_bytes(kind, inputs)
             for (kind, _), count in zip(runs, counts, strict=True)
         ]
-        data, segments = self._arena.zeros(sum(sizes)), list[Segment]()
+        data, is_packed = self._allocate(sum(sizes), stack, formats)
+        segments = list[Segment]()
         for (kind, indices), count, own in zip(runs, counts, data.split_with_sizes(sizes), strict=True):
             layout = self._layout(kind)
-            for expert, panels in zip(stack, own.chunk(len(stack)), strict=True):
+            for expert, panels in () if is_packed else zip(stack, own.chunk(len(stack)), strict=True):
                 self._repack(
                     _weight_struct(panels, kind.name, layout, inputs, count), layout, [expert[i] for i in indices]
                 )
@@ -130,6 +136,21 @@ class Packer:
             weight = _weight_struct(own, kind.name, layout, inputs, count, len(stack))
             segments.append(Segment(own, kind.name, layout, sum(counts[: len(segments)]), count, weight))
         return PackedMatrix(data, sum(counts), inputs, bias, segments, len(stack))
+
+    def _allocate(
+        self, size: int, stack: Sequence[Sequence[StoredMatrix]], formats: Sequence[WeightFormat]
+    ) -> tuple[Tensor, bool]:
+        """Return a matrix's memory, and whether the weight cache has filled it. That keeps only quantised ones."""
+        if self.cache is None or not any(kind.quantised for kind in formats):
+            return self._arena.zeros(size), False
+        rows = [part.data[len(part) // 3].contiguous().view(torch.uint8) for part in stack[0]]
+        samples = [zlib.crc32(row.numpy().data) for row in rows]  # they tell apart matrices of one shape
+        layouts = [(kind.name, self._layout(kind)) for kind in formats]
+        key = self.cache.next_key(file_version(Path(_kernels.__file__)), size, layouts, samples)
+        cached = self.cache.find(key, size)
+        data = self._arena.zeros(size) if cached is None else torch.from_numpy(cached)
+        self.cache.add(key, data.numpy())
+        return data, cached is not None
 
     def _layout(self, kind: WeightFormat) -> PackedLayout | None:
         layout = LAYOUTS.get(kind.name, WIDE) if kind.quantised else None

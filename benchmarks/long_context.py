@@ -57,7 +57,7 @@ def agent_turns(client: Client, system: dict[str, str]) -> Iterator[tuple[Comple
         source = inspect.getsource(functools.reduce(getattr, name.split("."), argparse))
         for tool_name, result in (("read_function", source), ("edit_file", "The file was changed.")):
             choice = {"type": "function", "function": {"name": tool_name}}
-            pair = both_ways(client, chat, tools=TOOLS, tool_choice=choice, max_tokens=200)
+            pair = both_ways(client, chat, tools=TOOLS, tool_choice=choice, max_tokens=200, reasoning_effort="none")
             yield pair
             chat.append(pair[0].message)
             chat += ({"role": "tool", "tool_call_id": call.id, "content": result} for call in pair[0].tool_calls)

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shlex
+import socket
 import statistics
 import subprocess
 import sys
@@ -49,9 +50,13 @@ def launch(processes: Processes, *command: object, **variables: str) -> "subproc
 
 
 def llama(processes: Processes, server: Path, target: Path, *flags: object) -> str:
-    host, port = reserve_address().split(":")
-    launch(processes, server, "-m", target, "-t", usable_cores(), "-c", 4096, "--host", host, "--port", port, *flags)
-    wait_until(lambda: DIRECT.open(f"http://{host}:{port}/health"))
+    with socket.create_server(("127.0.0.1", 0)) as probe:  # ik_llama.cpp cannot listen on a reserved port
+        host, port = probe.getsockname()
+    arguments = "-m", target, "-t", usable_cores(), "-c", 4096, "--host", host, "--port", port, *flags
+    child = launch(processes, server, *arguments)
+    wait_until(lambda: child.poll() is not None or DIRECT.open(f"http://{host}:{port}/health"))
+    if child.returncode is not None:
+        sys.exit(f"{server} exited with status {child.returncode}")
     return f"http://{host}:{port}"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,7 @@ def _write(console: Console, text: str, style: str = "none") -> None:
 
 def note(text: str) -> None:
     progress_line.clear()
-    _write(_ERR, f"{text}\n", "dim")
+    _WordWrapper(_ERR).write(f"{text}\n", "dim")
 
 
 class _WordWrapper:
@@ -41,6 +42,7 @@ class _WordWrapper:
     def __init__(self, console: Console) -> None:
         self._console, self._column = console, 0
         self._word: list[tuple[str, str]] = []  # each part with its style; it waits until its end has come
+        self._output: list[tuple[str, str]] = []
 
     def write(self, text: str, style: str = "none") -> None:
         if not self._console.is_terminal:
@@ -48,31 +50,40 @@ class _WordWrapper:
             return
         for part in re.findall(r"\s|\S+", text):
             if part.isspace():
-                self.flush()
-                self._write_space(part, style)
+                self._end_word()
+                self._add_space(part, style)
                 continue
             self._word.append((part, style))
             is_unspaced_script = cell_len(part) > len(part)
             if is_unspaced_script or self._word_cells >= self._console.width:
-                self.flush()
+                self._end_word()
+        self._print()
 
     @property
     def _word_cells(self) -> int:
         return sum(cell_len(part) for part, _ in self._word)
 
-    def _write_space(self, space: str, style: str) -> None:
+    def _add_space(self, space: str, style: str) -> None:
         if space == "\n" or self._column >= self._console.width:
             space, self._column = "\n", 0
         else:
             self._column += _TAB_CELLS - self._column % _TAB_CELLS if space == "\t" else 1
-        _write(self._console, space, style)
+        self._output.append((space, style))
 
     def flush(self) -> None:
+        self._end_word()
+        self._print()
+
+    def _print(self) -> None:
+        for style, parts in itertools.groupby(self._output, lambda part: part[1]):
+            _write(self._console, "".join(text for text, _ in parts), style)
+        self._output.clear()
+
+    def _end_word(self) -> None:
         width = self._console.width
         if self._column + self._word_cells > width > self._word_cells > 0:
-            self._write_space("\n", "none")
-        for part, style in self._word:
-            _write(self._console, part, style)
+            self._add_space("\n", "none")
+        self._output += self._word
         self._column += self._word_cells
         if self._column > width:  # the terminal has broken a long word
             self._column %= width

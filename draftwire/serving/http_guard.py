@@ -41,7 +41,8 @@ class HttpGuard:
 
         next_app = self._with_cors
         try:
-            self._security.origins.check(headers)
+            if not _is_page(scope):  # a browser sends an Origin for a script, and a proxy may have changed Host
+                self._security.origins.check(headers)
         except DraftwireError as error:
             next_app = _refusal(error, record)
         try:
@@ -57,10 +58,9 @@ class HttpGuard:
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, record = Headers(scope=scope), scope["record"]
-        is_page = record.route in ("/", "/static/{name:path}") and scope["method"] in ("GET", "HEAD")
         next_app: ASGIApp = self._app
         try:
-            if not is_page and record.route != "/health":
+            if not _is_page(scope) and record.route != "/health":
                 caller = self._security.authenticate(headers.get("authorization", ""), headers.get("x-api-key", ""))
                 record.caller = caller.name
                 if not self._is_metrics:
@@ -68,6 +68,11 @@ class HttpGuard:
         except DraftwireError as error:
             next_app = _refusal(error, record)
         await next_app(scope, receive, send)
+
+
+def _is_page(scope: Scope) -> bool:
+    """Whether a request is for a file of the chat page, which anyone may read."""
+    return scope["record"].route in ("/", "/static/{name:path}") and scope["method"] in ("GET", "HEAD")
 
 
 def _refusal(error: DraftwireError, record: RequestLog) -> JSONResponse:

@@ -201,8 +201,11 @@ class ModelFiles:
     def eos_token_ids(self) -> frozenset[int]:
         found = {self.vocabulary.get(self.special_tokens.get("eos_token", ""), -1)}
         for source in (self.config, self.text_config, self.generation_config):
-            ids = source.get("eos_token_id")
-            found.update([ids] if isinstance(ids, int) else ids or [])
+            stated = source.get("eos_token_id")
+            ids = [each for each in (stated if isinstance(stated, list) else [stated]) if each is not None]
+            are_ids = all(type(each) is int for each in ids)
+            require(are_ids, "the model's eos_token_id must be a whole number, or a list of them", Code.DATA_LOSS)
+            found.update(ids)
         if self.vocabulary.get("<|return|>") in found:  # some copies of gpt-oss leave out the token that ends a call
             found.add(self.vocabulary.get("<|call|>", -1))
         return frozenset(token for token in found if 0 <= token < self.vocab_size)

@@ -105,7 +105,7 @@ class Repository:
         files = [file for file in sizes if any(fnmatchcase(file, pattern) for pattern in patterns)]
         if absent := [file for file in files if not (self.folder / file).is_file()]:
             nbytes = sum(sizes[file] for file in absent)
-            label = f"Downloading {self._id} ({nbytes / 1e9:.2f} GB)"
+            label = f"Downloading {nbytes / 1e9:.2f} GB of {self._id}"
             options: dict[str, Any] = {"revision": commit, "allow_patterns": [*map(glob.escape, absent)]}
             with self._translate_errors(), progress.task(label, nbytes) as advance:
                 if self._unreachable:

@@ -78,6 +78,7 @@ def test_no_process_outlives_generate(tiny, number):
     eventually(lambda: not any(map(running, children)))
 
 
+@pytest.mark.slow
 def test_serve_runs_two_processes_restarts_the_drafter_and_stops_both_though_it_is_frozen(servers, tiny, capfd):
     variables = {f"DRAFTWIRE_{name}_METRICS_LISTEN": "127.0.0.1:0" for name in ("DRAFTER", "VERIFIER")}
     flags = [tiny, "--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0", "--max-context", "99"]
@@ -197,6 +198,7 @@ def test_running_out_of_memory_as_a_model_loads_says_so(tiny, tmp_path):
     assert "the verifier ran out of memory" in one_line_error(result)
 
 
+@pytest.mark.slow
 def test_usage_errors_print_one_line(pair, tiny, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1"}
     assert "'nobody/no-such-model'" in one_line_error(

@@ -167,7 +167,7 @@ def test_pull_fetches_what_then_runs_offline_and_models_lists_it(machine, hub, m
     monkeypatch.setattr(progress, "_listener", reports.append)
     monkeypatch.setattr(progress, "_INTERVAL_SECONDS", 0)
     invoke("pull", "org/tiny", "org/tiny-GGUF:F32", "org/other", "--draft-model", "org/draft")
-    assert any(each.label.startswith("Downloading org/draft") and each.fraction == 1 for each in reports)
+    assert any(each.label.endswith("GB of org/draft") and each.fraction == 1 for each in reports)
     hub.down = True
     repository.cache_clear()
     listed = {each.pop("name"): each for each in json.loads(invoke("models", "--json").stdout)["models"]}

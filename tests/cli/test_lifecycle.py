@@ -45,6 +45,7 @@ def is_running(process):
     return False
 
 
+@pytest.mark.slow
 def test_a_drafter_that_fails_to_load_is_tried_again_while_the_verifier_serves(servers, tiny, tmp_path):
     (tmp_path / "flaky.py").write_text(PROVIDER)
     served = servers.command(["serve", tiny, *PORTS, "--draft-model=flaky:Flaky"], {"PYTHONPATH": str(tmp_path)}).wait()
@@ -117,6 +118,7 @@ def test_a_log_that_nobody_reads_stops_nothing(tiny):
             verifier.disconnect()
 
 
+@pytest.mark.slow
 def test_a_drain_waits_for_a_whole_answer_that_is_still_being_read(servers, tiny):
     verifier = servers.verifier(tiny, drain_seconds=30)
     body = json.dumps({"prompt": "x", "n": 48, "logprobs": 20, "max_tokens": 300, "ignore_eos": True})

@@ -26,6 +26,7 @@ REQUESTS = [
 ]
 
 
+@pytest.mark.slow
 def test_answers_go_on_unchanged_when_their_verifier_is_killed(servers, plain, pair, tiny):
     gate = servers.add(GatedDrafter())
     gate.open()

@@ -118,6 +118,7 @@ class Stack:
         )
 
 
+@pytest.mark.slow
 def test_the_default_stack_starts_and_every_dashboard_query_has_data(servers, tiny, tiny_draft, tmp_path):
     # Drafting does not pay on a model this small, so it has to be asked for.
     settings = f"TARGET_MODEL={tiny}\nDRAFT_MODEL={tiny_draft}\nDRAFTWIRE_VERIFIER_FIXED_DEPTH=1\n"

@@ -48,6 +48,13 @@ def test_the_tokenizers_eos_counts_beside_the_configs(tmp_path):
     assert ModelFiles.open(write_model(tmp_path, eos_token_id=0)).eos_token_ids() == {0, EOS}
 
 
+@pytest.mark.parametrize("stated", ["2.0", '"2"', '[1, "2"]', "true"])
+def test_an_eos_that_is_no_id_is_refused_by_name(tiny, tmp_path, stated):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": {stated}}}')
+    assert "eos_token_id" in failure(ModelFiles.open(folder).eos_token_ids)
+
+
 def test_a_folder_that_was_saved_sharded_and_then_whole_loads_whole(tmp_path, hub):
     folder = Path(write_model(tmp_path / "model", shard="50KB"))
     index = (folder / "model.safetensors.index.json").read_text()

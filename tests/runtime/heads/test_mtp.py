@@ -161,6 +161,7 @@ def test_a_trained_head_has_learned_and_its_folder_opens_everywhere(servers, tam
     assert accepted / drafted > 0.1
 
 
+@pytest.mark.slow
 def test_a_killed_training_resumes_to_the_same_head(training, trained, tmp_path):
     output = tmp_path / "model"
     with subprocess.Popen([DRAFTWIRE, *map(str, training), "--output", output], stderr=subprocess.DEVNULL) as first:
@@ -184,6 +185,7 @@ def test_a_killed_training_resumes_to_the_same_head(training, trained, tmp_path)
         MtpSpeculative(str(output), threads=1)
 
 
+@pytest.mark.slow
 def test_training_overwrites_nothing(training, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     assert "not an empty folder" in one_line_error(run_draftwire(*training, "--output", tmp_path))

@@ -120,6 +120,7 @@ def test_start_up_says_why_transformers_runs_a_model_and_which_settings_it_drops
 
 
 @pytest.mark.models("openai-community/gpt2", "distilbert/distilgpt2")
+@pytest.mark.slow
 def test_gpt2_is_drafted_by_distilgpt2(servers):
     target = "openai-community/gpt2"
     prompt = transformers.AutoTokenizer.from_pretrained(target).encode("The best way to learn a language is")

@@ -105,16 +105,20 @@ def test_the_page_needs_no_token_and_allows_only_its_own_files(server):
     assert server.http.get(f"{server.url}/static/page.py").status_code == 404
     assert server.http.get(f"{server.url}/static/%2e%2e/page.py").status_code == 404
     assert server.http.get(f"{server.url}/static/vendor/purify.min.js").status_code == 200
+    proxied = {"Origin": "http://proxy.example"}  # as a browser asks for a module through a proxy
+    assert server.http.get(f"{server.url}/static/page.js", headers=proxied).status_code == 200
+    assert server.http.get(f"{server.url}/v1/models", headers=proxied).status_code == 403
     assert server.http.get(f"{server.url}/v1/models").status_code == 401
 
 
 @pytest.mark.slow
 def test_a_chat_by_keyboard_marks_drafts_and_replays_without_them(page, pair):
     page.run("document.querySelector('#temperature').value = 0.8")
-    page.ask("Hello", min_tokens=60)
+    words = "[a-z]{2,9}( [a-z]{2,9}){60}"  # which Markdown leaves as they are
+    page.ask("Hello", structured_outputs={"regex": words})
     seed = page.run("return sent[0].seed")
-    expected = pair.client.generate("Hello", temperature=0.8, seed=seed, max_tokens=60, min_tokens=60)
-    assert 0 < len(page.text(".text mark")) < len(expected.text)
+    expected = pair.client.generate("Hello", temperature=0.8, seed=seed, max_tokens=60, regex=words)
+    assert page.text(".text p") == expected.text.strip() and 0 < len(page.text(".text mark")) < len(expected.text)
     assert float(page.text("#speed")) > 0 and float(page.text("#length")) > 1 and "ms" in page.text("#handoff")
     page.type(Keys.SHIFT, Keys.TAB)
     page.type(Keys.ENTER)

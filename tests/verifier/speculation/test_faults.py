@@ -22,6 +22,7 @@ PROMPT = [10, 20, 30, 40, 50]
 LONG = {"max_tokens": 60, "ignore_eos": True}
 
 
+@pytest.mark.slow
 def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_draft, tmp_path):
     rng, address = random.Random(2026), reserve_address()
     requests = [

@@ -48,6 +48,7 @@ class Answer:
     """Its token at position n is n, so there is nothing to copy."""
 
     adapter, tenant, num_cached_tokens, sampling, prediction = None, ("", None), 0, Sampling(), Prediction.of([], 0)
+    request_id = ""
 
     def __init__(self, length):
         self.tokens, self.prompt_length, self.max_length = [0, 1], 2, 2 + length
@@ -105,7 +106,7 @@ class Simulation:
             for row in list(rows):
                 accepted = len(list(itertools.takewhile(bool, drafts[row])))
                 row.tokens += range(len(row.tokens), len(row.tokens) + accepted + 1)
-                drafting.finish_round(row, accepted, self.now)
+                drafting.finish_round(row, accepted, accepted, self.now)
                 committed += accepted + 1
                 if len(row.tokens) == row.max_length:
                     drafting.release(row)

@@ -167,6 +167,7 @@ def test_a_refused_row_decodes_without_drafts_and_retries(plain, scripted):
     assert verifier.metric("plain_rounds_total", reason="drafter_error") == 32
 
 
+@pytest.mark.slow
 def test_sampled_positions_fit_the_targets_probabilities(pair, tiny):
     decoder, options = decoder_of(tiny), {"temperature": 3.0, "top_k": 4, "max_tokens": 4, "ignore_eos": True}
 

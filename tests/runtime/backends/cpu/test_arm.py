@@ -10,7 +10,7 @@ import torch
 from draftwire.runtime.backends.cpu import jobs
 from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.weights.formats import StoredMatrix
-from draftwire.runtime.weights.layouts import IQ4_VALUES, LAYOUTS
+from draftwire.runtime.weights.layouts import FP4_VALUES, IQ4_VALUES, LAYOUTS
 from support.quantised import randn, random_stored
 from support.servers import require_program
 
@@ -43,7 +43,7 @@ def multiply_on_arm(program, cpu, level, file, stored, x):
     if layout := LAYOUTS.get(stored.format.name):
         sizes = ("span", "minimums_at", "scales_at", "minimum_scales_at", "codes_at", "chunk_bytes")
         fields = asdict(layout) | {name: getattr(layout, name) for name in sizes}
-        table = place([value % 256 for value in IQ4_VALUES]) if layout.table else 0
+        table = place([value % 256 for value in (FP4_VALUES if layout.fp4 else IQ4_VALUES)]) if layout.table else 0
         described = place(jobs.Layout(**fields | {"table": table}))
     number, size, source = jobs.FORMATS[stored.format.name], here.data.nbytes, stored.data.view(torch.uint8).numpy()
     shape = {"inputs": INPUTS, "outputs": OUTPUTS, "group_bytes": size // 2}

@@ -14,7 +14,8 @@ SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_every_family_agrees_with_the_cpu_through_a_rollback(ops, tmp_path, name):
-    folder, results = native_family(name, tmp_path, dtype=torch.float32, **SMALL), []
+    sizes = SMALL | ({"hidden_size": 24} if name == "phi4-mini" else {})  # its rope's factors fit heads of 12
+    folder, results = native_family(name, tmp_path, dtype=torch.float32, **sizes), []
     for each in (ops, None):
         model = decoder_of(folder, each, kv_dtype="float32")
         first, second = model.new_cache(), model.new_cache()

@@ -114,6 +114,22 @@ def _splits(first, last, lane, WINDOW: tl.constexpr, SPLIT: tl.constexpr):
     return lowest + (lane - lowest & LANES - 1), (last + SPLIT) // SPLIT
 
 
+@triton.jit
+def _pages(table, at, start, last):
+    """Return each position's page. One that the row lacks reads as its nearest, and is masked as any unseen key is."""
+    return tl.load(table + tl.minimum(tl.maximum(at // PAGE, start // PAGE), last // PAGE))
+
+
+@triton.jit
+def _load_pairs(addresses, live):
+    """Load [rows / 2, columns * 2] integers whose rows are interleaved in pairs, and return them as [rows, columns]."""
+    ROWS: tl.constexpr = addresses.shape[0] * 2
+    COLUMNS: tl.constexpr = addresses.shape[1] // 2
+    addresses = tl.max_contiguous(tl.multiple_of(addresses, (1, ALIGNMENT)), (1, 2 * PAGE))
+    pairs = tl.reshape(tl.load(addresses, live, 0), (ROWS // 2, COLUMNS, 2))
+    return tl.reshape(tl.permute(pairs, (0, 2, 1)), (ROWS, COLUMNS))
+
+
 @triton.jit(do_not_specialize=["layer"])
 def attend(
     queries,
@@ -153,16 +169,22 @@ def attend(
     mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
     for split in range(begin, end, LANES):
         at = split * SPLIT + tl.arange(0, SPLIT)
-        # A page that the row lacks reads as its nearest one, whose keys are masked as any unseen key is.
-        pages = tl.load(table + tl.minimum(tl.maximum(at // PAGE, start // PAGE), last // PAGE))
+        pages = _pages(table, at, start, last)
         key_halves, slots = _half(pages, layer, head, 0, STORED, KV_HEADS, WIDTH), tl.arange(0, SPLIT) % PAGE
         value_halves = _half(pages, layer, head, 1, STORED, KV_HEADS, WIDTH)
         written = (at <= last) & (at >= start)  # an unwritten value may be NaN, which a weight of zero would not hide
         if STORED.is_int():
-            keys = tl.load(key_halves[None, :] + _paired(dims[:, None], slots[None, :]), dims[:, None] < DIM, 0)
+            # Each pair is loaded whole, with its neighbours, and is then taken apart.
+            pairs, columns = tl.arange(0, BLOCK // 2)[:, None], tl.arange(0, 2 * SPLIT)
+            halves = _half(
+                _pages(table, split * SPLIT + columns // 2, start, last), layer, head, 0, STORED, KV_HEADS, WIDTH
+            )
+            keys = _load_pairs((halves + columns % (2 * PAGE))[None, :] + pairs * 2 * PAGE, 2 * pairs < DIM)
             keys = (keys * tl.load(_scales(key_halves, slots, WIDTH))[None, :]).to(TYPE)
-            value_places = _paired((dims // PAGE * PAGE)[None, :] + slots[:, None], (dims % PAGE)[None, :])
-            values = tl.load(value_halves[:, None] + value_places, (dims < DIM)[None, :], 0)
+            evens, places_in_row = 2 * tl.arange(0, SPLIT // 2), tl.arange(0, 2 * BLOCK)[None, :]
+            halves = _half(_pages(table, split * SPLIT + evens, start, last), layer, head, 1, STORED, KV_HEADS, WIDTH)
+            offsets = places_in_row // (2 * PAGE) * PAGE * PAGE + places_in_row % (2 * PAGE)
+            values = _load_pairs((halves + evens % PAGE * PAGE)[:, None] + offsets, places_in_row < 2 * WIDTH)
             values = (values * tl.load(_scales(value_halves, slots, WIDTH), written, 0)[:, None]).to(TYPE)
         else:
             keys = (key_halves + slots)[None, :] + dims[:, None] * PAGE

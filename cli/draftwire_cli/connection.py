@@ -65,7 +65,11 @@ class Connection:
         """Start a pair on free loopback ports, and yield a client once the handshake is done."""
         # A deployment's tokens, certificates and ports are not meant for this pair.
         ignored = "DRAFTWIRE_DRAFTER_", "DRAFTWIRE_VERIFIER_"
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(ignored) or name == "DRAFTWIRE_VERIFIER_WEIGHT_CACHE_BUDGET"
+        }
         token = secrets.token_hex(32)  # so that no other user of the machine can call the pair
         for name in ("DRAFTER", "VERIFIER", "VERIFIER_DRAFTER") if draft_model else ("VERIFIER",):
             environment[f"DRAFTWIRE_{name}_TOKEN"] = token

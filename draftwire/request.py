@@ -114,6 +114,10 @@ class StrictModel(BaseModel):
             field = ".".join(str(step)[:100] for step in problem["loc"] if "[" not in str(step)) or "body"
             unknown = problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
             message = "not supported" if unknown else problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "union_tag_invalid":  # pydantic quotes the whole value
+                message = (
+                    f"the type must be one of {problem['ctx']['expected_tags']}, not {problem['ctx']['tag'][:100]!r}"
+                )
             raise FieldError(field, message) from None
         except UnicodeEncodeError:  # from a validator whose message quotes it
             raise FieldError("body", "holds half of a surrogate pair, which is not text") from None

@@ -136,6 +136,11 @@ def test_the_bodies_are_valid_before_they_are_changed(verifier, route):
     assert post(verifier, route, COMMON | BODIES[route]).status_code == 200
 
 
+def test_an_unknown_type_is_not_quoted_whole(verifier):
+    refused = post(verifier, "responses", {"input": [{"type": "a" * 5000}]})
+    assert refused.status_code == 400 and "must be one of" in refused.text
+
+
 @pytest.mark.parametrize("route", BODIES)
 @fuzz
 @given(changes=st.lists(st.tuples(st.integers(0, 999), st.just(...) | VALUES), min_size=1, max_size=2))

@@ -43,7 +43,7 @@ def _how_it_runs(name: str, path: Path) -> str:
 
     try:
         config = read_config(name if name.startswith(ollama.PREFIX) else str(path))  # a Hub name would use the network
-        if head_kinds.is_eagle3(config) or config.get(head_kinds.MTP_ONLY):
+        if head_kinds.is_head(config):
             return "as a drafter"
         return "natively" if native_config(config) else "through transformers"
     except DraftwireError as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from draftwire.errors import require
-from draftwire.sources.blocks import Activation, AttentionSpec, BlockSpec, Scales, unsupported_if
+from draftwire.sources.blocks import Activation, AttentionSpec, BlockSpec, ExpertsSpec, Scales, unsupported_if
 from draftwire.sources.gguf.keys import ConfigDict, GgufKeys
 from draftwire.sources.rope import Rope
 
@@ -41,6 +41,12 @@ class HfConfig(ConfigDict):
     def soft_cap(self, key: str) -> float:
         """Return a cap on scores or logits, or 0 if there is none."""
         return self.factor(key) if self.get(key) else 0.0
+
+    def local_experts(self, activation: Activation, has_biases: bool = False) -> ExpertsSpec:
+        """Return a layer's routed experts, from Mixtral's keys."""
+        num_experts = self.size("num_local_experts")
+        top_k = self.size("num_experts_per_tok", num_experts)
+        return ExpertsSpec(num_experts, top_k, self.size("intermediate_size"), activation, has_biases=has_biases)
 
     def biased_roles(self) -> set[str]:
         """Return the roles of the projections that have a bias, from Llama's keys."""

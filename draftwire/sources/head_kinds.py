@@ -25,6 +25,11 @@ def is_eagle3(config: Mapping[str, Any]) -> bool:
     return bool(kind == EAGLE3 if kind else "draft_vocab_size" in config)
 
 
+def is_head(config: Mapping[str, Any]) -> bool:
+    """Whether a config is that of a head without its model."""
+    return is_eagle3(config) or bool(config.get(MTP_ONLY))
+
+
 def refuse_unsupported_head(name: str, *labels: object) -> None:
     """Raise if any label, such as an architecture or a model type, names a kind of head that does not load."""
     text = " ".join(map(str, labels)).lower().replace(EAGLE3, "")

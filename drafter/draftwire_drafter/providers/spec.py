@@ -11,7 +11,7 @@ from draftwire.errors import Code, DraftwireError, first_line, require
 from draftwire.lookup import NgramProvider
 from draftwire.provider import Provider
 from draftwire.sources.files import ModelFiles, digest_files, read_config
-from draftwire.sources.head_kinds import MTP_ONLY, is_eagle3
+from draftwire.sources.head_kinds import MTP_ONLY, is_head
 from draftwire.sources.heads import HeadLayout, HeadSource, find_eagle3, find_mtp
 from draftwire.sources.installed import suggestion
 from draftwire.sources.locating import weight_files
@@ -55,7 +55,7 @@ class ProviderSpec:
                 return cls(name, _load_class(entry))
         model = name.removeprefix(_WITH_LOOKUP)
         config = read_config(model, headers_only)
-        if not is_eagle3(config) and not config.get(MTP_ONLY):
+        if not is_head(config):
             return cls(name, ModelFiles.open(model, headers_only=headers_only), target)
         require(model == name, f"{_WITH_LOOKUP} goes with a draft model, and {model!r} is a prediction head")
         if config.get(MTP_ONLY):

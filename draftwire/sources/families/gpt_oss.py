@@ -1,6 +1,6 @@
 """gpt-oss: sliding and full attention by turns, with attention sinks, and experts that have biases."""
 
-from draftwire.sources.blocks import Activation, BlockSpec, ExpertsSpec, ModuleNames, unsupported_if
+from draftwire.sources.blocks import Activation, BlockSpec, ModuleNames, unsupported_if
 from draftwire.sources.families import llama
 from draftwire.sources.family import FULL, SLIDING, Family, GgufArchitecture, HfConfig
 from draftwire.sources.gguf.keys import ConfigDict, GgufKeys
@@ -24,10 +24,8 @@ _GGUF_TENSORS = llama.GGUF_TENSORS | {
 def read_block(config: HfConfig, layer: int) -> BlockSpec:
     unsupported_if((config["swiglu_alpha"], config["swiglu_limit"]) != (1.702, 7), "other constants in this SwiGLU")
     attention = config.attention(sliding=config.layer_type(layer, FULL if layer % 2 else SLIDING) == SLIDING)
-    num_experts = config.size("num_local_experts")
-    top_k = config.size("num_experts_per_tok", num_experts)
     activation = Activation.CLAMPED_SWIGLU
-    experts = ExpertsSpec(num_experts, top_k, config.size("intermediate_size"), activation, has_biases=True)
+    experts = config.local_experts(activation, has_biases=True)
     modules = _MODULES._replace(experts_interleaved=not config.get("gguf"))  # the converter takes them apart
     return BlockSpec(attention, 0, activation, experts, modules=modules)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from draftwire.sources.blocks import BlockSpec, ExpertsSpec, ModuleNames
+from draftwire.sources.blocks import BlockSpec, ModuleNames
 from draftwire.sources.families import granite, llama
 from draftwire.sources.family import Family, GgufArchitecture, HfConfig
 from draftwire.sources.gguf.keys import ConfigDict, GgufKeys
@@ -26,9 +26,7 @@ _GGUF_TENSORS = llama.GGUF_TENSORS | {
 
 def read_block(config: HfConfig, layer: int) -> BlockSpec:
     block = granite.read_block(config, layer)
-    num_experts = config.size("num_local_experts")
-    top_k = config.size("num_experts_per_tok", num_experts)
-    experts = ExpertsSpec(num_experts, top_k, block.intermediate_size, block.activation)
+    experts = config.local_experts(block.activation)
     return replace(block, intermediate_size=0, experts=experts, modules=_MODULES)
 
 

@@ -10,7 +10,7 @@ from draftwire.provider import TargetView
 from draftwire.serving.grpc_guard import admit
 from draftwire.serving.host import Host, Service
 from draftwire.serving.mailbox import Mailbox
-from draftwire.serving.methods import RawRequests, add_methods, as_status, first_request
+from draftwire.serving.methods import RawRequests, add_methods, first_request
 from draftwire.serving.request_log import RequestLog
 from draftwire.v1 import drafter_pb2 as pb
 from draftwire.wire.common import Malformed, parse_message, read_fields, write_drafter_info
@@ -55,19 +55,18 @@ class _Servicer:
         self._learning = asyncio.Lock()  # one tokenizer at a time bounds the memory
 
     async def Describe(self, requests: RawRequests, context: Any) -> None:
-        async with as_status(context):
-            request = parse_message(pb.DescribeRequest, await first_request(requests))
-            target = read_fields(TargetView, request.target) if request.HasField("target") else None
-            engine = self._host.service().engine
-            tokenizers = engine.tokenizers if request.can_send_tokenizer else None
-            if target and tokenizers and tokenizers.is_unknown(target.tokenizer_fingerprint):
-                await context.write(pb.DescribeResponse(needs_tokenizer=True))  # an upload has longer than this call
-            else:
-                info = await asyncio.to_thread(engine.describe, target)
-                await context.write(pb.DescribeResponse(info=write_drafter_info(info)))
+        request = parse_message(pb.DescribeRequest, await first_request(requests))
+        target = read_fields(TargetView, request.target) if request.HasField("target") else None
+        engine = self._host.service().engine
+        tokenizers = engine.tokenizers if request.can_send_tokenizer else None
+        if target and tokenizers and tokenizers.is_unknown(target.tokenizer_fingerprint):
+            await context.write(pb.DescribeResponse(needs_tokenizer=True))  # an upload has longer than this call
+        else:
+            info = await asyncio.to_thread(engine.describe, target)
+            await context.write(pb.DescribeResponse(info=write_drafter_info(info)))
 
     async def AddTokenizer(self, requests: RawRequests, context: Any) -> None:
-        async with as_status(context), self._learning:
+        async with self._learning:
             if not (tokenizers := self._host.service().engine.tokenizers):
                 raise DraftwireError("only a draft model drafts for another tokenizer", Code.FAILED_PRECONDITION)
             fingerprint, data = "", bytearray()
@@ -85,28 +84,27 @@ class _Servicer:
         await context.write(pb.AddTokenizerResponse())
 
     async def Draft(self, messages: RawRequests, context: Any) -> None:
-        async with as_status(context):
-            record = RequestLog("Draft")
-            admit(self._host.settings.security, context.invocation_metadata(), record)
-            drafter = self._host.service()
-            requests = (parse_message(pb.DraftRequest, message) async for message in messages)
-            first = await anext(requests, None)
-            if first is None:
-                return
-            require(first.HasField("target"), "the first message must name the target", Code.FAILED_PRECONDITION)
-            mailbox: Mailbox[Sequence[Reply]] = Mailbox()
-            target = read_fields(TargetView, first.target)
-            stream = await asyncio.to_thread(drafter.engine.connect, target, mailbox.put, record.caller)
-            drafter.streams.add(mailbox)
-            reader = asyncio.create_task(_read(drafter.engine, stream, first, requests, mailbox))
-            try:
-                while replies := await mailbox.get():
-                    for response in write_replies(replies):
-                        await context.write(response)
-            finally:
-                reader.cancel()
-                drafter.streams.discard(mailbox)
-                drafter.engine.disconnect(stream)
+        record = RequestLog("Draft")
+        admit(self._host.settings.security, context.invocation_metadata(), record)
+        drafter = self._host.service()
+        requests = (parse_message(pb.DraftRequest, message) async for message in messages)
+        first = await anext(requests, None)
+        if first is None:
+            return
+        require(first.HasField("target"), "the first message must name the target", Code.FAILED_PRECONDITION)
+        mailbox: Mailbox[Sequence[Reply]] = Mailbox()
+        target = read_fields(TargetView, first.target)
+        stream = await asyncio.to_thread(drafter.engine.connect, target, mailbox.put, record.caller)
+        drafter.streams.add(mailbox)
+        reader = asyncio.create_task(_read(drafter.engine, stream, first, requests, mailbox))
+        try:
+            while replies := await mailbox.get():
+                for response in write_replies(replies):
+                    await context.write(response)
+        finally:
+            reader.cancel()
+            drafter.streams.discard(mailbox)
+            drafter.engine.disconnect(stream)
 
 
 async def _read(

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from draftwire.errors import DraftwireError
-from draftwire.serving.methods import as_status
+from draftwire.serving.methods import rpc_handler
 from draftwire.serving.request_log import ID_HEADER, RequestLog
 from draftwire.serving.security import Security, require_model_access
 
@@ -47,8 +47,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
         self._finished(record)
 
         async def refuse(requests: Any, context: Any) -> None:
-            async with as_status(context):
-                await context.send_initial_metadata([(ID_HEADER, record.id)])
-                raise refusal
+            await context.send_initial_metadata([(ID_HEADER, record.id)])
+            raise refusal
 
-        return grpc.stream_stream_rpc_method_handler(refuse)  # fits a call of any kind, and reads none of it
+        return rpc_handler(refuse)  # fits a call of any kind, and reads none of it

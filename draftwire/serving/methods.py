@@ -1,6 +1,5 @@
 """Registers gRPC methods that read their requests as bytes, so that a method decides where and when to parse them."""
 
-import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
@@ -15,11 +14,24 @@ Method = Callable[[RawRequests, Any], Awaitable[None]]
 
 
 def add_methods(server: grpc.aio.Server, service: str, methods: Mapping[str, Method]) -> None:
-    handlers: dict[str, Any] = {
-        name: grpc.stream_stream_rpc_method_handler(method, response_serializer=_serialize)
-        for name, method in methods.items()
-    }
+    handlers = {name: rpc_handler(method) for name, method in methods.items()}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+
+
+def rpc_handler(method: Method) -> Any:
+    """Return a handler that ends a call with the status of any `DraftwireError`.
+
+    It does not use `context.abort`: gRPC keeps that exception until the next call, and with it the method's variables.
+    """
+
+    async def run(requests: RawRequests, context: Any) -> None:
+        try:
+            await method(requests, context)
+        except DraftwireError as error:
+            context.set_code(grpc.StatusCode[error.code.name])
+            context.set_details(error.message[:1000])  # metadata is limited to 8 KiB
+
+    return grpc.stream_stream_rpc_method_handler(run, response_serializer=_serialize)
 
 
 def _serialize(message: Message) -> bytes:
@@ -30,12 +42,3 @@ async def first_request(requests: RawRequests) -> bytes:
     if (data := await anext(requests, None)) is None:
         raise DraftwireError("the call has no request")
     return data
-
-
-@contextlib.asynccontextmanager
-async def as_status(context: Any) -> AsyncIterator[None]:
-    """End a gRPC call with the status of any `DraftwireError`."""
-    try:
-        yield
-    except DraftwireError as error:
-        await context.abort(grpc.StatusCode[error.code.name], error.message[:1000])  # metadata is limited to 8 KiB

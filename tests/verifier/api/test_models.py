@@ -4,6 +4,7 @@ import gc
 import shutil
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,18 +81,66 @@ def test_an_unknown_name_loads_nothing_and_suggests_a_near_one(servers, plain, t
     assert loaded(server) == [False, False]
 
 
-def test_the_least_recently_used_model_is_unloaded_and_its_memory_is_freed(servers, tiny, second, third):
+def test_the_least_recently_used_model_is_unloaded(servers, tiny, second, third):
     server = servers.verifier(tiny, other_model=[second, third], **room_for(2))
-    answers = [text(server, name) for name in (tiny, second, tiny)]
-    weights = weakref.ref(server.registry.models[1].verifier.intake.model)
-    gc.disable()
-    try:
-        text(server, third)
-    finally:
-        gc.enable()
-    assert loaded(server) == [True, False, True] and weights() is None
+    answers = [text(server, name) for name in (tiny, second, tiny, third)]
+    assert loaded(server) == [True, False, True]
     assert server.metric("generation_tokens_total", model_name=second) == 8
     assert text(server, second) == answers[1] and loaded(server) == [False, True, True]
+
+
+def hold_on_a_thread(server):
+    threading.Timer(0.5, id, [server.registry.models[0].verifier]).start()
+
+
+def leave_a_stream(server):
+    with server.http.stream("POST", "/v1/completions", json={"prompt": "Hi", "max_tokens": 200, "stream": True}) as got:
+        next(got.iter_lines())
+
+
+def leave_a_grpc_stream(server):
+    pieces = server.client.stream("Hi", max_tokens=200, ignore_eos=True)
+    next(pieces)
+    pieces.close()
+
+
+def leave_a_verify_row(server):
+    with server.client.verify() as stream:
+        stream.send(Open(1, [5, 6]))
+        stream.receive(30)
+
+
+def be_refused(server):
+    assert server.http.post("/v1/completions", json={"prompt": [10**9]}).status_code == 400
+    with pytest.raises(DraftwireError):
+        server.client.generate([10**9])
+
+
+def draft(server):
+    eventually(lambda: server.client.info().drafters)
+    assert server.client.generate("Hi", max_tokens=20).speculation.drafted > 0
+
+
+@pytest.mark.parametrize(
+    "last_use", [hold_on_a_thread, leave_a_stream, leave_a_grpc_stream, leave_a_verify_row, be_refused, draft]
+)
+def test_the_weights_of_an_unloaded_model_are_freed_before_the_next_model_loads(
+    servers, tiny, tiny_draft, second, tmp_path, monkeypatch, last_use
+):
+    flags = room_for(1) | {"prefix_budget": 1 << 20, "checkpoint_dir": tmp_path}
+    server = servers.verifier(tiny, servers.drafter(tiny_draft), other_model=[second], **flags)
+    first, other = server.registry.models
+    text(server, tiny)
+    weights = weakref.ref(first.verifier.intake.model)
+    load, was_freed = other.loader.load, []
+    monkeypatch.setattr(other.loader, "load", lambda: (was_freed.append(weights() is None), load())[1])
+    last_use(server)
+    gc.disable()
+    try:
+        text(server, second)
+    finally:
+        gc.enable()
+    assert was_freed == [True]
 
 
 def test_a_model_that_is_answering_is_not_unloaded(servers, plain, tiny, second):

@@ -11,7 +11,7 @@ from draftwire.channels import MODEL_HEADER
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.serving.grpc_guard import admit, new_record, note_status
 from draftwire.serving.host import Host
-from draftwire.serving.methods import Method, RawRequests, as_status, first_request
+from draftwire.serving.methods import Method, RawRequests, first_request
 from draftwire.serving.request_log import ID_HEADER, RequestLog
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.wire.common import parse_message
@@ -53,16 +53,15 @@ class Servicer:
     @contextlib.asynccontextmanager
     async def _call(self, method: str, context: Any) -> AsyncIterator[RequestLog]:
         record = new_record(method, context.invocation_metadata())
-        async with as_status(context):
-            try:
-                await context.send_initial_metadata([(ID_HEADER, record.id)])
-                admit(self._host.settings.security, context.invocation_metadata(), record)
-                yield record
-            except DraftwireError as error:
-                note_status(record, error)
-                raise
-            finally:
-                self._host.finish_request(record)
+        try:
+            await context.send_initial_metadata([(ID_HEADER, record.id)])
+            admit(self._host.settings.security, context.invocation_metadata(), record)
+            yield record
+        except DraftwireError as error:
+            note_status(record, error)
+            raise
+        finally:
+            self._host.finish_request(record)
 
     @contextlib.asynccontextmanager
     async def _model(self, context: Any, record: RequestLog) -> AsyncIterator["Verifier"]:
@@ -84,12 +83,11 @@ class Servicer:
 
     async def _get_info(self, requests: RawRequests, context: Any) -> None:
         record = new_record("GetInfo", context.invocation_metadata())
-        async with as_status(context):
-            models = [model.loader.names.listed[0] for model in self._host.service().models]
-            async with self._unary(requests, context, record) as (verifier, data, _):
-                parse_message(pb.GetInfoRequest, data)
-                info = replace(verifier.info(), models=models)
-            await context.write(write_info(info))
+        models = [model.loader.names.listed[0] for model in self._host.service().models]
+        async with self._unary(requests, context, record) as (verifier, data, _):
+            parse_message(pb.GetInfoRequest, data)
+            info = replace(verifier.info(), models=models)
+        await context.write(write_info(info))
 
     async def _generate(self, requests: RawRequests, context: Any) -> None:
         async with self._call("Generate", context) as record, self._unary(requests, context, record) as unary:

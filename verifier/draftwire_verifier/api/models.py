@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from draftwire_verifier.limits import Limits
 from draftwire_verifier.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
+    from draftwire.runtime.models.model import Model
     from draftwire_verifier.api.verifier import Verifier
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 _GENERATE_ROUTES = ("Generate", *(kind.PATH for kind in DIALECTS))
 _RETRY_SECONDS = 5.0  # for so long, a failed load answers its model's requests, so that it cannot keep the CPU busy
 _POLL_SECONDS = 0.05
+_COLLECT_PAUSES = (0, 0.02, 0.1, 0.5, 1, 2, 4)  # seconds; a collection holds the GIL, so they grow
 
 
 class ModelLoader(Protocol):
@@ -59,6 +62,19 @@ class ServedModel:
     last_used: float = 0.0
     failure: str = ""
     retry_at: float = 0.0
+
+
+async def _wait_until_freed(weights: "weakref.WeakSet[Model]") -> None:
+    """Collect garbage until the weights are gone.
+
+    A verifier's parts refer to each other, and its threads hold them until they have ended.
+    """
+    for pause in _COLLECT_PAUSES:
+        if weights:
+            await asyncio.sleep(pause)
+            gc.collect()
+    if weights:
+        log.warning("the memory of an unloaded model has not been freed")
 
 
 class ModelRegistry(Service):
@@ -132,7 +148,8 @@ class ModelRegistry(Service):
             log.error(model.failure, exc_info=not is_expected)
             self._model_metrics.count_failure(name)
         if model.verifier is None:
-            await self._release(model)
+            gc.collect()
+            await self._on_thread(model.loader.release)
         model.retry_at = time.monotonic() + _RETRY_SECONDS if model.failure else 0
         model.loading = None
 
@@ -167,18 +184,16 @@ class ModelRegistry(Service):
 
     async def _unload(self, models: Sequence[ServedModel]) -> None:
         verifiers = [model.verifier for model in models if model.verifier]
+        weights = weakref.WeakSet(verifier.intake.model for verifier in verifiers)
         for model in models:  # all at once, so that no request can start on one that is about to close
             model.verifier = None
             self._model_metrics.remove(model.loader.name)
         while verifiers:
             await self._on_thread(verifiers.pop().close)
+        await _wait_until_freed(weights)
         for model in models:
-            await self._release(model)
+            await self._on_thread(model.loader.release)
             log.info("unloaded", extra={"fields": {"model": model.loader.name}})
-
-    async def _release(self, model: ServedModel) -> None:
-        gc.collect()  # a verifier's parts refer to each other
-        await self._on_thread(model.loader.release)
 
     async def _on_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function)

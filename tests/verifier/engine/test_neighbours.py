@@ -115,6 +115,20 @@ def test_streams_that_do_not_read_their_logits_share_one_bound(servers, tiny):
     eventually(lambda: verifier.service.verify_bytes == 0)
 
 
+def test_streams_share_one_bound_on_their_unanswered_commands(servers, tiny):
+    verifier = servers.verifier(tiny)
+    commands = [Commit(row, 1) for row in range(400)]
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(verifier.client.verify()) for _ in range(16)]
+        eventually(lambda: verifier.metric("verify_streams") == 16)
+        with engine_paused(verifier.service.engine):
+            for stream in streams:
+                send_to_paused_engine(verifier.service.engine, stream, *commands)
+            assert verifier.service.verify_bytes == 4096 * (1024 + 40)  # what a command without tokens counts as
+        for stream in streams:
+            assert [stream.receive(30).row for _ in commands] == list(range(400))
+
+
 def test_a_short_request_waits_neither_for_many_choices_nor_for_long_prompts(servers, tiny):
     watched = Watched(servers, tiny, limits=Limits(max_rows=8))
     watched.together(

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _COMMAND_BYTES = 1024
 _TOKEN_BYTES = 40  # a Python integer in a list
-_MAX_UNANSWERED = 1024  # commands of one stream: four for each of its rows
+_UNANSWERED_RANGE = (16, 1024)  # commands of one stream; the most is four for each of its rows
+_SHARED_UNANSWERED = 4096  # of all streams. Each is several objects, and a garbage collection stops every thread.
 _SHARED_BLOCKS = 4  # all streams together may have this many of the largest replies unwritten
 _COMMANDS_A_TURN = 32  # of the event loop, for all streams together: it also carries every other client's tokens
 
@@ -62,6 +63,11 @@ class VerifyCall:
             verifier.mailboxes.discard(self._mailbox)
             self._engine.queue.post(lambda: self._engine.streams.close(self._stream))
 
+    @property
+    def _max_unanswered(self) -> int:
+        least, most = _UNANSWERED_RANGE
+        return max(least, min(_SHARED_UNANSWERED // self._verifier.verify_calls, most))
+
     def _reserve(self, size: int, commands: int) -> None:
         self._reply_bytes += size
         self._verifier.verify_bytes += size
@@ -76,7 +82,7 @@ class VerifyCall:
                 request = parse_message(pb.VerifyRequest, data)
                 batch: list[PendingCommand] = []
                 for count, command in enumerate(map(read_command, request.commands), start=1):
-                    while self._reply_bytes > limit or self._unanswered >= _MAX_UNANSWERED:
+                    while self._reply_bytes > limit or self._unanswered >= self._max_unanswered:
                         batch = self._submit(batch)
                         self._reply_written.clear()
                         await self._reply_written.wait()

@@ -84,6 +84,7 @@ class ModelRegistry(Service):
         self.models = [ServedModel(loader) for loader in loaders]
         self.limits, self._memory_bytes = limits, memory_bytes
         self.held = HeldBytes(limits.max_held_bytes)
+        self.upload_turn = asyncio.Lock()
         self.metrics = Metrics()
         self.metrics.watch("held_bytes", "Memory of uploads, prompts and unread answers.", lambda: self.held.nbytes)
         self._model_metrics = ModelMetrics(self.metrics, [loader.name for loader in loaders])

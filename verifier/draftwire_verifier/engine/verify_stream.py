@@ -181,7 +181,7 @@ class VerifyStreams:
         try:
             self._apply(stream, row, pending)
         except DraftwireError as refusal:
-            error = refusal
+            error = refusal.with_traceback(None)  # its frames would form a cycle, which only a collection frees
         if row := stream.rows.get(pending.row):
             self._touch(row)
         if error or not isinstance(pending.command, Step):

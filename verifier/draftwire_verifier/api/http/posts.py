@@ -44,7 +44,7 @@ class PostRoute:
         try:
             async with registry.held.hold() as hold:
                 writer = AnswerWriter(send, hold, registry.limits)
-                body = await read_body(Request(scope, receive), hold, registry.limits)
+                body = await read_body(Request(scope, receive), hold, registry.limits, registry.upload_turn)
                 await _until_disconnect(self._answer(registry, body, scope["record"], writer), receive)
         except DraftwireError as error:
             if not (writer and writer.has_started):

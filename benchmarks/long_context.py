@@ -71,13 +71,13 @@ def summarise(name: str, pairs: list[tuple[Completion, Completion]]) -> None:
         f", {sum(len(one.token_ids) for one in drafted)} tokens, {sum(len(one.tool_calls) for one in drafted)} calls"
     )
     print(f"{name} at {drafted[0].usage.prompt_tokens:,} tokens: {rates}; each answer: {each}")
-    rounds = sum(one.speculation.rounds for one in drafted)
+    rounds = sum(len(one.token_ids) - 1 - one.speculation.accepted for one in drafted)  # the plain ones too
     parts = {
         part: sum(getattr(one.timings, f"{part}_seconds") for one in drafted) for part in ("draft", "handoff", "verify")
     }
     profile = {part: round(1e3 * seconds / rounds, 1) for part, seconds in parts.items()}
     counts = {count: sum(getattr(one.speculation, count) for one in drafted) for count in ("drafted", "accepted")}
-    print(f"  {rounds} rounds with a draft, {json.dumps(counts)}, ms for each: {json.dumps(profile)}", flush=True)
+    print(f"  {rounds} rounds, {json.dumps(counts)}, ms for each: {json.dumps(profile)}", flush=True)
 
 
 def main(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from draftwire.draft import Failure, Reply
 from draftwire.errors import Code, DraftwireError, require
 from draftwire.provider import TargetView
-from draftwire.serving.grpc_guard import admit
+from draftwire.serving.grpc_guard import admit, while_admitted
 from draftwire.serving.host import Host, Service
 from draftwire.serving.mailbox import Mailbox
 from draftwire.serving.methods import RawRequests, add_methods, first_request
@@ -85,9 +85,11 @@ class _Servicer:
 
     async def Draft(self, messages: RawRequests, context: Any) -> None:
         record = RequestLog("Draft")
-        admit(self._host.settings.security, context.invocation_metadata(), record)
+        security, metadata = self._host.settings.security, context.invocation_metadata()
+        admit(security, metadata, record)
         drafter = self._host.service()
-        requests = (parse_message(pb.DraftRequest, message) async for message in messages)
+        admitted = while_admitted(messages, security, metadata)
+        requests = (parse_message(pb.DraftRequest, message) async for message in admitted)
         first = await anext(requests, None)
         if first is None:
             return

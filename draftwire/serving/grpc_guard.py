@@ -6,7 +6,8 @@ from typing import Any
 import grpc
 
 from draftwire.errors import DraftwireError
-from draftwire.serving.methods import rpc_handler
+from draftwire.serving.keys import Caller
+from draftwire.serving.methods import RawRequests, rpc_handler
 from draftwire.serving.request_log import ID_HEADER, RequestLog
 from draftwire.serving.security import Security, require_model_access
 
@@ -17,11 +18,22 @@ def new_record(route: str, metadata: Metadata) -> RequestLog:
     return RequestLog(route, dict(metadata or ()).get(ID_HEADER, ""))
 
 
+def _caller(security: Security, metadata: Metadata) -> Caller:
+    return security.authenticate(dict(metadata or ()).get("authorization", ""), is_grpc=True)
+
+
 def admit(security: Security, metadata: Metadata, record: RequestLog) -> None:
     """Note in the record who is calling, and raise unless they may."""
-    caller = security.authenticate(dict(metadata or ()).get("authorization", ""), is_grpc=True)
+    caller = _caller(security, metadata)
     record.caller = caller.name
     require_model_access(caller)
+
+
+async def while_admitted(requests: RawRequests, security: Security, metadata: Metadata) -> RawRequests:
+    """Yield a stream's messages, and raise at the first one after its key was removed."""
+    async for data in requests:
+        require_model_access(_caller(security, metadata))
+        yield data
 
 
 def note_status(record: RequestLog, error: DraftwireError) -> None:

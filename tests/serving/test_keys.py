@@ -214,3 +214,31 @@ def test_a_verifier_reads_its_drafters_token_again_for_each_handshake(servers, t
     assert not verifier.client.info().drafters
     (tmp_path / "token").write_text("fresh\n")
     verifier.wait_for_drafters()
+
+
+def test_a_removed_key_ends_its_open_streams_and_no_others(servers, tiny, tmp_path):
+    keys = tmp_path / "keys"
+    keys.write_text(KEYS)
+    verifier, drafter = (
+        servers.verifier(tiny, security=Security(keys)),
+        servers.drafter("ngram", security=Security(keys)),
+    )
+
+    def streams_of(token):
+        client = servers.enter_context(Client(verifier.address, token=token))
+        drafts = servers.enter_context(DrafterClient(drafter.address, token=token)).draft(client.info().target)
+        return [(servers.enter_context(client.verify()), verify.Open), (servers.enter_context(drafts), draft.Open)]
+
+    def opens_row(stream, command, row):
+        stream.send(command(row, [5, 6]))
+        return stream.receive(30).row == row
+
+    removed, kept = streams_of("a-token"), streams_of("b-token")
+    assert all(opens_row(*each, 1) for each in removed + kept)
+    keys.write_text("bob b-token")
+    eventually(lambda: all(each.host.settings.security.caller_names == {"bob"} for each in (verifier, drafter)))
+    for each in removed:
+        with pytest.raises(DraftwireError) as caught:
+            opens_row(*each, 2)
+        assert caught.value.code.name == "UNAUTHENTICATED"
+    assert all(opens_row(*each, 2) for each in kept)

@@ -203,7 +203,7 @@ def _chat(config: VerifierConfig) -> ChatSettings:
     require(template is None or template.strip(), f"--chat-template: {config.chat_template} is empty")
     flags = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     sampling = Request.read(flags).model_dump(include=set(flags), exclude_unset=True)
-    return ChatSettings(template, variables, config.generation_config, config.served_model_name or (), sampling)
+    return ChatSettings(template, variables, config.generation_config, sampling)
 
 
 def parse_adapters(config: VerifierConfig) -> dict[str, str]:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from draftwire.channels import MODEL_HEADER
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.serving.grpc_guard import admit, new_record, note_status
+from draftwire.serving.grpc_guard import admit, new_record, note_status, while_admitted
 from draftwire.serving.host import Host
 from draftwire.serving.methods import Method, RawRequests, first_request
 from draftwire.serving.request_log import ID_HEADER, RequestLog
@@ -102,7 +102,8 @@ class Servicer:
 
     async def _verify(self, requests: RawRequests, context: Any) -> None:
         async with self._call("Verify", context) as record, self._model(context, record) as verifier:
-            await VerifyCall(verifier, record).run(requests, context)
+            admitted = while_admitted(requests, self._host.settings.security, context.invocation_metadata())
+            await VerifyCall(verifier, record).run(admitted, context)
 
     async def _tokenize(self, requests: RawRequests, context: Any) -> None:
         async with self._call("Tokenize", context) as record, self._unary(requests, context, record) as unary:

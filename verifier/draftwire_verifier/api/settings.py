@@ -1,6 +1,6 @@
 """The operator's settings of a verifier."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,6 @@ class ChatSettings:
     template: str | None = None  # in place of the model's own
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a request's own win
     generation_config: bool | None = None  # whether the publisher's sampling is the default; None means over HTTP alone
-    served_names: Sequence[str] = ()  # over HTTP, beside the model's own; they may be patterns
     sampling: Mapping[str, float] = field(default_factory=dict)  # defaults, which win over the publisher's
 
 

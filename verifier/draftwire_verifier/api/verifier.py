@@ -19,7 +19,6 @@ from draftwire.runtime.prefix.disk_read import StateSource
 from draftwire.runtime.prefix.store import PrefixStore
 from draftwire.serving.mailbox import Mailbox
 from draftwire.sources.files import ModelFiles
-from draftwire_verifier.api.dialects.parsing import ModelNames
 from draftwire_verifier.api.generations import GenerationRunner
 from draftwire_verifier.api.intake import RequestProcessor
 from draftwire_verifier.api.jobs import ModelWorkers
@@ -77,7 +76,6 @@ class Verifier:
             adapters[name] = load_adapter(name, source, model.config, model.ops)
         self._arithmetic = arithmetic_fingerprint(model)
         self.intake = RequestProcessor(model, workers, adapters, context, settings.limits, settings.chat)
-        self.names = ModelNames.of(files.name, settings.chat.served_names, adapters)
         self._store = PrefixStore(settings.caches, _state_source(model, settings, self._arithmetic), metrics)
         prefixes, limits = PrefixCache(self._store, model.footprint, metrics), settings.limits
         scheduler = Scheduler(model.footprint, settings.caches.kv_bytes, max_depth, limits.max_rows, prefixes, metrics)

@@ -7,7 +7,9 @@ from draftwire.runtime.backends.cpu.ops import NativeOps
 from draftwire.runtime.backends.mixers import AttentionBatch, AttentionWeights
 from draftwire.runtime.backends.torch_ops import TorchOps
 from draftwire.runtime.cache.paged import PageTable
+from draftwire.runtime.models.model import RowInput
 from draftwire.sources.blocks import AttentionSpec
+from support.models import VOCAB, decoder_of, write_model
 from support.quantised import randn
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.int8]
@@ -64,3 +66,34 @@ def test_a_nan_in_a_key_or_a_value_reaches_the_output(ops, dtype, half):
     qkv[1, 32 * (1 + half)] = torch.nan
     result = attend(ops, spec, dtype, randn(0, 2, 1, 1, 300, 32), qkv, 2)
     assert result.isnan().any(dim=1).tolist() == [False, True]
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_model(tmp_path_factory.mktemp("long"), max_position_embeddings=16_384, **sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_model_gives_the_same_logits_at_16000_tokens_in_any_chunks_and_after_rejected_drafts(ops, long_model, dtype):
+    tokens = torch.randint(VOCAB, (16_008,), generator=torch.Generator().manual_seed(0)).tolist()
+    prompt, answer = tokens[:16_000], tokens[16_000:]
+
+    def prefilled(threads, chunk):
+        each = NativeOps(threads, ops.name.removeprefix("native-"))
+        model = decoder_of(long_model, each, kv_dtype=str(dtype).removeprefix("torch."))
+        cache = model.new_cache()
+        for start in range(0, len(prompt), chunk):
+            model.extend([RowInput(cache, prompt[start : start + chunk], 0)])
+        return model, cache
+
+    model, cache = prefilled(2, 512)
+    plain = torch.cat([model.extend([RowInput(cache, [token], 1)]).clone() for token in answer])
+    model, cache = prefilled(3, 333)
+    drafted = []
+    for start in (0, 4):
+        rows = [RowInput(cache, [*answer[start : start + 4], 7, 7, 7], 7), RowInput(model.new_cache(), [5, 6], 0)]
+        drafted.append(model.extend(rows)[:4].clone())
+        cache.truncate(len(prompt) + start + 4)
+    assert torch.equal(torch.cat(drafted), plain) and plain.isfinite().all()

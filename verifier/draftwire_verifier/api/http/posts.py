@@ -14,7 +14,7 @@ from draftwire.serving.host import Host
 from draftwire.serving.request_log import RequestLog
 from draftwire_verifier.api import jobs
 from draftwire_verifier.api.dialects.dialect import Dialect, ResponseInfo
-from draftwire_verifier.api.dialects.parsing import Body
+from draftwire_verifier.api.dialects.parsing import Body, ModelNames
 from draftwire_verifier.api.http.answering import AnswerWriter
 from draftwire_verifier.api.http.body import read_body
 from draftwire_verifier.api.models import ModelRegistry
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 class Post(NamedTuple):
     verifier: "Verifier"
+    names: ModelNames
     body: Body
     record: RequestLog
     writer: AnswerWriter
@@ -54,7 +55,7 @@ class PostRoute:
     async def _answer(self, registry: ModelRegistry, body: Body, record: RequestLog, writer: AnswerWriter) -> None:
         name = await registry.name_in(body, record.caller)
         async with registry.use(name, record) as verifier:
-            await self._handle(Post(verifier, body, record, writer))
+            await self._handle(Post(verifier, registry.find(name).loader.names, body, record, writer))
 
 
 async def _until_disconnect(handling: Awaitable[None], receive: Receive) -> None:
@@ -71,10 +72,10 @@ async def _until_disconnect(handling: Awaitable[None], receive: Receive) -> None
 
 
 async def complete(kind: type[Dialect], post: Post) -> None:
-    verifier, body, record, writer = post
+    verifier, names, body, record, writer = post
     info = ResponseInfo(record.unique_id, int(time.time()), "", verifier.fingerprint, verifier.intake.max_context)
     dialect, prepared = await verifier.intake.in_worker(
-        len(body.data), record.caller, jobs.prepare_http, body, verifier.names, kind, info
+        len(body.data), record.caller, jobs.prepare_http, body, names, kind, info
     )
     async with verifier.generations.generate(prepared, record, writer.hold, dialect.n, aligned=True) as answers:
         if dialect.stream:
@@ -85,10 +86,8 @@ async def complete(kind: type[Dialect], post: Post) -> None:
 
 
 async def _tokens(post: Post, is_anthropic: bool) -> list[int]:
-    verifier, body, record, _ = post
-    return await verifier.intake.in_worker(
-        len(body.data), record.caller, jobs.tokenize_http, body, verifier.names, is_anthropic
-    )
+    verifier, names, body, record, _ = post
+    return await verifier.intake.in_worker(len(body.data), record.caller, jobs.tokenize_http, body, names, is_anthropic)
 
 
 async def count_tokens(post: Post) -> None:
@@ -104,6 +103,6 @@ async def tokenize(post: Post) -> None:
 
 
 async def detokenize(post: Post) -> None:
-    verifier, body, record, writer = post
-    text = await verifier.intake.in_worker(len(body.data), record.caller, jobs.detokenize_http, body, verifier.names)
+    verifier, names, body, record, writer = post
+    text = await verifier.intake.in_worker(len(body.data), record.caller, jobs.detokenize_http, body, names)
     await writer.write_json(json.dumps({"prompt": text}).encode())

@@ -43,9 +43,13 @@ class RemoteLink(Link):
         expected_model: str | None = None,
         tokenizer: Callable[[], str] | None = None,
         token_file: Path | None = None,
+        starts_later: bool = False,
     ) -> None:
-        """Create a link. Each handshake reads the `token_file` and the certificates again."""
-        self.token_file = token_file
+        """Create a link. Each handshake reads the `token_file` and the certificates again.
+
+        A drafter that `starts_later` is expected to be unavailable at first, so that is not logged.
+        """
+        self.token_file, self.starts_later = token_file, starts_later
         self._endpoints = [replace(endpoint, options=_KEEPALIVE) for endpoint in endpoints]
         self.expected_model, self.tokenizer = expected_model, tokenizer
         self._closed = threading.Event()
@@ -98,7 +102,8 @@ class _Replica(threading.Thread):
         self._call: Call | None = None
 
     def run(self) -> None:
-        endpoint, reported = self._endpoint, None
+        endpoint = self._endpoint
+        reported = Code.UNAVAILABLE if self._link.starts_later else None
         while not self._stopped.is_set():
             try:
                 if file := self._link.token_file:

@@ -223,7 +223,8 @@ def _remote_link(plan: Plan, target: ModelFiles, config: VerifierConfig) -> Link
     tls = options.tls_config(config.drafter_tls_ca, config.drafter_tls_cert, config.drafter_tls_key)
     endpoints = [Endpoint(address, token, tls) for address in plan.placement.addresses]
     file = config.drafter_token_file
-    return RemoteLink(endpoints, plan.model, target.tokenizer_json, file if file and file.is_file() else None)
+    token_file = file if file and file.is_file() else None
+    return RemoteLink(endpoints, plan.model, target.tokenizer_json, token_file, starts_later=bool(config.pair_drafter))
 
 
 def _local_link(plan: Plan, draft: ProviderSpec, target: "Model", config: VerifierConfig) -> Link:

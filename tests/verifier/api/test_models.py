@@ -216,6 +216,7 @@ def test_serve_starts_and_stops_each_models_drafter_with_it(servers, plain, tiny
             eventually(lambda: client.info(timeout=60).drafters, 60)
             answer = client.generate("Hi", max_tokens=30)
         assert answer.speculation.drafted > 0
+        assert "no drafts" not in served.log.read_text()  # a drafter that has yet to start is no cause for a warning
         eventually(lambda name=name: drafter_targets() == [name])
     assert answer.token_ids == plain.client.generate("Hi", max_tokens=30).token_ids
     served.disconnect()

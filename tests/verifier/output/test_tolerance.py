@@ -152,6 +152,14 @@ def test_the_models_own_opener_begins_reasoning_however_the_prompt_ends(tokens, 
     assert model.allows(turn, thought + "{}") and (answer.reasoning, answer.text) == ("Hm.", "{}")
 
 
+@either_vocabulary
+def test_a_repeated_closer_is_not_content(tokens):
+    model, thought = harness("hermes", tokens), "<think>\nHm.\n</think>\n\n</think>\n"
+    answer = assert_arrives(model, model.turn(tools=TOOLS), thought + write(model, CALLS[2:]), CALLS[2:])
+    assert (answer.reasoning, answer.text) == ("Hm.", "")
+    assert model.parse(model.turn(), thought + "Write </think> last.").text == "Write </think> last."
+
+
 @pytest.mark.parametrize("tools", [[], TOOLS])
 def test_gemmas_thought_may_follow_text(tools):
     source = template("gemma4").replace("<think>", "<|channel>thought").replace("</think>", "<channel|>")

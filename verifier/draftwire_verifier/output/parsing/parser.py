@@ -103,7 +103,8 @@ class Parser:
         if found and not regex.search(closer, found):
             self._begin_call(found)
         else:
-            yield from reader.accept(GAP.expression)
+            repeated = _NEVER if self._format.constrained else closer  # small models write it twice
+            yield from reader.accept(f"{GAP.expression}(?:{repeated}{GAP.expression})?")
             if reasoning.answer_tags:
                 yield from reader.accept(escape(reasoning.answer_tags[0]))
         self.phase = Phase.ANSWER

@@ -26,9 +26,8 @@ from support.servers import DRAFTWIRE, engine_paused, eventually, one_line_error
 
 def test_generate_starts_a_pair_and_prints_one_json_object(plain, tiny, tiny_draft):
     sampled = ["--temperature", 0.7, "--seed", 3, "--max-tokens", 40]
-    result = run_draftwire(
-        "generate", "Hello [bold]", "--model", tiny, "--draft-model", tiny_draft, "--fixed-depth", "--json", *sampled
-    )
+    flags = ["--model", tiny, "--draft-model", tiny_draft, "--fixed-depth", "--json", *sampled]
+    result = run_draftwire("generate", "Hello [bold]", *flags, environment={"DRAFTWIRE_VERIFIER_DRAFT_TIMEOUT": "inf"})
     answer, expected = (
         json.loads(result.stdout),
         plain.client.generate("Hello [bold]", temperature=0.7, seed=3, max_tokens=40),

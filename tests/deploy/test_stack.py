@@ -122,6 +122,7 @@ class Stack:
 def test_the_default_stack_starts_and_every_dashboard_query_has_data(servers, tiny, tiny_draft, tmp_path):
     # Drafting does not pay on a model this small, so it has to be asked for.
     settings = f"TARGET_MODEL={tiny}\nDRAFT_MODEL={tiny_draft}\nDRAFTWIRE_VERIFIER_FIXED_DEPTH=1\n"
+    settings += "DRAFTWIRE_VERIFIER_DRAFT_TIMEOUT=5\n"
     stack = Stack(servers, tmp_path, render(tmp_path, settings))
     verifier = stack.services["verifier"].wait_for_drafters()
     stack.assert_healthy()

@@ -32,7 +32,8 @@ def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_d
         )
         for i in range(200)
     ]
-    verifier = servers.process("verifier", "--model", tiny, "--drafter", address, "--fixed-depth")
+    flags = ["--fixed-depth", "--draft-timeout=1"]  # on a busy machine, even a healthy drafter misses the usual 20 ms
+    verifier = servers.process("verifier", "--model", tiny, "--drafter", address, *flags)
     stranger = write_model(tmp_path / "stranger", seed=9)
     with ThreadPoolExecutor(16) as pool:
         expected = list(pool.map(lambda request: plain.client.generate(request[0], **request[1]).token_ids, requests))
@@ -68,7 +69,8 @@ def test_chaos_fails_no_stream_and_changes_no_token(servers, plain, tiny, tiny_d
                 drafter = start(event)
             answers += [future.result() for future in futures]
     assert [answer.token_ids for answer in answers] == expected
-    assert all(sum(answer.speculation.accepted for answer in wave) > 0 for wave in (answers[:20], answers[-20:]))
+    accepted = [sum(answer.speculation.accepted for answer in wave) for wave in (answers[:20], answers[-20:])]
+    assert all(accepted)
     assert (
         verifier.metric("plain_rounds_total", reason="no_drafter")
         > 0

@@ -121,11 +121,21 @@ class DecoderConfig:
         return total
 
 
+def text_model_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the text model's own config. Most multimodal checkpoints keep it one level down, but not Qwen2-VL."""
+    return stored.get("text_config") or stored
+
+
+def with_text_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a config with its text model's keys at the top, over those that are there."""
+    return stored | text_model_config(stored)
+
+
 def _find_family(stored: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     """Return the family of a config's text model, and that model's own config."""
     model_type, text_config = str(stored.get("model_type")), stored
     if model_type in BY_MULTIMODAL_TYPE:
-        text_config = stored.get("text_config") or stored  # Qwen2-VL's keys are at the top
+        text_config = text_model_config(stored)
         inner_type = str(text_config.get("model_type", model_type))
         model_type = BY_MULTIMODAL_TYPE[model_type].model_type if inner_type == model_type else inner_type
     unsupported_if(model_type not in BY_MODEL_TYPE, f"the model type {model_type[:80]!r}")

@@ -3,25 +3,22 @@
 from typing import Any
 
 from draftwire.errors import Code, require
+from draftwire.sources.config import text_model_config
 from draftwire.sources.implementation import max_context, native_config
 from draftwire.sources.rope import USE_LONG_FACTOR, rope_parameters, rope_type
 
 Config = dict[str, Any]
 
 
-def _text_config(config: Config) -> Config:
-    return config.get("text_config") or config
-
-
 def _with_rope(config: Config, changes: Config) -> Config:
-    text = _text_config(config)
+    text = text_model_config(config)
     changed = text | {"rope_scaling": rope_parameters(text) | changes}
     return changed if text is config else config | {"text_config": changed}
 
 
 def with_yarn(config: Config, factor: float, original_context: int | None) -> Config:
     """Scale the rope by YaRN, to `factor` times the context that the model was trained at."""
-    rope = rope_parameters(_text_config(config))
+    rope = rope_parameters(text_model_config(config))
     native = native_config(config)
     ropes = {getattr(block.mixer, "frequencies", ()) for block in native.blocks} if native else set()
     has_one_rope = len({each for each in ropes if any(each)}) == 1
@@ -35,7 +32,7 @@ def with_yarn(config: Config, factor: float, original_context: int | None) -> Co
 
 def with_long_factors(config: Config) -> Config:
     """Give a LongRoPE model the factors of its whole context. Any other model is unchanged."""
-    is_longrope = rope_type(rope_parameters(_text_config(config))) == "longrope"
+    is_longrope = rope_type(rope_parameters(text_model_config(config))) == "longrope"
     return _with_rope(config, {USE_LONG_FACTOR: True}) if is_longrope else config
 
 

@@ -16,6 +16,7 @@ from draftwire.inputs.file_version import FileVersion, file_version
 from draftwire.inputs.textfile import read_json_object
 from draftwire.provider import TargetView
 from draftwire.sources import head_kinds, installed, locating, ollama
+from draftwire.sources.config import with_text_keys
 from draftwire.sources.gguf.header import read_header
 from draftwire.sources.gguf.tokenizer import GgufTokenizer
 from draftwire.sources.gguf_model import open_gguf
@@ -119,7 +120,7 @@ class ModelFiles:
     @property
     def text_config(self) -> dict[str, Any]:
         """The language model's settings, which a multimodal checkpoint keeps one level down."""
-        return self.config | (self.config.get("text_config") or {})
+        return with_text_keys(self.config)
 
     @property
     def config_digest(self) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from draftwire.errors import Code, DraftwireError, require
-from draftwire.sources.config import DecoderConfig
+from draftwire.sources.config import DecoderConfig, with_text_keys
 
 
 def native_config(config: dict[str, Any]) -> DecoderConfig | None:
@@ -38,7 +38,7 @@ def implementation(config: dict[str, Any]) -> DecoderConfig | str:
 
 def max_context(config: dict[str, Any]) -> int:
     native = native_config(config)
-    return native.max_context if native else fallback_max_context(config | (config.get("text_config") or {}))
+    return native.max_context if native else fallback_max_context(with_text_keys(config))
 
 
 def fallback_max_context(config: dict[str, Any]) -> int:

@@ -72,8 +72,13 @@ def _file_sizes(name: str) -> Mapping[str, int]:
     return _repository(name).listing.sizes
 
 
-def _is_head(file: str) -> bool:
-    return file.rpartition("/")[2].lower().startswith(head_kinds.FILE_PREFIXES)
+def _without_suffix(file: str) -> str:
+    """Return a GGUF file's name without its extension or its part's number."""
+    return SPLIT_SUFFIX.sub("", file).removesuffix(".gguf")
+
+
+def _is_head(file: str, prefixes: tuple[str, ...] = head_kinds.FILE_PREFIXES) -> bool:
+    return file.rpartition("/")[2].lower().startswith(prefixes)
 
 
 def _gguf_models(sizes: Mapping[str, int], heads: bool = False) -> dict[str, dict[str, int]]:
@@ -81,13 +86,13 @@ def _gguf_models(sizes: Mapping[str, int], heads: bool = False) -> dict[str, dic
     found: dict[str, dict[str, int]] = {}
     for file, size in sorted(sizes.items()):
         if file.endswith(".gguf") and not _NOT_A_MODEL.search(file) and _is_head(file) == heads:
-            found.setdefault(SPLIT_SUFFIX.sub("", file).removesuffix(".gguf"), {})[file] = size
+            found.setdefault(_without_suffix(file), {})[file] = size
     return found
 
 
 def _models_with_tag(models: Sequence[str], tag: str) -> list[str]:
     """Return the models whose names end in the tag. Of X-Q4_K_M and X-UD-Q4_K_M, Q4_K_M means only the first."""
-    tag = re.escape(SPLIT_SUFFIX.sub("", tag).removesuffix(".gguf"))
+    tag = re.escape(_without_suffix(tag))
     found = {model: match for model in models if (match := re.search(rf"(?i)(^|[-./]|(?<!\d)_){tag}$", model))}
     stems = {model: model[: match.start()] for model, match in found.items()}
     return [model for model in stems if not any(stems[model].startswith(f"{stem}-") for stem in stems.values())]
@@ -136,7 +141,7 @@ def heads_beside(name: str) -> list[str]:
         heads = _gguf_models(_file_sizes(chosen[0]), heads=True)
         location = f"{chosen[0]}:"
     elif (path := _local_path(name)) and path.is_file():
-        own = _QUANTIZATION.sub("", SPLIT_SUFFIX.sub("", path.name).removesuffix(".gguf")).lower()
+        own = _QUANTIZATION.sub("", _without_suffix(path.name)).lower()
         in_folder = _gguf_models(
             _file_sizes(str(path.parent)), heads=True
         ).items()  # which may hold those of other models
@@ -146,7 +151,7 @@ def heads_beside(name: str) -> list[str]:
         return []
     names = []
     for kind in (head_kinds.MTP, head_kinds.EAGLE3):
-        candidates = [head for head in heads if head.rpartition("/")[2].lower().startswith(f"{kind}-")]
+        candidates = [head for head in heads if _is_head(head, (f"{kind}-",))]
         candidates.sort(key=lambda head: (not head.lower().endswith("q8_0"), sum(heads[head].values())))
         names += [location + min(heads[head]) for head in candidates[:1]]
     return names
